@@ -1,0 +1,33 @@
+"""Picks the subcommand and imports only that one, so that `--help` and `grade` load no torch."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from crt_lightning._errors import CRTError
+
+__all__ = ["main"]
+
+_COMMANDS = {
+    "fit": "train a model",
+    "grade": "grade a file of responses as training would",
+}
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return the exit status."""
+    args = sys.argv[1:] if args is None else args
+    parser = argparse.ArgumentParser(prog="crt-lightning", description="Constraint-Rectified Training.")
+    subcommands = parser.add_subparsers(dest="command", required=True)
+    for name, summary in _COMMANDS.items():
+        subcommands.add_parser(name, help=summary)
+    command = parser.parse_args(args[:1]).command
+    try:
+        importlib.import_module(f"{__name__}._{command}").run(list(args[1:]))
+    except CRTError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
