@@ -1,0 +1,6 @@
+"""Judges responses against gold answers, in the same way for training and evaluation."""
+
+from crt_lightning.grading._math import MathGrader
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
+
+__all__ = ["Attempt", "GoldStatus", "Grader", "MathGrader", "Verdict"]

@@ -1,0 +1,47 @@
+"""The program that each process of a `WorkerPool` runs."""
+
+import contextlib
+import ctypes
+import importlib
+import pkgutil
+import resource
+import signal
+import sys
+from multiprocessing.connection import Connection
+
+from crt_lightning.grading._pool import Failure
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _serve(preload: str, parent: Connection, memory_bytes: int) -> None:
+    """Send None once ready, or the reason why not. Then answer calls until the parent hangs up."""
+    _confine(memory_bytes)
+    try:
+        importlib.import_module(preload)
+    except Exception as error:
+        parent.send(f"{type(error).__name__}: {error}")
+        return
+    parent.send(None)
+    while True:
+        function, arguments = parent.recv()
+        try:
+            result = pkgutil.resolve_name(function)(*arguments)
+        except Exception:
+            result = Failure.ERROR
+        parent.send(result)
+
+
+def _confine(memory_bytes: int) -> None:
+    # A scheduler signals every process of a job, and the parent may still want to finish its step.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # Only the kernel can end a worker that is deep in one long multiplication when its parent dies.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with contextlib.suppress(ValueError):  # a lower limit is already in force, or this is macOS
+        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], Connection(int(sys.argv[2])), int(sys.argv[3]))
