@@ -1,10 +1,11 @@
 """The grader for problems whose answer is a number, an expression or a few words."""
 
 import os
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NoReturn
 
 from crt_lightning._errors import require
+from crt_lightning.grading._compare import is_correct, is_understood
 from crt_lightning.grading._extract import conclusion, ends_in_reasoning, gold_answer, last_box, last_number
 from crt_lightning.grading._pool import Failure, WorkerPool
 from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
@@ -47,21 +48,38 @@ class MathGrader:
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         pairs = [(gold_answer(attempt.gold), self.extract(attempt)) for attempt in attempts]
-        verdicts = {pair: _verdict_without_algebra(*pair) for pair in dict.fromkeys(pairs)}
-        unsettled = [pair for pair, verdict in verdicts.items() if verdict is None]
-        outcomes = dict(zip(unsettled, self._pool.map(f"{_SYMBOLIC}:is_correct", unsettled), strict=True))
-        return [verdicts[pair] or _VERDICTS[outcomes[pair]] for pair in pairs]
+        outcomes = self._decide(is_correct, [(gold, answer) for gold, answer in pairs if answer is not None])
+        return [Verdict.NO_ANSWER if answer is None else _VERDICTS[outcomes[gold, answer]] for gold, answer in pairs]
 
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
-        return [GoldStatus.PARSED if gold_answer(gold) else GoldStatus.UNUSABLE for gold in golds]
+        answers = [gold_answer(gold) for gold in golds]
+        outcomes = self._decide(is_understood, [(answer,) for answer in answers])
+        statuses = {True: GoldStatus.PARSED}
+        return [statuses.get(outcomes[answer,], GoldStatus.TEXT) if answer else GoldStatus.UNUSABLE for answer in answers]
 
     def close(self) -> None:
         self._pool.close()
 
+    def _decide(self, question: Callable[..., bool], cases: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], Any]:
+        """Ask once about each distinct case: here where that needs no algebra, else of its namesake in a worker."""
+        outcomes: dict[tuple[str, ...], bool | Failure] = {}
+        unsettled = []
+        for case in dict.fromkeys(cases):
+            try:
+                outcomes[case] = question(*case, _NoAlgebra())
+            except _NeedsWorker:
+                unsettled.append(case)
+        return outcomes | dict(zip(unsettled, self._pool.map(f"{_SYMBOLIC}:{question.__name__}", unsettled), strict=True))
 
-def _verdict_without_algebra(gold: str, answer: str | None) -> Verdict | None:
-    if answer is None:
-        return Verdict.NO_ANSWER
-    if gold.isdecimal() and answer.isdecimal():
-        return _VERDICTS[gold.lstrip("0") == answer.lstrip("0")]
-    return None
+
+class _NeedsWorker(Exception):
+    pass
+
+
+class _NoAlgebra:
+    """Stands in for SymPy in the caller's process, where nothing could stop it."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise _NeedsWorker
+
+    parses = equal = proportional = _refuse

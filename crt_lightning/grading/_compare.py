@@ -1,0 +1,203 @@
+"""Decides whether two answers mean the same, leaving single expressions to an `Algebra`."""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from crt_lightning.grading._forms import (
+    Bracketed,
+    Collection,
+    Form,
+    Matrix,
+    Option,
+    Quantity,
+    Ratio,
+    Relation,
+    Union,
+    Words,
+)
+from crt_lightning.grading._numbers import plain_number
+from crt_lightning.grading._parse import readings
+from crt_lightning.grading._relations import assigned_name, assigned_values, left_to_right, region
+
+
+class Algebra(Protocol):
+    """The questions about LaTeX expressions that text and plain numbers cannot settle."""
+
+    def parses(self, latex: str) -> bool: ...
+
+    def equal(self, first: str, second: str) -> bool: ...
+
+    def proportional(self, first: str, second: str, positively: bool) -> bool:
+        """Whether both hold variables and one is the other times a constant that is not zero."""
+
+
+def is_correct(gold: str, answer: str, algebra: Algebra) -> bool:
+    if gold == answer:
+        return True
+    golds, answers = readings(gold), readings(answer)
+    return any(_Comparison(algebra).same(*pair) for pair in itertools.product(golds, answers))
+
+
+def is_understood(gold: str, algebra: Algebra) -> bool:
+    """Whether every part of the gold answer is maths that parses."""
+    leaves = [leaf for form in readings(gold)[:1] for leaf in _leaves(form)]
+    if not leaves or any(isinstance(leaf, Words) for leaf in leaves):
+        return readings(gold) == [Collection((), braced=True)]
+    return all(
+        leaf.unit.startswith("base") or plain_number(leaf.latex) is not None or algebra.parses(leaf.latex)
+        for leaf in leaves
+        if isinstance(leaf, Quantity)
+    )
+
+
+@dataclass(frozen=True)
+class _Comparison:
+    algebra: Algebra
+
+    def same(self, gold: Form, answer: Form) -> bool:
+        if gold == answer:
+            return True
+        match gold, answer:
+            case Option(), Option():
+                return self.same(gold.letter, answer.letter)
+            case Option(letter, value), _:
+                return self.same(letter, answer) or self.same(value, answer)
+            case _, Option(letter, value):
+                return self.same(gold, letter) or self.same(gold, value)
+            case Quantity(), Quantity():
+                return self._same_quantity(gold, answer)
+            case (Words(first) | Quantity(first), Words(second)) | (Words(first), Quantity(second)):
+                return _letters(first) == _letters(second)
+            case (Words(text), Collection(items)) | (Collection(items), Words(text)):  # ACF for the options A, C, F
+                return text.isupper() and self._same_in_any_order(items, [Words(letter) for letter in text])
+            case Ratio(), Ratio():
+                return _units_agree(gold.unit, answer.unit) and self._same_in_order(_terms(gold), _terms(answer))
+            case (Ratio((top, bottom), ""), Quantity(value, "")) | (Quantity(value, ""), Ratio((top, bottom), "")):
+                return not bottom.startswith("0") and self._equal(rf"\frac{{{top}}}{{{bottom}}}", value)
+            case Matrix(), Matrix():
+                return len(gold.rows) == len(answer.rows) and all(map(self._same_in_order, gold.rows, answer.rows))
+            case (Matrix(rows), Bracketed(items, "()" | "[]")) | (Bracketed(items, "()"), Matrix(rows)):
+                is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
+                return is_vector and self._same_in_order([cell for row in rows for cell in row], items)
+            case Bracketed(), Bracketed():
+                return gold.brackets == answer.brackets and self._same_in_order(gold.items, answer.items)
+            case Bracketed(items, "()"), Collection(braced=False) if region(answer) is None:
+                return self._same_in_order(items, _by_name(answer.items))
+            case Collection(items), Collection() | Bracketed(brackets="()") if _names_each_item(items):
+                if all(map(assigned_name, answer.items)):
+                    return self._same_in_any_order(items, answer.items)
+                return self._same_in_order(items, answer.items)
+            case Collection(), Collection():
+                return self._same_in_any_order(gold.items, answer.items)
+            case Collection((item,)), _:
+                return self.same(item, answer)
+            case _, Collection((item,)):
+                return self.same(gold, item)
+            case Relation(), Relation():
+                return self._same_relation(gold, answer) or self._same_region(gold, answer)
+            case Relation(), _ if assigned_name(gold):
+                return self.same(gold.sides[-1], answer)
+            case _, Relation() if values := assigned_values(answer):
+                return all(self.same(gold, value) for value in values)
+        return self._same_region(gold, answer)
+
+    def _same_in_order(self, golds: Sequence[Form], answers: Sequence[Form]) -> bool:
+        return len(golds) == len(answers) and all(map(self.same, golds, answers))
+
+    def _same_in_any_order(self, golds: Sequence[Form], answers: Sequence[Form]) -> bool:
+        if len(golds) != len(answers):
+            return False
+        unmatched = list(answers)
+        for gold in golds:
+            match = next((answer for answer in unmatched if self.same(gold, answer)), None)
+            if match is None:
+                return False
+            unmatched.remove(match)
+        return True
+
+    def _same_region(self, gold: Form, answer: Form) -> bool:
+        golds, answers = region(gold), region(answer)
+        if golds is None or answers is None:
+            return False
+        names = golds.variables | answers.variables
+        return len(names) <= 1 and self._same_in_any_order(golds.pieces, answers.pieces)
+
+    def _same_relation(self, gold: Relation, answer: Relation) -> bool:
+        if assigned_name(gold) and assigned_name(gold) == assigned_name(answer):
+            return all(self.same(gold.sides[-1], value) for value in assigned_values(answer) or answer.sides[1:])
+        gold, answer = left_to_right(gold), left_to_right(answer)
+        if gold.operators != answer.operators:
+            return False
+        if self._same_in_order(gold.sides, answer.sides):
+            return True
+        match (*gold.sides, *answer.sides):
+            case Quantity(a), Quantity(b), Quantity(c), Quantity(d):
+                is_inequality = gold.operators[0] not in ("=", r"\ne")
+                return self.algebra.proportional(f"({a})-({b})", f"({c})-({d})", positively=is_inequality)
+        return False
+
+    def _same_quantity(self, gold: Quantity, answer: Quantity) -> bool:
+        if gold.unit.startswith("base") or answer.unit.startswith("base"):
+            return _units_agree(gold.unit, answer.unit) and gold.latex.lstrip("0") == answer.latex.lstrip("0")
+        value = plain_number(gold.latex)
+        # A bare 0.5 is a proportion, so 0.5% is not that number with a sign added, as 50% is for a bare 50.
+        is_proportion = not gold.unit and answer.unit == "percent" and value is not None and 0 < abs(value) < 1
+        if _units_agree(gold.unit, answer.unit) and not is_proportion and self._equal(gold.latex, answer.latex):
+            return True
+        for marked, other in ((gold, answer), (answer, gold)):
+            if marked.unit == "percent" and not other.unit:
+                return self._equal(rf"\frac{{{marked.latex}}}{{100}}", other.latex)
+            if marked.unit == "degree" and other.unit in ("", "radian") and r"\pi" in other.latex:
+                return self._equal(rf"\frac{{{marked.latex}}}{{180}}\cdot\pi", other.latex)
+        return False
+
+    def _equal(self, first: str, second: str) -> bool:
+        values = plain_number(first), plain_number(second)
+        if None not in values:
+            return values[0] == values[1]
+        return _without_spaces(first) == _without_spaces(second) or self.algebra.equal(first, second)
+
+
+def _leaves(form: Form) -> Iterator[Quantity | Words]:
+    match form:
+        case Quantity() | Words():
+            yield form
+        case Option():
+            yield form.letter
+        case Ratio():
+            yield from _terms(form)
+        case Matrix(rows):
+            yield from (leaf for row in rows for cell in row for leaf in _leaves(cell))
+        case Bracketed(parts) | Collection(parts) | Union(parts) | Relation(parts):
+            yield from (leaf for part in parts for leaf in _leaves(part))
+
+
+def _names_each_item(items: Sequence[Form]) -> bool:
+    """True of "x=1, y=2", whose order matters once the names are dropped, and not of "x=1, x=2"."""
+    names = {assigned_name(item).partition("_")[0] for item in items}
+    return "" not in names and len(names) == len(items) > 1
+
+
+def _by_name(items: Sequence[Form]) -> Sequence[Form]:
+    """Put "y=2, x=1" in the order of a point's coordinates."""
+    is_point = {assigned_name(item) for item in items} <= set("xyzabc")
+    return sorted(items, key=assigned_name) if is_point else items
+
+
+def _terms(ratio: Ratio) -> list[Quantity]:
+    return [Quantity(term) for term in ratio.terms]
+
+
+def _units_agree(first: str, second: str) -> bool:
+    return not first or not second or first == second
+
+
+def _letters(text: str) -> str:
+    return re.sub(r"^(?:an?|the) (?=\w\w\w)|[ .']", "", text.casefold())
+
+
+def _without_spaces(latex: str) -> str:
+    return re.sub(r"(?<!\d) | (?!\d)", "", latex)

@@ -1,0 +1,83 @@
+"""Reads an answer that has no parts: tells words from maths, and a value from its unit."""
+
+import re
+
+from crt_lightning.grading._forms import Quantity, Words
+from crt_lightning.grading._notation import TEXT
+from crt_lightning.grading._vocabulary import MULTIPLIERS, NUMBER_WORDS, QUALIFIERS, UNITS
+
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+_NUMERAL = re.compile(r"(-?(?:[\dA-F.]*\d[\dA-F.]*|[A-F]{2,})) ?_ ?(?:(\d+)|\{ ?(\w+) ?\})")
+_UNIT_START = re.compile(r"\\text\{|%|\^\\circ|(?<=[\d}) ])(?<!\\)[a-zA-Z]")
+_UNIT_TOKEN = re.compile(r"\\text|\^\\circ|\^ ?\{?[23]\}?|[a-zA-Z][a-zA-Z.'-]*|\S")
+_POWER_WORDS = {"square": "2", "sq": "2", "squared": "2", "cubic": "3", "cu": "3", "cubed": "3"}
+_LEAD_IN = re.compile(r"(?i:(?:the )?(?:final )?answer(?: is)?|option|choice|about|approximately)\b:? ?(?=\S)")
+
+
+def parse_leaf(text: str) -> Quantity | Words:
+    bare = " ".join(TEXT.sub(r" \1 ", text).split()).rstrip(".")
+    if lead_in := _LEAD_IN.match(bare):
+        text = bare = bare[lead_in.end() :]
+    if bare.lower() in NUMBER_WORDS:
+        return Quantity(NUMBER_WORDS[bare.lower()])
+    if numeral := _NUMERAL.fullmatch(bare.replace(" ", "")):
+        base = numeral[2] or numeral[3]
+        return Quantity(numeral[1], f"base {NUMBER_WORDS.get(base, base)}")
+    if letter := re.fullmatch(r"\(?([a-zA-Z])\)", bare):
+        return Words(letter[1])
+    if re.fullmatch(rf"{_MONTH}\.? \d+", bare) or (
+        re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '.]|(?<=\w\w)-(?=\w\w))*", bare) and (TEXT.search(text) or _has_word(bare))
+    ):
+        return Words(bare)
+    value, unit = split_unit(text)
+    return Quantity(re.sub(r"^\\overline ?\{([A-Z]{2})\}$", r"\1", value), unit)
+
+
+def split_unit(text: str) -> tuple[str, str]:
+    """The value and its unit's standard name. The name is "" both for no unit and for a label such as "apples"."""
+    for start in _UNIT_START.finditer(text):
+        value, suffix = text[: start.start()].strip(), text[start.start() :]
+        if not value or value.endswith(("+", "-", "/", "^", "_", "\\cdot")) or (words := _unit_words(suffix)) is None:
+            continue
+        if words[0] == "degree" and re.search(r"\\(?:sin|cos|tan|sec|csc|cot)", value):
+            break  # the degrees belong to the angle, not to the result
+        while words and words[0] in MULTIPLIERS:
+            value = rf"({value})\cdot {MULTIPLIERS[words.pop(0)]}"
+        return value, _unit_name(words)
+    return text, ""
+
+
+def _unit_words(suffix: str) -> list[str] | None:
+    """The words of a suffix in their standard spelling, or None if it is more than a unit or a label."""
+    words: list[str] = []
+    for token in _UNIT_TOKEN.findall(TEXT.sub(r" \1 ", suffix).replace("per cent", "percent")):
+        word = token.lower().replace(".", "")
+        if token == r"^\circ":
+            words.append("degree")
+        elif token.startswith("^") and len(token) > 1 and words:
+            words.append("square" if "2" in token else "cubic")
+        elif word in QUALIFIERS or not re.fullmatch(r"[a-z][a-z'-]*|[%/()]|", word):
+            return None
+        elif word.strip("()"):
+            words.append(UNITS.get(word) or (len(word) > 2 and UNITS.get(word.removesuffix("s"))) or word)
+    # Outside \text, letters are variables unless they spell a word or a unit: 5m is a product and 5 cm a length.
+    is_marked = suffix.startswith((r"\text", "%", r"^\circ")) and not re.search(r"\} ?[a-zA-Z]$", suffix)
+    is_spelled = re.match(r"(?:[cmk]m|kg|ft|lbs?|oz|hrs?|mph|m[lL]|sq|m/s|[ap]\.m|[AP]M)\b", suffix) or _has_word(suffix)
+    if not words or not (is_marked or is_spelled) or words[0] in ("/", "squared", "cubed"):
+        return None
+    return words
+
+
+def _unit_name(words: list[str]) -> str:
+    """Equal for "square feet" and "ft^2", and for "miles per hour" and "mph"."""
+    spelled_out = " ".join(words).replace("mph", "mi h").split()
+    known = [word for word in spelled_out if word in UNITS]
+    powers = [_POWER_WORDS[word] for word in words if word in _POWER_WORDS]
+    return " ".join(known + powers) if known else ""
+
+
+def _has_word(text: str) -> bool:
+    """Whether the text starts with a word, as opposed to a product of variables such as xy, abc or mn."""
+    letters = re.split(r"[^a-zA-Z]", text, maxsplit=1)[0]
+    is_product = list(letters) == sorted(set(letters)) or not re.search("[aeiouyA-Z]", letters)
+    return letters.lower() in ("no", "am", "pm") or (len(letters) > 2 and not (is_product and letters.islower()))
