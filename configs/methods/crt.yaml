@@ -1,0 +1,9 @@
+# Constraint-Rectified Training, as in the paper. This is also the method of a config that names none.
+trainer:
+  callbacks:
+    - class_path: crt_lightning.callbacks.RectificationController
+      init_args: {epsilon: 0.0, delta: 0.0, tau: 0.0}
+    - class_path: crt_lightning.callbacks.StageSwitch
+      init_args: {window: 20, at_latest: null}
+    - class_path: crt_lightning.callbacks.FreezeLengthStats
+      init_args: {min_deviation: 0.1}

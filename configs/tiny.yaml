@@ -1,0 +1,18 @@
+# The testbed: the paper's method on a three-layer model that adds digits. It downloads nothing.
+model:
+  name: testbed:digit_sums
+  group_size: 8
+  compute_dtype: float32
+  sampling: {max_tokens: 128, temperature: 1.0}
+  optimizer: {lr: 1.0e-4}
+  update: {token_budget: 2048}
+data:
+  datasets: [digit_sums]
+  batch_size: 32
+  val_size: 1024
+  system_prompt: null
+  user_prompt: "{question}"
+trainer:
+  max_steps: 116
+checkpoints: {every_n_steps: 5}
+export: {dtype: float32}

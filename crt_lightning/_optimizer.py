@@ -1,0 +1,53 @@
+"""AdamW and the shape of an update."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from crt_lightning._errors import require
+
+
+@dataclass(frozen=True)
+class OptimizerSettings:
+    """AdamW, at a constant learning rate.
+
+    Args:
+        lr: The learning rate.
+        betas: Decay rates of the two moments.
+        weight_decay: Decoupled weight decay.
+        max_grad_norm: The gradient is scaled down to this global norm.
+    """
+
+    lr: float = 1e-6
+    betas: tuple[float, float] = (0.9, 0.999)
+    weight_decay: float = 0.01
+    max_grad_norm: float = 1.0
+
+    def __post_init__(self) -> None:
+        require(self.lr >= 0, "model.optimizer.lr must be 0 or more")
+        require(all(0 <= beta < 1 for beta in self.betas), "model.optimizer.betas must be at least 0 and below 1")
+        require(self.weight_decay >= 0, "model.optimizer.weight_decay must be 0 or more")
+        require(self.max_grad_norm > 0, "model.optimizer.max_grad_norm must be above 0")
+
+    @property
+    def _adamw_arguments(self) -> dict[str, Any]:
+        return {"lr": self.lr, "betas": tuple(self.betas), "weight_decay": self.weight_decay}
+
+
+@dataclass(frozen=True)
+class UpdateSettings:
+    """How a step's responses go through the model.
+
+    Args:
+        mini_batch_size: Problems in each optimiser step, with all their responses. null makes one update a step.
+        token_budget: Tokens in each forward pass, padding included. It sets the memory, not the gradient.
+        activation_checkpointing: Recompute activations in the backward pass to save memory.
+    """
+
+    mini_batch_size: int | None = None
+    token_budget: int = 8192
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        size = self.mini_batch_size
+        require(size is None or size >= 1, "model.update.mini_batch_size must be at least 1, or null")
+        require(self.token_budget >= 1, "model.update.token_budget must be at least 1")

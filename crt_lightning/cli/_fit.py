@@ -1,0 +1,112 @@
+"""`fit`: checks the settings, claims the run's folder and trains."""
+
+import logging
+import warnings
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import yaml
+from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from crt_lightning._console import say
+from crt_lightning._errors import CRTError, require
+from crt_lightning._files import write_text
+from crt_lightning._run_folder import RunFolder
+from crt_lightning._strategy import ShardedStrategy
+from crt_lightning.callbacks import RewardCallback
+from crt_lightning.callbacks._upkeep.dashboard import Dashboard
+from crt_lightning.callbacks._upkeep.metrics_log import MetricsLog
+from crt_lightning.cli._resume import Resumption, find_resumption
+from crt_lightning.cli._settings import Settings
+
+
+def run(args: list[str]) -> None:
+    _quieten_libraries()
+    settings = Settings(args)
+    root = settings.config.trainer.default_root_dir
+    folder = RunFolder(Path(root or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}").expanduser().absolute())
+    resumption = find_resumption(settings.config.ckpt_path, folder if root else None, settings.record(folder))
+    trainer = _build_trainer(settings, folder, resumption)
+    with folder.claimed(continuing=resumption is not None and resumption.in_place):
+        try:
+            checkpoint = resumption.checkpoint if resumption else None
+            trainer.fit(settings.model, datamodule=settings.datamodule, ckpt_path=checkpoint)
+        except MisconfigurationException as error:
+            raise CRTError(str(error)) from error
+        except torch.OutOfMemoryError as error:
+            raise CRTError(
+                f"{str(error).partition('. ')[0]}. Lower model.update.token_budget or the sampler's cache_gib, "
+                "or turn on model.update.activation_checkpointing"
+            ) from error
+        finally:
+            settings.model.teardown("fit")
+
+
+def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption | None) -> Trainer:
+    given = settings.config_init
+    arguments = dict(vars(given.trainer))
+    method = _as_list(arguments["callbacks"])
+    _require_one_reward(method)
+    # The step's line comes before what the method says about it; the files come after, with all that it added.
+    upkeep = [_ConfigRecord(settings, folder, resumption), given.progress]
+    callbacks = [*upkeep, *method, MetricsLog(), given.samples, given.export, given.summary, given.checkpoints]
+    dashboard = Dashboard(folder.path, first_step=resumption.step + 1 if resumption else 1)
+    loggers = arguments["logger"] is not False and [dashboard, *_as_list(arguments["logger"])]
+    if arguments["accelerator"] == "auto":
+        arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"  # FSDP has no Apple GPU back end
+    if arguments["max_epochs"] is None and arguments["max_steps"] == -1:
+        arguments["max_epochs"] = 1
+    arguments |= {"callbacks": callbacks, "logger": loggers, "default_root_dir": folder.path}
+    try:
+        trainer = Trainer(
+            **arguments,
+            strategy=ShardedStrategy(),
+            use_distributed_sampler=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+            enable_autolog_hparams=False,
+        )
+    except (MisconfigurationException, ValueError, TypeError) as error:
+        raise CRTError(f"trainer: {error}") from error
+    require(trainer.num_devices * trainer.num_nodes == 1, "training runs on one device: set trainer.devices to 1")
+    return trainer
+
+
+def _as_list(value: Any) -> list[Any]:
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def _require_one_reward(method: list[Callback]) -> None:
+    names = [type(callback).__name__ for callback in method if isinstance(callback, RewardCallback)]
+    require(names, "trainer.callbacks has no callback that sets rewards: add RectificationController or your own")
+    require(len(names) == 1, f"trainer.callbacks: {' and '.join(names)} each set the rewards; keep one")
+
+
+class _ConfigRecord(Callback):
+    """Keeps the settings in config.yaml and in each checkpoint."""
+
+    def __init__(self, settings: Settings, folder: RunFolder, resumption: Resumption | None) -> None:
+        self._settings, self._folder, self._resumption = settings.record(folder), folder, resumption
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        write_text(self._folder.config, yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True))
+        if self._resumption:
+            say("\n  ".join([f"Resuming after step {self._resumption.step}", *self._resumption.changes]))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["config"] = self._settings
+
+
+def _quieten_libraries() -> None:
+    """Their notices and progress bars would bury the run's own lines. Their warnings still show."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    for harmless in ("LightningCLI's args parameter", "You have overridden `", r"`isinstance\(treespec, LeafSpec"):
+        warnings.filterwarnings("ignore", message=harmless)

@@ -1,0 +1,144 @@
+"""The LightningDataModule."""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from lightning import LightningDataModule
+
+from crt_lightning._console import say, warn
+from crt_lightning._errors import require
+from crt_lightning.data._order import StepBatches
+from crt_lightning.data._prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat
+from crt_lightning.data._screening import Screening
+from crt_lightning.data._sources import GENERATED_DATASETS, HUB_DATASETS, Row, dataset_file, file_rows, named_rows
+from crt_lightning.data._table import ProblemTable
+from crt_lightning.rollouts import Problem
+
+_DEFAULT_VAL_FRACTION = 0.05
+
+
+class ProblemDataModule(LightningDataModule):
+    """Streams problems with gold answers, and keeps some aside.
+
+    Args:
+        datasets: Any of gsm8k, math, word_problems and digit_sums. Their test splits are held out.
+        root: Read gsm8k and math from ROOT/NAME/SPLIT.jsonl in place of the Hub.
+        train_files: JSON Lines files with a question and an answer column, used in place of the datasets.
+        val_files: Files of held-out problems.
+        val_fraction: Hold out this share of the training rows. With train_files and no val_files, null is 0.05.
+        val_size: The most held-out problems to score before and after training. 0 scores none.
+        batch_size: Problems in each step.
+        max_prompt_tokens: A row with a longer prompt is skipped and reported.
+        system_prompt: null sends no system message.
+        user_prompt: The user's message, in which {question} stands for the question.
+        chat_template_kwargs: Passed to the chat template, such as enable_thinking.
+    """
+
+    def __init__(
+        self,
+        datasets: list[str] = ["gsm8k", "math"],  # noqa: B006  (the command line shows it; nothing changes it)
+        root: str | None = None,
+        train_files: list[str] | str | None = None,
+        val_files: list[str] | str | None = None,
+        val_fraction: float | None = None,
+        val_size: int = 256,
+        batch_size: int = 128,
+        max_prompt_tokens: int = 2048,
+        system_prompt: str | None = DEFAULT_SYSTEM_PROMPT,
+        user_prompt: str = DEFAULT_USER_PROMPT,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        require(batch_size >= 1, "data.batch_size must be at least 1")
+        require(val_size >= 0, "data.val_size must be 0 or more")
+        require(val_fraction is None or 0 < val_fraction < 1, "data.val_fraction must be above 0 and below 1")
+        require(not (val_files and val_fraction), "give data.val_files or data.val_fraction, not both")
+        require(QUESTION in user_prompt, f"data.user_prompt must hold {QUESTION}, where the question goes")
+        self._train_files, self._val_files = _files(train_files, "train_files"), _files(val_files, "val_files")
+        self._datasets = [] if train_files else list(datasets)
+        self._root = Path(root).expanduser() if root else None
+        needs_default = train_files and val_size and not val_files
+        self._val_fraction = val_fraction or (_DEFAULT_VAL_FRACTION if needs_default else None)
+        self._val_size, self._batch_size, self._max_prompt_tokens = val_size, batch_size, max_prompt_tokens
+        self._prompts = PromptFormat(system_prompt, user_prompt, chat_template_kwargs or {})
+        self._check_datasets()
+        self.held_out: list[Problem] = []
+
+    def setup(self, stage: str) -> None:
+        self._table = self._read("Training data", self._rows(self._train_files, "train"))
+        self._train_rows = np.arange(len(self._table))
+        # The choice ignores the run's seed, so that runs can be compared on the same problems.
+        choose = np.random.default_rng(0).permutation
+        if self._val_fraction:
+            aside = choose(len(self._table))[: math.ceil(self._val_fraction * len(self._table))]
+            self._train_rows = np.setdiff1d(self._train_rows, aside)
+            self.held_out = self._table.take(aside[: self._val_size].tolist())
+            say(f"  {len(aside):,} of them are held out")
+        elif self._val_size:
+            pool = self._read("Held-out data", self._rows(self._val_files, "test"))
+            require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
+            self.held_out = pool.take(choose(len(pool))[: self._val_size].tolist())
+        require(
+            self._batch_size <= len(self._train_rows),
+            f"data.batch_size is {self._batch_size}, but there are only {len(self._train_rows)} problems to train on",
+        )
+        if overlap := self._table.count_among(self.held_out, self._train_rows):
+            warn(f"{overlap} of the {len(self.held_out)} held-out problems are also in the training data")
+
+    def train_dataloader(self) -> StepBatches:
+        trainer: Any = self.trainer
+        return StepBatches(self._table, self._train_rows, self._batch_size, lambda: trainer.global_step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"train": self._table.fingerprint, "held_out": [problem.id for problem in self.held_out]}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require(state_dict == self.state_dict(), "cannot resume: the data has changed since the checkpoint was saved")
+
+    def _rows(self, files: Sequence[Path], split: str) -> Iterator[Row]:
+        if files:
+            return chain.from_iterable(file_rows(path, path.name) for path in files)
+        return chain.from_iterable(named_rows(name, split, self._root) for name in self._datasets)
+
+    def _read(self, title: str, rows: Iterable[Row]) -> ProblemTable:
+        module: Any = self.trainer and self.trainer.lightning_module
+        model, max_tokens = module.source, module.sampling.max_tokens
+        require(model.tokenizer.chat_template, f"model.name: {model.name} has no chat template; name a chat model")
+        screening = Screening(self._prompts, model.tokenizer, module.grader, self._max_prompt_tokens)
+        table = ProblemTable(screening.problems(rows))
+        say(f"{title}: {screening.report()}")
+        require(
+            screening.longest_prompt + max_tokens <= (model.context_length or math.inf),
+            f"the longest prompt ({screening.longest_prompt} tokens) and model.sampling.max_tokens ({max_tokens}) "
+            f"exceed the model's context of {model.context_length}; lower max_tokens or data.max_prompt_tokens",
+        )
+        return table
+
+    def _check_datasets(self) -> None:
+        known = [*HUB_DATASETS, *GENERATED_DATASETS]
+        require(self._datasets or self._train_files, "there is no data: give data.datasets or data.train_files")
+        for name in self._datasets:
+            require(name in known, f"data.datasets: there is no {name!r}; choose from {', '.join(known)}")
+        if self._root is None:
+            return
+        stored = [name for name in self._datasets if name in HUB_DATASETS]
+        require(stored, f"data.root has no effect: it serves {' and '.join(HUB_DATASETS)}, and this run reads neither")
+        needs_test_split = self._val_size and not (self._val_files or self._val_fraction)
+        for name in stored:
+            train, test = (dataset_file(self._root, name, split) for split in ("train", "test"))
+            require(train.is_file(), f"data.root: there is no file {train}")
+            require(
+                test.is_file() or not needs_test_split,
+                f"data.root: there is no file {test}; to hold out training rows instead, set data.val_fraction",
+            )
+
+
+def _files(names: list[str] | str | None, key: str) -> list[Path]:
+    paths = [Path(name).expanduser() for name in ([names] if isinstance(names, str) else names or [])]
+    for path in paths:
+        require(path.is_file(), f"data.{key}: there is no file {path}")
+    return paths

@@ -1,0 +1,39 @@
+"""Turns questions into the model's own chat format, and into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from crt_lightning._errors import CRTError
+
+QUESTION = "{question}"
+DEFAULT_SYSTEM_PROMPT = (
+    "Work the problem out before you answer it. Write your reasoning between <think> and </think>, "
+    "and then your answer between <answer> and </answer>."
+)
+DEFAULT_USER_PROMPT = QUESTION + "\n\nGo one step at a time, and put the final answer in \\boxed{}."
+
+
+@dataclass(frozen=True)
+class PromptFormat:
+    system_prompt: str | None
+    user_prompt: str
+    chat_template_kwargs: Mapping[str, Any]
+
+    def render(self, questions: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, list[int]]]:
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        # Not str.format: prompts hold braces of their own.
+        chats = [[*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, text)}] for text in questions]
+        try:
+            prompts: Any = tokenizer.apply_chat_template(
+                chats, add_generation_prompt=True, tokenize=False, **self.chat_template_kwargs
+            )
+        except TemplateError as error:
+            hint = " If it takes no system message, set data.system_prompt to null." if system else ""
+            raise CRTError(f"the model's chat template refuses the prompt: {error}.{hint}") from error
+        # The template has written any BOS already.
+        ids = tokenizer(prompts, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(zip(prompts, ids, strict=True))

@@ -1,0 +1,65 @@
+"""Makes problems of the rows that training can use, and accounts for the rest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from transformers import PreTrainedTokenizerBase
+
+from crt_lightning._console import status
+from crt_lightning._seeds import digest
+from crt_lightning.data._prompts import PromptFormat
+from crt_lightning.data._sources import Row
+from crt_lightning.grading import GoldStatus, Grader
+from crt_lightning.rollouts import Problem
+
+_CHUNK_ROWS = 1024
+_EXAMPLES_SHOWN = 3
+
+
+class Screening:
+    """Counts as it goes: read `report` once `problems` is exhausted."""
+
+    def __init__(
+        self, prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase, grader: Grader, max_prompt_tokens: int
+    ) -> None:
+        self._prompts, self._tokenizer, self._grader = prompts, tokenizer, grader
+        self._max_prompt_tokens = max_prompt_tokens
+        self._counts: Counter[str] = Counter()
+        self._examples: defaultdict[str, list[str]] = defaultdict(list)
+        self.kept: Counter[str] = Counter()
+        self.longest_prompt = 0
+
+    def problems(self, rows: Iterable[Row]) -> Iterator[Problem]:
+        remaining = iter(rows)
+        while chunk := list(islice(remaining, _CHUNK_ROWS)):
+            status(f"reading {chunk[-1].where}")
+            prompts = self._prompts.render([row.question for row in chunk], self._tokenizer)
+            golds = self._grader.check_golds([row.gold for row in chunk])
+            for row, (prompt, prompt_ids), gold in zip(chunk, prompts, golds, strict=True):
+                if not row.question:
+                    self._note("skipped, with no question", row)
+                elif not row.gold or gold is GoldStatus.UNUSABLE:
+                    self._note("skipped, with no usable gold answer", row)
+                elif len(prompt_ids) > self._max_prompt_tokens:
+                    self._note(f"skipped, with a prompt over data.max_prompt_tokens ({self._max_prompt_tokens})", row)
+                else:
+                    if gold is GoldStatus.TEXT:
+                        self._note("kept, with a gold answer that is compared as text, not as maths", row)
+                    self.kept[row.source] += 1
+                    self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
+                    yield Problem(digest(prompt, row.gold), row.source, row.question, row.gold, prompt, prompt_ids)
+
+    def report(self) -> str:
+        """The count by source, then an indented line for each kind of row that deserves a look."""
+        sources = ", ".join(f"{name} {count:,}" for name, count in self.kept.items())
+        lines = [f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"]
+        for kind, count in self._counts.items():
+            more = "; ..." if count > _EXAMPLES_SHOWN else ""
+            lines.append(f"  {count:,} {kind}: {'; '.join(self._examples[kind])}{more}")
+        return "\n".join(lines)
+
+    def _note(self, kind: str, row: Row) -> None:
+        self._counts[kind] += 1
+        if self._counts[kind] <= _EXAMPLES_SHOWN:
+            self._examples[kind].append(row.where)

@@ -1,0 +1,43 @@
+"""Problems kept in a memory-mapped Arrow file, so that the data's size does not set the memory."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from tempfile import NamedTemporaryFile
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from crt_lightning.rollouts import Problem
+
+_CHUNK_ROWS = 1024
+_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt")
+_SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
+
+
+class ProblemTable:
+    """`fingerprint` changes with any prompt or gold answer, and with their order."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        remaining, contents = iter(problems), hashlib.blake2b(digest_size=16)
+        # The mapping outlives the file's name, so not even a killed run leaves the file behind.
+        with NamedTemporaryFile(suffix=".arrow") as file:
+            with pa.ipc.new_file(file.name, _SCHEMA) as writer:
+                while chunk := list(islice(remaining, _CHUNK_ROWS)):
+                    writer.write_batch(pa.RecordBatch.from_pylist([vars(problem) for problem in chunk], _SCHEMA))
+                    contents.update("".join(problem.id for problem in chunk).encode())
+            self._table = pa.ipc.open_file(pa.memory_map(file.name)).read_all()
+        self.fingerprint = contents.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def take(self, indices: Iterable[int]) -> list[Problem]:
+        # Arrow's own `take` would first join all the chunks in memory.
+        return [Problem(**self._table.slice(index, 1).to_pylist()[0]) for index in indices]
+
+    def count_among(self, problems: Sequence[Problem], rows: np.ndarray) -> int:
+        """How many of `problems` also stand in one of these rows."""
+        ids = pa.array([problem.id for problem in problems], pa.string())
+        return int(pc.is_in(ids, self._table["id"].take(rows)).true_count)

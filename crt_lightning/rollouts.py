@@ -1,0 +1,74 @@
+"""The typed batch that the module and the callbacks exchange."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from crt_lightning._errors import CRTError
+from crt_lightning.grading import Verdict
+
+__all__ = ["Problem", "Response", "Rollouts"]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One question, ready to be sampled from. `id` is a hash of the prompt and the gold answer."""
+
+    id: str
+    source: str
+    question: str
+    gold: str
+    prompt: str
+    prompt_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Response:
+    """One graded response. `token_ids` include the end token; `log_probs` are the sampler's, one for each."""
+
+    token_ids: Tensor
+    log_probs: Tensor
+    text: str
+    truncated: bool
+    verdict: Verdict
+
+
+@dataclass
+class Rollouts:
+    """A group of responses to each problem. Its tensors are on the CPU and have the shape [problems, samples].
+
+    Whatever a callback puts in `metrics` is logged with the step.
+    """
+
+    problems: list[Problem]
+    responses: list[list[Response]]
+    rewards: Tensor | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+    _draw_reference: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
+
+    @cached_property
+    def reference(self) -> "Rollouts":
+        """The frozen reference's responses to the same problems. They are sampled only if this is read."""
+        if self._draw_reference is None:
+            raise CRTError("only a training step's own rollouts have a reference")
+        return self._draw_reference()
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        """Generated tokens, the end token included, as floats."""
+        return self._table(lambda response: len(response.token_ids)).float()
+
+    @cached_property
+    def correct(self) -> Tensor:
+        return self._table(lambda response: response.verdict is Verdict.CORRECT)
+
+    @cached_property
+    def truncated(self) -> Tensor:
+        """Whether the cap cut the response off."""
+        return self._table(lambda response: response.truncated)
+
+    def _table(self, read: Callable[[Response], int]) -> Tensor:
+        return torch.tensor([[read(response) for response in group] for group in self.responses])

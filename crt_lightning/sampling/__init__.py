@@ -1,0 +1,7 @@
+"""Draws responses from the policy and from the frozen reference."""
+
+from crt_lightning._models import ModelSource
+from crt_lightning.sampling._protocol import Completion, Request, Sampler, SamplingSettings
+from crt_lightning.sampling._torch import TorchSampler
+
+__all__ = ["Completion", "ModelSource", "Request", "Sampler", "SamplingSettings", "TorchSampler"]
