@@ -20,7 +20,14 @@ from crt_lightning.grading._forms import (
 )
 from crt_lightning.grading._numbers import plain_number
 from crt_lightning.grading._parse import readings
-from crt_lightning.grading._relations import assigned_name, assigned_values, left_to_right, region
+from crt_lightning.grading._relations import (
+    answer_values,
+    assign_the_same_name,
+    assigned_name,
+    gold_values,
+    left_to_right,
+    region,
+)
 
 
 class Algebra(Protocol):
@@ -35,7 +42,7 @@ class Algebra(Protocol):
 
 
 def is_correct(gold: str, answer: str, algebra: Algebra) -> bool:
-    if gold == answer:
+    if gold == answer:  # also where neither can be read
         return True
     golds, answers = readings(gold), readings(answer)
     return any(_Comparison(algebra).same(*pair) for pair in itertools.product(golds, answers))
@@ -69,12 +76,21 @@ class _Comparison:
                 return self.same(gold, letter) or self.same(gold, value)
             case Quantity(), Quantity():
                 return self._same_quantity(gold, answer)
-            case (Words(first) | Quantity(first), Words(second)) | (Words(first), Quantity(second)):
-                return _letters(first) == _letters(second)
-            case (Words(text), Collection(items)) | (Collection(items), Words(text)):  # ACF for the options A, C, F
+            case Words(text), Words(other) | Quantity(other):
+                return _letters(text) == _letters(other)
+            case Quantity(latex), Words(text):  # "cab" may be a product
+                return _letters(latex) == _letters(text) or (latex.isalpha() and sorted(latex) == sorted(text))
+            case Collection(items), Words(text):  # ACF for the options A, C, F
                 return text.isupper() and self._same_in_any_order(items, [Words(letter) for letter in text])
+            case Words(text), Collection(items):  # in order, since the gold may be a ranking
+                return text.isupper() and self._same_in_order([Words(letter) for letter in text], items)
             case Ratio(), Ratio():
                 return _units_agree(gold.unit, answer.unit) and self._same_in_order(_terms(gold), _terms(answer))
+            case (Ratio((hour, "00"), "am" | "pm"), Quantity(value, "")) | (
+                Quantity(value, ""),
+                Ratio((hour, "00"), "am" | "pm"),
+            ):
+                return self._equal(hour, value)
             case (Ratio((top, bottom), ""), Quantity(value, "")) | (Quantity(value, ""), Ratio((top, bottom), "")):
                 return not bottom.startswith("0") and self._equal(rf"\frac{{{top}}}{{{bottom}}}", value)
             case Matrix(), Matrix():
@@ -85,7 +101,7 @@ class _Comparison:
             case Bracketed(), Bracketed():
                 return gold.brackets == answer.brackets and self._same_in_order(gold.items, answer.items)
             case Bracketed(items, "()"), Collection(braced=False) if region(answer) is None:
-                return self._same_in_order(items, _by_name(answer.items))
+                return self._same_in_order(items, _as_coordinates(answer.items))
             case Collection(items), Collection() | Bracketed(brackets="()") if _names_each_item(items):
                 if all(map(assigned_name, answer.items)):
                     return self._same_in_any_order(items, answer.items)
@@ -98,9 +114,9 @@ class _Comparison:
                 return self.same(gold, item)
             case Relation(), Relation():
                 return self._same_relation(gold, answer) or self._same_region(gold, answer)
-            case Relation(), _ if assigned_name(gold):
-                return self.same(gold.sides[-1], answer)
-            case _, Relation() if values := assigned_values(answer):
+            case Relation(), _ if values := gold_values(gold):
+                return any(self.same(value, answer) for value in values)
+            case _, Relation() if values := answer_values(answer):
                 return all(self.same(gold, value) for value in values)
         return self._same_region(gold, answer)
 
@@ -126,8 +142,8 @@ class _Comparison:
         return len(names) <= 1 and self._same_in_any_order(golds.pieces, answers.pieces)
 
     def _same_relation(self, gold: Relation, answer: Relation) -> bool:
-        if assigned_name(gold) and assigned_name(gold) == assigned_name(answer):
-            return all(self.same(gold.sides[-1], value) for value in assigned_values(answer) or answer.sides[1:])
+        if assign_the_same_name(gold, answer):
+            return all(self.same(gold.sides[-1], value) for value in answer_values(answer))
         gold, answer = left_to_right(gold), left_to_right(answer)
         if gold.operators != answer.operators:
             return False
@@ -181,10 +197,12 @@ def _names_each_item(items: Sequence[Form]) -> bool:
     return "" not in names and len(names) == len(items) > 1
 
 
-def _by_name(items: Sequence[Form]) -> Sequence[Form]:
-    """Put "y=2, x=1" in the order of a point's coordinates."""
-    is_point = {assigned_name(item) for item in items} <= set("xyzabc")
-    return sorted(items, key=assigned_name) if is_point else items
+def _as_coordinates(items: Sequence[Form]) -> Sequence[Form]:
+    """Put "y=2, x=1" in the order of a point's coordinates. "x=1, x=2" is no point."""
+    names = [name for item in items if (name := assigned_name(item))]
+    if len(set(names)) < len(names):
+        return []
+    return sorted(items, key=assigned_name) if set(names) <= set("xyzabc") else items
 
 
 def _terms(ratio: Ratio) -> list[Quantity]:

@@ -56,7 +56,7 @@ class Expression:
 
 
 def parse_expression(latex: str) -> Expression | None:
-    latex = MIXED_NUMBER.sub(_as_improper_fraction, latex)
+    latex = MIXED_NUMBER.sub(lambda mixed: _as_fraction(mixed[0]), _as_fraction(latex))
     latex = _ANGLE.sub(r"\\frac{\1\\cdot\\pi}{180}", latex)
     latex = re.sub(r"\\(sin|cos|tan|cot) ?\^\{-1\}", r"\\arc\1", latex)
     if re.search(r"!!|(?<![\^_\d])\d+ +\d|\.\d*\.", latex):  # the parser would misread these and not refuse them
@@ -75,9 +75,9 @@ def parse_expression(latex: str) -> Expression | None:
     return None if parsed is None else Expression(parsed, atoms)
 
 
-def _as_improper_fraction(mixed: re.Match[str]) -> str:
-    value = plain_number(mixed[0])
-    return mixed[0] if value is None else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
+def _as_fraction(text: str) -> str:
+    value = plain_number(text)
+    return text if value is None else rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _named(name: str) -> sympy.Expr:

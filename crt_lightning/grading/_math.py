@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 from crt_lightning._errors import require
 from crt_lightning.grading._compare import is_correct, is_understood
@@ -10,9 +10,16 @@ from crt_lightning.grading._extract import conclusion, ends_in_reasoning, gold_a
 from crt_lightning.grading._pool import Failure, WorkerPool
 from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
 
+_Outcomes = dict[tuple[str, ...], bool | Failure]
+
 _SYMBOLIC = f"{__package__}._symbolic"
 _EXTRACTORS = {"boxed": last_box, "last_number": last_number}
-_VERDICTS = {True: Verdict.CORRECT, False: Verdict.WRONG, Failure.TIMEOUT: Verdict.TIMEOUT, Failure.ERROR: Verdict.ERROR}
+_VERDICTS = {
+    True: Verdict.CORRECT,
+    False: Verdict.WRONG,
+    Failure.TIMEOUT: Verdict.TIMEOUT,
+    Failure.ERROR: Verdict.ERROR,
+}
 
 
 class MathGrader:
@@ -54,22 +61,25 @@ class MathGrader:
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
         answers = [gold_answer(gold) for gold in golds]
         outcomes = self._decide(is_understood, [(answer,) for answer in answers])
-        statuses = {True: GoldStatus.PARSED}
-        return [statuses.get(outcomes[answer,], GoldStatus.TEXT) if answer else GoldStatus.UNUSABLE for answer in answers]
+        statuses = {
+            case[0]: GoldStatus.PARSED if found is True else GoldStatus.TEXT for case, found in outcomes.items()
+        }
+        return [statuses[answer] if answer else GoldStatus.UNUSABLE for answer in answers]
 
     def close(self) -> None:
         self._pool.close()
 
-    def _decide(self, question: Callable[..., bool], cases: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], Any]:
+    def _decide(self, question: Callable[..., bool], cases: Sequence[tuple[str, ...]]) -> _Outcomes:
         """Ask once about each distinct case: here where that needs no algebra, else of its namesake in a worker."""
-        outcomes: dict[tuple[str, ...], bool | Failure] = {}
+        outcomes: _Outcomes = {}
         unsettled = []
         for case in dict.fromkeys(cases):
             try:
                 outcomes[case] = question(*case, _NoAlgebra())
-            except _NeedsWorker:
+            except Exception:  # `_NeedsWorker`, or a fault that the worker will meet again and report
                 unsettled.append(case)
-        return outcomes | dict(zip(unsettled, self._pool.map(f"{_SYMBOLIC}:{question.__name__}", unsettled), strict=True))
+        results = self._pool.map(f"{_SYMBOLIC}:{question.__name__}", unsettled)
+        return outcomes | dict(zip(unsettled, results, strict=True))
 
 
 class _NeedsWorker(Exception):

@@ -61,34 +61,36 @@ _COMMANDS = {
     r"\%": "%",
 }
 _SYMBOL_TABLE = str.maketrans({symbol: plain for symbols, plain in _SYMBOLS.items() for symbol in symbols})
-_COMMAND_TABLE = {command: plain for commands, plain in _COMMANDS.items() for command in commands.split()} | {"\\ ": " "}
+_COMMAND_TABLE = {command: plain for commands, plain in _COMMANDS.items() for command in commands.split()} | {
+    "\\ ": " "
+}
 
-_ARGUMENT = rf"\s*(?:{BRACED}|\\[a-zA-Z]+|\w)"
+_ARGUMENT = rf"\s*(?:{BRACED}|\\[a-zA-Z]+|[\w-])"
 _REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in [
-        (r"\s+", " "),
-        (r"\\(?:phantom|hspace|color|textcolor)" + _ARGUMENT, ""),
-        (r"\\text \{", r"\\text{"),
-        (r"\\(?:operatorname|text)\{(" + "|".join(FUNCTIONS) + r")\}", r"\\\1 "),
-        (r"(?<![\\a-zA-Z])(" + "|".join([*FUNCTIONS, "sqrt", "pi"]) + r")(?![a-zA-Z])", r"\\\1"),
-        (r"(?<![\\a-zA-Z])(?i:inf|infinity)\b", r"\\infty"),
-        (r"\\sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
-        (r"\^ ?\(((?:[^()]|\([^()]*\))*)\)", r"^{\1}"),
-        (r"\^ ?(-\d+)", r"^{\1}"),
-        (r"\\sqrt ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
-        (r"(?<=[\d)}])( ?)\\text\{([ie])\}", r"\1\2"),
-        (r"\\text\{([ie])\}(?=[\^\\])", r"\1"),
-        (r"(?:\{\})? ?\^ ?(?:\\circ\b|\{ ?\\circ ?\})", r"^\\circ "),
-        (r"(?<=\d)(?:\^\{?)?(?:\\text\{ ?)?(?:st|nd|rd|th)\b(?:\}\}|(?<=\{\w\w)\})?", ""),
-        (r"^\{([^{}]*)\\over\b([^{}]*)\}$|^([^{}]*)\\over\b([^{}]*)$", r"\\frac{\1\3}{\2\4}"),
-        (r"\{([^{}]*)\\choose\b([^{}]*)\}", r"\\binom{\1}{\2}"),
-        (r"\{:\}", ":"),
-        (r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d| ?/)", lambda number: number[0].replace(" ", "")),
-    ]
+    (r"\s+", " "),
+    (r"^ ?(\\text\{ ?)?(?i:(?:the )?(?:final )?answer(?: is)?|option|choice|about|approximately)\b:?", r"\1"),
+    (r"\\(?:phantom|hspace|color|textcolor)" + _ARGUMENT, ""),
+    (r"\\text \{", r"\\text{"),
+    (r"\\text\{ ?\}", " "),
+    (r"\\(?:operatorname|text)\{(" + "|".join(FUNCTIONS) + r")\}", r"\\\1 "),
+    (r"(?<![\\a-zA-Z])(" + "|".join([*FUNCTIONS, "sqrt", "pi"]) + r")(?![a-zA-Z])", r"\\\1"),
+    (r"(?<![\\a-zA-Z])(?i:inf|infinity)\b", r"\\infty"),
+    (r"\\sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
+    (r"\^ ?\(((?:[^()]|\([^()]*\))*)\)", r"^{\1}"),
+    (rf"\^ ?(-\d+|\\frac{BRACED}{BRACED})", r"^{\1}"),
+    (r"\\sqrt ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
+    (r"(?<=[\d)}])( ?)\\text\{([ie])\}", r"\1\2"),
+    (r"\\text\{([ie])\}(?=[\^\\])", r"\1"),
+    (r"(?:\{\})? ?\^ ?(?:\\circ\b|\{ ?\\circ ?\})", r"^\\circ "),
+    (r"\\frac\{([\d.]+)\^\\circ ?\}(\{\d+\})", r"\\frac{\1}\2^\\circ "),
+    (r"(?<=\d)(?:\^\{?)?(?:\\text\{ ?)?(?:st|nd|rd|th)\b(?:\}\}|(?<=\{\w\w)\})?", ""),
+    (r"^\{([^{}]*)\\over\b([^{}]*)\}$|^([^{}]*)\\over\b([^{}]*)$", r"\\frac{\1\3}{\2\4}"),
+    (r"\{([^{}]*)\\choose\b([^{}]*)\}", r"\\binom{\1}{\2}"),
+    (r"\{:\}", ":"),
 ]
 _TYPEFACE = re.compile(rf"\\(?:boxed|fbox|mathbf|mathit|mathsf|boldsymbol|bm|underline)\s*({BRACED})")
 _TWO_ARGUMENTS = re.compile(rf"(\\frac|\\binom)({_ARGUMENT})({_ARGUMENT})")
+_SPACED_DIGITS = re.compile(r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d| ?/)")
 _GROUPED_DIGITS = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
 
 
@@ -101,7 +103,8 @@ def normalize(text: str) -> str:
         text = plainer
     text = _TWO_ARGUMENTS.sub(lambda call: call[1] + _braced(call[2]) + _braced(call[3]), text)
     for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
+        text = re.sub(pattern, replacement, text)
+    text = _SPACED_DIGITS.sub(lambda number: number[0].replace(" ", ""), text)
     return text.strip().rstrip(",; ")
 
 

@@ -9,7 +9,7 @@ from crt_lightning.grading._notation import BRACED, TEXT, join_thousands, normal
 from crt_lightning.grading._quantities import parse_leaf, split_unit
 from crt_lightning.grading._vocabulary import PHRASES
 
-# These bound the work done in the trainer's own process. The longest gold answer in MATH is a fifth of the length.
+# These bound the work done in the trainer's own process. No gold answer in MATH comes near them.
 _MAX_LENGTH = 1000
 _MAX_DEPTH = 20
 _MAX_PLUS_MINUS = 4
@@ -22,17 +22,17 @@ _RELATION = r"[=<>]|\\(?:le|ge|ne|in|approx)(?![a-zA-Z])"
 _PLUS_MINUS = re.compile(r"\\(pm|mp)(?![a-zA-Z])")
 _OPTION = re.compile(r"(?:\\text\{ ?)?(?:\(([A-H])\)|([A-H])[):.])(?: ?\}| )(.+)")
 _MATRIX = re.compile(
-    r"(?P<factor>[^&]*?)(?:\\cdot ?)?[(\[]? ?\\begin\{(?P<kind>[pb]?matrix|smallmatrix|array(?=\} ?\{))\}"
-    r"(?: ?\{[lcr ]+\})?(?P<body>(?:(?!\\begin).)*)\\end\{(?P=kind)\} ?[)\]]?"
+    r"(?P<factor>[^&]{0,40}?)(?:\\cdot ?)?[(\[]? ?\\begin\{(?P<kind>[pb]?matrix|smallmatrix|array(?=\} ?\{))\}"
+    r"(?: ?\{[lcr ]+\})?(?P<body>(?:(?!\\begin|\\end).)*)\\end\{(?P=kind)\} ?[)\]]?"
 )
 
 
 def readings(text: str) -> list[Form]:
-    """What the text may mean, likeliest first: 1,234 has two readings. None if it is too large to take apart."""
+    """What the text may mean, likeliest first: 1,234 has two readings. Blank or oversized text has none."""
     if len(text) > _MAX_LENGTH:
         return []
     text = TEXT.sub(_free_separators, normalize(text))
-    if max(itertools.accumulate(map(_depth_change, re.findall(f"{_OPENING}|{_CLOSING}", text))), default=0) > _MAX_DEPTH:
+    if not text or max(_depths(text)) > _MAX_DEPTH:
         return []
     variants = dict.fromkeys(join_thousands(text, everywhere) for everywhere in (True, False))
     return [_parse_list(variant) for variant in variants]
@@ -153,8 +153,12 @@ def _split(text: str, separator: str) -> tuple[list[str], list[str]]:
 
 
 def _is_balanced(text: str) -> bool:
-    depths = list(itertools.accumulate(map(_depth_change, re.findall(f"{_OPENING}|{_CLOSING}", text)), initial=0))
+    depths = _depths(text)
     return min(depths) == 0 == depths[-1]
+
+
+def _depths(text: str) -> list[int]:
+    return list(itertools.accumulate(map(_depth_change, re.findall(f"{_OPENING}|{_CLOSING}", text)), initial=0))
 
 
 def _depth_change(token: str) -> int:

@@ -76,7 +76,15 @@ class _Worker:
         with theirs:
             # A fresh interpreter: a fork would copy the trainer, and multiprocessing would re-run the user's script.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}._worker", preload, f"{theirs.fileno()}", f"{memory_bytes}"],
+                [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    f"{__package__}._worker",
+                    preload,
+                    f"{theirs.fileno()}",
+                    f"{memory_bytes}",
+                ],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OMP_NUM_THREADS": "1"},
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,

@@ -6,18 +6,18 @@ from crt_lightning.grading._forms import Quantity, Words
 from crt_lightning.grading._notation import TEXT
 from crt_lightning.grading._vocabulary import MULTIPLIERS, NUMBER_WORDS, QUALIFIERS, UNITS
 
-_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
-_NUMERAL = re.compile(r"(-?(?:[\dA-F.]*\d[\dA-F.]*|[A-F]{2,})) ?_ ?(?:(\d+)|\{ ?(\w+) ?\})")
-_UNIT_START = re.compile(r"\\text\{|%|\^\\circ|(?<=[\d}) ])(?<!\\)[a-zA-Z]")
+_DATE = re.compile(r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.? \d+")
+_PHRASE = re.compile(r"[^\W\d_](?:[^\W\d_]|[ '.]|(?<=\w\w)-(?=\w\w))*")
+_NUMERAL = re.compile(r"\(?(?![A-F]_)(-?[\dA-F.]+)\)?_(?:(\d+)|\{(\w+)\})")
+_UNIT_START = re.compile(r"\\text\{|%|\^\\circ|(?<=[\d}) ])[a-zA-Z]|(?<= )\([a-z]{3}")
 _UNIT_TOKEN = re.compile(r"\\text|\^\\circ|\^ ?\{?[23]\}?|[a-zA-Z][a-zA-Z.'-]*|\S")
+_ABBREVIATION = re.compile(r"(?:[cmk]m|kg|ft|lbs?|oz|hrs?|mph|m[lL]|sq|m/s|[ap]\.?m|[AP]\.?M)\b")
 _POWER_WORDS = {"square": "2", "sq": "2", "squared": "2", "cubic": "3", "cu": "3", "cubed": "3"}
-_LEAD_IN = re.compile(r"(?i:(?:the )?(?:final )?answer(?: is)?|option|choice|about|approximately)\b:? ?(?=\S)")
+_MAX_UNIT_LENGTH = 80
 
 
 def parse_leaf(text: str) -> Quantity | Words:
     bare = " ".join(TEXT.sub(r" \1 ", text).split()).rstrip(".")
-    if lead_in := _LEAD_IN.match(bare):
-        text = bare = bare[lead_in.end() :]
     if bare.lower() in NUMBER_WORDS:
         return Quantity(NUMBER_WORDS[bare.lower()])
     if numeral := _NUMERAL.fullmatch(bare.replace(" ", "")):
@@ -25,9 +25,7 @@ def parse_leaf(text: str) -> Quantity | Words:
         return Quantity(numeral[1], f"base {NUMBER_WORDS.get(base, base)}")
     if letter := re.fullmatch(r"\(?([a-zA-Z])\)", bare):
         return Words(letter[1])
-    if re.fullmatch(rf"{_MONTH}\.? \d+", bare) or (
-        re.fullmatch(r"[^\W\d_](?:[^\W\d_]|[ '.]|(?<=\w\w)-(?=\w\w))*", bare) and (TEXT.search(text) or _has_word(bare))
-    ):
+    if _DATE.fullmatch(bare) or (_PHRASE.fullmatch(bare) and (TEXT.search(text) or _has_word(bare))):
         return Words(bare)
     value, unit = split_unit(text)
     return Quantity(re.sub(r"^\\overline ?\{([A-Z]{2})\}$", r"\1", value), unit)
@@ -35,7 +33,7 @@ def parse_leaf(text: str) -> Quantity | Words:
 
 def split_unit(text: str) -> tuple[str, str]:
     """The value and its unit's standard name. The name is "" both for no unit and for a label such as "apples"."""
-    for start in _UNIT_START.finditer(text):
+    for start in _UNIT_START.finditer(text, max(0, len(text) - _MAX_UNIT_LENGTH)):
         value, suffix = text[: start.start()].strip(), text[start.start() :]
         if not value or value.endswith(("+", "-", "/", "^", "_", "\\cdot")) or (words := _unit_words(suffix)) is None:
             continue
@@ -62,7 +60,7 @@ def _unit_words(suffix: str) -> list[str] | None:
             words.append(UNITS.get(word) or (len(word) > 2 and UNITS.get(word.removesuffix("s"))) or word)
     # Outside \text, letters are variables unless they spell a word or a unit: 5m is a product and 5 cm a length.
     is_marked = suffix.startswith((r"\text", "%", r"^\circ")) and not re.search(r"\} ?[a-zA-Z]$", suffix)
-    is_spelled = re.match(r"(?:[cmk]m|kg|ft|lbs?|oz|hrs?|mph|m[lL]|sq|m/s|[ap]\.m|[AP]M)\b", suffix) or _has_word(suffix)
+    is_spelled = _ABBREVIATION.match(suffix) or _has_word(suffix.lstrip("("))
     if not words or not (is_marked or is_spelled) or words[0] in ("/", "squared", "cubed"):
         return None
     return words
@@ -80,4 +78,4 @@ def _has_word(text: str) -> bool:
     """Whether the text starts with a word, as opposed to a product of variables such as xy, abc or mn."""
     letters = re.split(r"[^a-zA-Z]", text, maxsplit=1)[0]
     is_product = list(letters) == sorted(set(letters)) or not re.search("[aeiouyA-Z]", letters)
-    return letters.lower() in ("no", "am", "pm") or (len(letters) > 2 and not (is_product and letters.islower()))
+    return letters.lower() == "no" or (len(letters) > 2 and not (is_product and letters.islower()))

@@ -29,7 +29,20 @@ def assigned_name(form: Form) -> str:
     return "" if is_recursive else name
 
 
-def assigned_values(answer: Relation) -> tuple[Form, ...]:
+def assign_the_same_name(first: Relation, second: Relation) -> bool:
+    names = sorted({assigned_name(first), assigned_name(second)})
+    is_function_and_its_graph = len(names) == 2 and names[0].endswith("(x)") and names[1] == "y"
+    return all(names) and (len(names) == 1 or is_function_and_its_graph)
+
+
+def gold_values(gold: Relation) -> tuple[Form, ...]:
+    """The sides that a bare answer may equal: the 5 of `x = 5`, and either of `0.5 = 50%`."""
+    if assigned_name(gold):
+        return gold.sides[-1:]
+    return gold.sides if set(gold.operators) == {"="} and not any(map(_has_variable, gold.sides)) else ()
+
+
+def answer_values(answer: Relation) -> tuple[Form, ...]:
     """The sides that must all equal a bare gold value: the 5 of `x = 5` or `m + n = 5`, and both of `2 + 3 = 5`."""
     if set(answer.operators) != {"="}:
         return answer.sides[1:] if assigned_name(answer) else ()

@@ -1,5 +1,6 @@
 """Compares expressions by their values. It can take any time or memory, so only workers import it."""
 
+import itertools
 import random
 from collections.abc import Iterator
 
@@ -8,7 +9,7 @@ import sympy
 from crt_lightning.grading import _compare
 from crt_lightning.grading._expressions import Expression, parse_expression
 
-_POINTS = 12
+_REGIMES = list(itertools.product([(1,), (-1,), (1, -1), (-1, 1)], [1, 6, 30, 200]))  # signs and size
 _COUNTERS = frozenset("kmnN")  # by custom whole numbers, on which floor(n/2) equals ceil((n-1)/2)
 _WORKING_DIGITS = 1500
 _RESOLUTION = sympy.Float("1e-500")
@@ -56,16 +57,15 @@ def _sampled_values(first: str, second: str) -> Iterator[tuple[sympy.Expr, sympy
 
 
 def _points(a: Expression, b: Expression) -> Iterator[dict[sympy.Symbol, sympy.Expr]]:
-    """Fixed points: the first third have no negative coordinate, and the rest have mixed signs."""
+    """The same points every time: four sizes, each with positive, negative and mixed signs."""
     variables = sorted(a.variables | b.variables, key=str)
     draw = random.Random(0)
-    counts = {variable: draw.sample(range(2, 2 + _POINTS), _POINTS) for variable in variables}
-    for index in range(_POINTS if variables else 1):
+    counts = {variable: draw.sample(range(2, 2 + len(_REGIMES)), len(_REGIMES)) for variable in variables}
+    for index, (signs, size) in enumerate(_REGIMES if variables else _REGIMES[:1]):
         point = {}
-        for variable in variables:
-            sign = 1 if index < _POINTS // 3 else draw.choice((-1, -1, 1))
-            size = sympy.Rational(draw.randrange(1, 97), 97) + draw.randrange(3 ** (index % 4))
-            point[variable] = sympy.Integer(counts[variable][index]) if variable.name in _COUNTERS else sign * size
+        for variable, sign in zip(variables, itertools.cycle(signs)):
+            real = sign * size * sympy.Rational(draw.randrange(30, 97), 97)
+            point[variable] = sympy.Integer(counts[variable][index]) if variable.name in _COUNTERS else real
         yield point
 
 
