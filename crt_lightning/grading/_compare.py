@@ -67,6 +67,7 @@ class _Comparison:
     def same(self, gold: Form, answer: Form) -> bool:
         if gold == answer:
             return True
+        # The first case that fits decides. A gold answer and a model's answer are not always interchangeable.
         match gold, answer:
             case Option(), Option():
                 return self.same(gold.letter, answer.letter)
@@ -86,20 +87,16 @@ class _Comparison:
                 return text.isupper() and self._same_in_order([Words(letter) for letter in text], items)
             case Ratio(), Ratio():
                 return _units_agree(gold.unit, answer.unit) and self._same_in_order(_terms(gold), _terms(answer))
-            case (Ratio((hour, "00"), "am" | "pm"), Quantity(value, "")) | (
-                Quantity(value, ""),
-                Ratio((hour, "00"), "am" | "pm"),
-            ):
-                return self._equal(hour, value)
-            case (Ratio((top, bottom), ""), Quantity(value, "")) | (Quantity(value, ""), Ratio((top, bottom), "")):
-                return not bottom.startswith("0") and self._equal(rf"\frac{{{top}}}{{{bottom}}}", value)
+            case (Ratio() as ratio, Quantity(value, "")) | (Quantity(value, ""), Ratio() as ratio):
+                return (number := _as_number(ratio)) is not None and self._equal(number, value)
             case Matrix(), Matrix():
                 return len(gold.rows) == len(answer.rows) and all(map(self._same_in_order, gold.rows, answer.rows))
             case (Matrix(rows), Bracketed(items, "()" | "[]")) | (Bracketed(items, "()"), Matrix(rows)):
                 is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
                 return is_vector and self._same_in_order([cell for row in rows for cell in row], items)
             case Bracketed(), Bracketed():
-                return gold.brackets == answer.brackets and self._same_in_order(gold.items, answer.items)
+                ends_agree = gold.brackets == answer.brackets or len(gold.items) > 2  # only a pair can be an interval
+                return ends_agree and self._same_in_order(gold.items, answer.items)
             case Bracketed(items, "()"), Collection(braced=False) if region(answer) is None:
                 return self._same_in_order(items, _as_coordinates(answer.items))
             case Collection(items), Collection() | Bracketed(brackets="()") if _names_each_item(items):
@@ -110,8 +107,8 @@ class _Comparison:
                 return self._same_in_any_order(gold.items, answer.items)
             case Collection((item,)), _:
                 return self.same(item, answer)
-            case _, Collection((item,)):
-                return self.same(gold, item)
+            case _, Collection(items) if items and all(self.same(gold, item) for item in items):  # 1/2 or 0.5
+                return True
             case Relation(), Relation():
                 return self._same_relation(gold, answer) or self._same_region(gold, answer)
             case Relation(), _ if values := gold_values(gold):
@@ -158,6 +155,8 @@ class _Comparison:
     def _same_quantity(self, gold: Quantity, answer: Quantity) -> bool:
         if gold.unit.startswith("base") or answer.unit.startswith("base"):
             return _units_agree(gold.unit, answer.unit) and gold.latex.lstrip("0") == answer.latex.lstrip("0")
+        if gold.unit and not answer.unit:  # the m of "5 m" reads as a variable until the gold shows it is a unit
+            answer = Quantity(answer.latex.removesuffix(f" {gold.unit}"))
         value = plain_number(gold.latex)
         # A bare 0.5 is a proportion, so 0.5% is not that number with a sign added, as 50% is for a bare 50.
         is_proportion = not gold.unit and answer.unit == "percent" and value is not None and 0 < abs(value) < 1
@@ -203,6 +202,15 @@ def _as_coordinates(items: Sequence[Form]) -> Sequence[Form]:
     if len(set(names)) < len(names):
         return []
     return sorted(items, key=assigned_name) if set(names) <= set("xyzabc") else items
+
+
+def _as_number(ratio: Ratio) -> str | None:
+    match ratio:
+        case Ratio((hour, "00"), "am" | "pm"):
+            return hour
+        case Ratio((top, bottom), "") if not bottom.startswith("0"):
+            return rf"\frac{{{top}}}{{{bottom}}}"
+    return None
 
 
 def _terms(ratio: Ratio) -> list[Quantity]:

@@ -1,4 +1,4 @@
-"""Rewrites the many ways to type one piece of maths as one way. Nothing here changes a value."""
+"""Rewrites the many ways to type one piece of maths as one way."""
 
 import re
 import unicodedata
@@ -30,12 +30,14 @@ _SYMBOLS = {
     "∅": r"\{\}",
     "⟨": "(",
     "⟩": ")",
+    "¢": r"\text{ cents}",
     "~": " ",
     "$€£¥\N{ZERO WIDTH SPACE}": "",
 }
 _COMMANDS = {
     r"\left \right \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr \middle": "",
     r"\displaystyle \textstyle \rm \bf \! \$ \( \) \[ \] \pounds \euro \textdollar": "",
+    r"\small \large \Large \LARGE \huge \Huge": "",
     r"\, \; \: \quad \qquad \thinspace": " ",
     r"\dfrac \tfrac \cfrac \nicefrac": r"\frac",
     r"\dbinom \tbinom": r"\binom",
@@ -66,28 +68,40 @@ _COMMAND_TABLE = {command: plain for commands, plain in _COMMANDS.items() for co
 }
 
 _ARGUMENT = rf"\s*(?:{BRACED}|\\[a-zA-Z]+|[\w-])"
+_PARENTHESISED = r"\(((?:[^()]|\([^()]*\))*)\)"
+_FUNCTION = "|".join([*FUNCTIONS, "sqrt"])
 _REWRITES = [
+    # Layout
     (r"\s+", " "),
-    (r"^ ?(\\text\{ ?)?(?i:(?:the )?(?:final )?answer(?: is)?|option|choice|about|approximately)\b:?", r"\1"),
-    (r"\\(?:phantom|hspace|color|textcolor)" + _ARGUMENT, ""),
+    (rf"\\(?:phantom|hspace|color|textcolor){_ARGUMENT}", ""),
     (r"\\text \{", r"\\text{"),
     (r"\\text\{ ?\}", " "),
-    (r"\\(?:operatorname|text)\{(" + "|".join(FUNCTIONS) + r")\}", r"\\\1 "),
-    (r"(?<![\\a-zA-Z])(" + "|".join([*FUNCTIONS, "sqrt", "pi"]) + r")(?![a-zA-Z])", r"\\\1"),
+    (r"\{:\}", ":"),
+    # Words and asides around the answer
+    (r"^ ?(\\text\{ ?)?(?i:(?:the )?(?:final )?answer(?: is)?|option|choice|about|approximately)\b:?", r"\1"),
+    (r"^ ?\\text\{(?: ?|[a-zA-Z ]{3,}: ?)\}", ""),
+    (r"\( ?\\approx[^()]*\) ?$", ""),
+    (r"(?<=\d)(?:\^\{?)?(?:\\text\{ ?)?(?:st|nd|rd|th)\b(?:\}\}|(?<=\{\w\w)\})?", ""),
+    # Maths typed as plain text: sqrt(2), pi, 2^(n-1), 1/2 x
+    (rf"\\(?:operatorname|text)\{{({_FUNCTION})\}}(?= ?[\w(\\])", r"\\\1 "),
+    (rf"(?<![\\a-zA-Z])(pi\b|(?:{_FUNCTION})(?=[\d(^_]| [\w(\\]))", r"\\\1"),
     (r"(?<![\\a-zA-Z])(?i:inf|infinity)\b", r"\\infty"),
-    (r"\\sqrt ?\(((?:[^()]|\([^()]*\))*)\)", r"\\sqrt{\1}"),
-    (r"\^ ?\(((?:[^()]|\([^()]*\))*)\)", r"^{\1}"),
+    (rf"\\sqrt ?{_PARENTHESISED}", r"\\sqrt{\1}"),
+    (rf"\^ ?{_PARENTHESISED}", r"^{\1}"),
+    (r"(?<![\w.^/])(\d+)/(\d+) (?=[a-z]\b)", r"\\frac{\1}{\2}"),
+    # Braces left out, and plain TeX
     (rf"\^ ?(-\d+|\\frac{BRACED}{BRACED})", r"^{\1}"),
     (r"\\sqrt ?(\d+(?:\.\d+)?)", r"\\sqrt{\1}"),
-    (r"(?<=[\d)}])( ?)\\text\{([ie])\}", r"\1\2"),
-    (r"\\text\{([ie])\}(?=[\^\\])", r"\1"),
-    (r"(?:\{\})? ?\^ ?(?:\\circ\b|\{ ?\\circ ?\})", r"^\\circ "),
-    (r"\\frac\{([\d.]+)\^\\circ ?\}(\{\d+\})", r"\\frac{\1}\2^\\circ "),
-    (r"(?<=\d)(?:\^\{?)?(?:\\text\{ ?)?(?:st|nd|rd|th)\b(?:\}\}|(?<=\{\w\w)\})?", ""),
     (r"^\{([^{}]*)\\over\b([^{}]*)\}$|^([^{}]*)\\over\b([^{}]*)$", r"\\frac{\1\3}{\2\4}"),
     (r"\{([^{}]*)\\choose\b([^{}]*)\}", r"\\binom{\1}{\2}"),
-    (r"\{:\}", ":"),
+    # An upright i or e is a constant, not a unit
+    (r"(?<=[\d)}])( ?)\\text\{ ?([ie])\}", r"\1\2"),
+    (r"\\text\{([ie])\}(?=[\^\\])", r"\1"),
+    # Degrees
+    (r"(?:\{\})? ?\^ ?(?:\\circ\b|\{ ?\\circ ?\}|\\text\{o\})", r"^\\circ "),
+    (r"\\frac\{([\d.]+)\^\\circ ?\}(\{\d+\})", r"\\frac{\1}\2^\\circ "),
 ]
+_STACKED = re.compile(r"\\begin\{(aligned|cases|gathered)\}(.*?)\\end\{\1\}", re.DOTALL)
 _TYPEFACE = re.compile(rf"\\(?:boxed|fbox|mathbf|mathit|mathsf|boldsymbol|bm|underline)\s*({BRACED})")
 _TWO_ARGUMENTS = re.compile(rf"(\\frac|\\binom)({_ARGUMENT})({_ARGUMENT})")
 _SPACED_DIGITS = re.compile(r"(?<![\d.])\d{1,3}(?: \d{3})+(?!\d| ?/)")
@@ -98,9 +112,10 @@ def normalize(text: str) -> str:
     """One spelling for each symbol, and none of the markup that only sets type or space."""
     text = re.sub(r"(?<=\d)(?:\{,\}|,\\!) ?(?=\d{3}(?!\d))", "", text)
     text = re.sub(r"\\\\|\\[a-zA-Z]+|\\.", lambda command: _COMMAND_TABLE.get(command[0], command[0]), text)
-    text = _without_unicode(text)
+    text = _with_latex_symbols(text)
     while (plainer := _TYPEFACE.sub(lambda styled: " " + styled[1][1:-1], text)) != text:
         text = plainer
+    text = _STACKED.sub(lambda lines: lines[2].replace("&", "").replace("\\\\", ", "), text)
     text = _TWO_ARGUMENTS.sub(lambda call: call[1] + _braced(call[2]) + _braced(call[3]), text)
     for pattern, replacement in _REWRITES:
         text = re.sub(pattern, replacement, text)
@@ -120,8 +135,8 @@ def join_thousands(text: str, everywhere: bool) -> str:
     return _GROUPED_DIGITS.sub(joined, text)
 
 
-def _without_unicode(text: str) -> str:
-    text = re.sub(r"^\*\*(.*)\*\*$", r"\1", text).replace("**", "^")
+def _with_latex_symbols(text: str) -> str:
+    text = re.sub(r"^\*\*(.*)\*\*$", r"\1", text).replace("**", "^")  # Markdown's bold, then Python's power
     # NFKC alone would turn both 2² and 2½ into other numbers.
     text = re.sub("[⁰¹²³⁴-⁹⁻ⁿ]+", r"^{\g<0>}", text)
     text = re.sub("[₀-₉]+", r"_{\g<0>}", text)

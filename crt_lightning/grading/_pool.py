@@ -34,6 +34,10 @@ class WorkerPool:
         self._size = workers
         self._timeout = timeout
         self._memory_bytes = memory_bytes
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._owner = os.getpid()
         self._lock = threading.Lock()
         # Each thread of the executor starts and minds one worker. Linux ends a worker when the thread that started it
         # ends, so the callers' threads, which may be short-lived, must start none.
@@ -42,6 +46,8 @@ class WorkerPool:
 
     def map(self, function: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
         """The result of `function(*arguments)`, or a `Failure`, for each tuple of arguments in order."""
+        if self._owner != os.getpid():  # a fork inherits none of the threads, and would wait on them for ever
+            self._start_afresh()
         with self._lock:
             if self._minders is None:
                 self._minders = ThreadPoolExecutor(self._size, thread_name_prefix="grader")

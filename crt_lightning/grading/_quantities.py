@@ -37,6 +37,8 @@ def split_unit(text: str) -> tuple[str, str]:
         value, suffix = text[: start.start()].strip(), text[start.start() :]
         if not value or value.endswith(("+", "-", "/", "^", "_", "\\cdot")) or (words := _unit_words(suffix)) is None:
             continue
+        if suffix[0].isalpha() and text[start.start() - 1] != " " and words[0] not in UNITS:
+            continue  # 6cab is a product, while 6cm is a length
         if words[0] == "degree" and re.search(r"\\(?:sin|cos|tan|sec|csc|cot)", value):
             break  # the degrees belong to the angle, not to the result
         while words and words[0] in MULTIPLIERS:

@@ -64,9 +64,9 @@ UNITS = _by_spelling(
 # After a number these hedge or change its value, so they cannot be dropped as a label can.
 QUALIFIERS = frozenset(
     _words(
-        "not no or if unless except but least most more less fewer than over under above below maybe perhaps probably "
+        "not no or if unless except but least most than over under above below maybe perhaps probably "
         "wrong incorrect plus minus negative divided factorial root half halves third thirds quarter fourths fifths "
-        "tenths hundredths thousandths hundreds thousands millions billions"
+        "k tenths hundredths thousandths hundreds thousands millions billions"
     )
 ) | frozenset(NUMBER_WORDS)
 

@@ -180,3 +180,19 @@ pool.map("builtins:exec", [("open({str(busy)!r}, 'w'); 9**9**9",)])
         _wait_until(busy.exists)
         parent.kill()
     _wait_until(lambda: not _is_running(pid))
+
+
+def test_a_forked_process_starts_workers_of_its_own(tmp_path):
+    source = """
+import os, warnings
+from crt_lightning.grading._pool import WorkerPool
+warnings.simplefilter("ignore", DeprecationWarning)
+pool = WorkerPool("os", 1, 60)
+before = pool.map("os:getpid", [()])
+if os.fork() == 0:
+    print(pool.map("os:getppid", [()]) == [os.getpid()])
+    os._exit(0)
+os.wait()
+print(pool.map("os:getpid", [()]) == before)
+"""
+    assert _start_script(tmp_path, source).communicate(timeout=120) == ("True\nTrue\n", "")
