@@ -1,30 +1,46 @@
-"""Terminal output: lasting lines on stdout; warnings and one self-erasing status line on stderr."""
+"""Terminal output: lasting lines on stdout; warnings and one self-erasing status line on stderr.
+
+Only the first rank speaks.
+"""
 
 import shutil
 import sys
 import time
+from functools import cache
+
+from lightning.pytorch.utilities import rank_zero_only
 
 _SECONDS_BETWEEN_REDRAWS = 0.1
 _SECONDS_BETWEEN_LOGGED_STATUSES = 30.0
-_last_output = time.monotonic()
 
 
+class _Clock:
+    def __init__(self) -> None:
+        self.last_output = time.monotonic()
+
+
+# Started by the first output, not by the import.
+_clock = cache(_Clock)
+
+
+@rank_zero_only
 def say(text: str) -> None:
     _erase_status()
     print(text, flush=True)
 
 
+@rank_zero_only
 def warn(text: str) -> None:
     _erase_status()
     print(f"warning: {text}", file=sys.stderr, flush=True)
 
 
+@rank_zero_only
 def status(text: str) -> None:
     """Show what is going on. A log file gets a line only after a silence, so that it stays readable."""
     on_terminal = sys.stderr.isatty()
-    if time.monotonic() - _last_output < (
-        _SECONDS_BETWEEN_REDRAWS if on_terminal else _SECONDS_BETWEEN_LOGGED_STATUSES
-    ):
+    pause = _SECONDS_BETWEEN_REDRAWS if on_terminal else _SECONDS_BETWEEN_LOGGED_STATUSES
+    if time.monotonic() - _clock().last_output < pause:
         return
     _erase_status()
     line = text[: shutil.get_terminal_size().columns - 1] if on_terminal else f"{text}\n"
@@ -32,7 +48,6 @@ def status(text: str) -> None:
 
 
 def _erase_status() -> None:
-    global _last_output
-    _last_output = time.monotonic()
+    _clock().last_output = time.monotonic()
     if sys.stderr.isatty():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)

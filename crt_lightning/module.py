@@ -20,7 +20,7 @@ from crt_lightning._console import status
 from crt_lightning._errors import CRTError, require
 from crt_lightning._models import ModelSource, copy_weights, save_model
 from crt_lightning._optimizer import OptimizerSettings, UpdateSettings
-from crt_lightning._sharding import DtypeName, disable_dropout, fastest_dtype, shard, whole_weights
+from crt_lightning._sharding import disable_dropout, fastest_dtype, shard, whole_weights
 from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.grpo import LossSettings, group_advantages
 from crt_lightning.grpo._update import MiniBatch, Objective
@@ -49,7 +49,7 @@ class GRPOModule(LightningModule):
         name: str,
         group_size: int = 16,
         reference_samples: int | None = None,
-        compute_dtype: Literal["auto"] | DtypeName = "auto",
+        compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto",
         sampling: SamplingSettings = SamplingSettings(),
         loss: LossSettings = LossSettings(),
         optimizer: OptimizerSettings = OptimizerSettings(),

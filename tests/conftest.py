@@ -1,10 +1,16 @@
+import os
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
+
+import toys
+from crt_lightning.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
@@ -12,4 +18,48 @@ def shared():
     folder = Path(__file__).resolve().parents[2] / "shared"
     if not (folder / "data").is_dir():
         pytest.skip("needs the public datasets in ../shared, which are not part of the repository")
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    """No test meets what another has cached, or the seed that another has set."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(scope="session")
+def toy_config(tmp_path_factory):
+    return toys.write_config(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def fit(toy_config, run, capsys):
+    """Runs `fit` on the toy config in this process, checks its exit status and returns what it printed."""
+
+    def fit(*args, into=run, status=0):
+        capsys.readouterr()
+        try:
+            code = main(["fit", "--config", str(toy_config), f"--trainer.default_root_dir={into}", *map(str, args)])
+        except SystemExit as stop:
+            code = stop.code
+        output = "".join(capsys.readouterr())
+        assert code == status, output
+        return output
+
+    return fit
+
+
+@pytest.fixture(scope="session")
+def unbroken(toy_config, tmp_path_factory):
+    """The folder of a whole run of the toy config."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(os.environ, "XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        assert main(["fit", "--config", str(toy_config), f"--trainer.default_root_dir={folder}"]) == 0
     return folder

@@ -8,18 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from jsonargparse import lazy_instance
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from crt_lightning._errors import CRTError
+from crt_lightning._errors import CRTError, require
 from crt_lightning._run_folder import RunFolder
 from crt_lightning.callbacks._upkeep.checkpoints import Checkpoints
 from crt_lightning.callbacks._upkeep.export import Export
 from crt_lightning.callbacks._upkeep.progress import Progress
 from crt_lightning.callbacks._upkeep.samples import Samples
 from crt_lightning.callbacks._upkeep.summary import Summary
+from crt_lightning.cli._parser_errors import explain
 from crt_lightning.data import ProblemDataModule
+from crt_lightning.grading import MathGrader
 from crt_lightning.module import GRPOModule
+from crt_lightning.sampling import TorchSampler
 
 _SHIPPED = Path(str(files("crt_lightning"))) / "configs"
 _UPKEEP = {"checkpoints": Checkpoints, "export": Export, "samples": Samples, "summary": Summary, "progress": Progress}
@@ -28,11 +32,6 @@ _TRAINER_KEYS = {
     "accelerator", "devices", "num_nodes", "logger", "callbacks", "max_steps", "max_epochs", "max_time",
     "default_root_dir", "deterministic", "detect_anomaly", "profiler", "plugins",
 }  # fmt: skip
-_MOVED_KEYS = {
-    "trainer.precision": "model.compute_dtype",
-    "trainer.gradient_clip_val": "model.optimizer.max_grad_norm",
-    "trainer.accumulate_grad_batches": "model.update.token_budget",
-}
 
 
 class Settings(LightningCLI):
@@ -52,8 +51,8 @@ class Settings(LightningCLI):
                 load_from_checkpoint_support=False,
                 parser_kwargs={"prog": "crt-lightning fit", "description": "Train a model.", "exit_on_error": False},
             )
-        except ArgumentError as error:
-            raise CRTError(_explain(error)) from error
+        except (ArgumentError, ValueError) as error:  # ValueError wraps whatever a callback's constructor raises
+            raise CRTError(explain(str(error))) from error
 
     def record(self, folder: RunFolder) -> dict[str, Any]:
         """Every setting as plain data, in the form of a config file that continues or repeats this run."""
@@ -67,7 +66,13 @@ class Settings(LightningCLI):
         parser.add_class_arguments(ProblemDataModule, "data")
         fixed = set(inspect.signature(Trainer).parameters) - _TRAINER_KEYS
         parser.add_class_arguments(Trainer, "trainer", skip={*fixed}, instantiate=False, sub_configs=True)
-        parser.set_defaults({"trainer.devices": 1})
+        parser.set_defaults(
+            {
+                "trainer.devices": 1,
+                "model.sampler": lazy_instance(TorchSampler),
+                "model.grader": lazy_instance(MathGrader),
+            }
+        )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for key, callback in _UPKEEP.items():
@@ -95,12 +100,22 @@ def _with_shipped_configs(args: list[str]) -> list[str]:
 
 def _find_config(name: str) -> str:
     if Path(name).exists() and not Path(name).is_dir():
-        return name
+        return _checked(Path(name))
     shipped = {str(path.relative_to(_SHIPPED).with_suffix("")): path for path in sorted(_SHIPPED.rglob("*.yaml"))}
     if found := shipped.get(name.removeprefix("configs/").removesuffix(".yaml")):
         return str(found)
     raise CRTError(f"--config: there is no file {name}. The shipped configs are {', '.join(shipped)}")
 
 
-def _explain(error: ArgumentError) -> str:
-    return str(error)
+def _checked(path: Path) -> str:
+    """jsonargparse would report a broken file without naming it."""
+    if path.is_file():  # a pipe can be read only once
+        try:
+            with path.open(encoding="utf-8-sig") as file:
+                contents = yaml.safe_load(file)
+        except UnicodeDecodeError as error:
+            raise CRTError(f"{path} is not UTF-8 text; save it as UTF-8") from error
+        except (OSError, yaml.YAMLError) as error:
+            raise CRTError(f"--config: {explain(str(error))}") from error
+        require(isinstance(contents, dict), f"{path} holds no settings: expected keys such as model, data and trainer")
+    return str(path)

@@ -1,0 +1,128 @@
+"""The GRPO loss against published values, and against a naive version on one padded batch."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import toys
+from crt_lightning.grading import Verdict
+from crt_lightning.grpo import LossSettings, _log_probs, group_advantages
+from crt_lightning.grpo._loss import clipped_loss, k3_divergence
+from crt_lightning.grpo._packing import Trajectory, collate, split_by_budget
+from crt_lightning.grpo._update import Objective
+from crt_lightning.rollouts import Problem, Response, Rollouts
+
+TEMPERATURE = 0.6
+REWARDS = torch.tensor([[1.0, 0, 0, 1], [0.3, 0.3, 0.3, 0.3], [-0.2, -0.9, -0.5, -0.1]])
+
+
+def test_published_values():
+    advantages = group_advantages(torch.tensor([[1.0, 0, 1, 0]]))[0]
+    assert advantages.tolist() == pytest.approx([0.866024, -0.866024] * 2, abs=1e-6)
+    per_token = advantages.repeat_interleave(torch.tensor([400, 800, 1200, 2000]))
+    assert clipped_loss(per_token * 0, per_token, LossSettings())[0].mean() == pytest.approx(0.236188, abs=1e-6)
+    loss, clipped = clipped_loss(torch.tensor([1.5, 0.5, 0.5, 5]).log(), torch.tensor([1, 1, -1, -1]), LossSettings())
+    assert loss.tolist() == pytest.approx([-1.2, -0.5, 0.8, 3])
+    assert clipped.tolist() == [True, False, True, True]
+    assert k3_divergence(torch.tensor(0.0), torch.tensor(-0.5)) == pytest.approx(0.106531, abs=1e-6)
+    assert k3_divergence(torch.tensor(-100.0), torch.tensor(0.0)) == 10
+
+
+@given(st.floats(-1e6, 1e6), st.integers(1, 17), st.sampled_from([torch.float32, torch.float64]))
+def test_equal_rewards_give_exactly_no_advantage(reward, size, dtype):
+    assert group_advantages(torch.full((2, size), reward, dtype=dtype)).eq(0).all()
+
+
+def scores(model, prompt, tokens):
+    """One sequence alone: each response token's log-probability, and the entropy there."""
+    logits = model(torch.tensor([prompt + tokens.tolist()])).logits[0, len(prompt) - 1 : -1]
+    distribution = torch.distributions.Categorical(logits=logits / TEMPERATURE)
+    return distribution.log_prob(tokens), distribution.entropy()
+
+
+@torch.no_grad()
+def random_rollouts(sampler):
+    """Uneven prompts and responses, which end on the token that also pads."""
+    torch.manual_seed(1)
+    problems = [Problem(str(n), "", "", "", "", torch.randint(10, (n,)).tolist()) for n in (1, 6, 3)]
+
+    def response(problem):
+        tokens = torch.cat([torch.randint(10, (int(torch.randint(14, ())),)), torch.tensor([toys.EOS])])
+        return Response(tokens, scores(sampler, problem.prompt_ids, tokens)[0], "", False, Verdict.WRONG)
+
+    return Rollouts(problems, [[response(problem) for _ in range(4)] for problem in problems])
+
+
+def naive_loss(policy, old_policy, reference, rollouts, rewards, settings):
+    advantages = ((rewards - rewards.mean(1, keepdim=True)) / (rewards.std(1, keepdim=True) + 1e-6)).view(-1, 1)
+    rows = [(p.prompt_ids, r) for p, group in zip(rollouts.problems, rollouts.responses, strict=True) for r in group]
+    ids, attention, mask, sampled = torch.full((len(rows), 24), toys.EOS), *torch.zeros(3, len(rows), 24)
+    for row, (prompt, response) in enumerate(rows):
+        end = len(prompt) + len(response.token_ids)
+        ids[row, :end], attention[row, :end] = torch.tensor(prompt + response.token_ids.tolist()), 1
+        mask[row, len(prompt) : end], sampled[row, len(prompt) : end] = 1, response.log_probs
+
+    def score(model):
+        table = (model(ids, attention_mask=attention).logits[:, :-1] / TEMPERATURE).log_softmax(2)
+        return table.gather(2, ids[:, 1:, None]).squeeze(2), -(table.exp() * table).sum(2)
+
+    (log_probs, entropy), old, frozen = score(policy), score(old_policy)[0].detach(), score(reference)[0].detach()
+    ratio = (log_probs - old).exp()
+    loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
+    loss = torch.where(advantages < 0, torch.minimum(loss, -3 * advantages), loss)
+    kl = ((frozen - log_probs).exp() - (frozen - log_probs) - 1).clamp(max=10)
+    loss = loss + settings.kl_weight * kl - settings.entropy_weight * entropy
+    return (loss * mask[:, 1:]).sum() / mask.sum()
+
+
+def assert_same_loss_and_gradient(objective, mini_batch, expected):
+    parameters = list(objective.policy.parameters())
+    metrics = objective.accumulate_gradient(mini_batch, torch.Tensor.backward)
+    assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
+    gradient = torch.autograd.grad(expected, parameters)
+    assert max(part.abs().max() for part in gradient) > 1e-2
+    torch.testing.assert_close([parameter.grad for parameter in parameters], list(gradient), rtol=1e-3, atol=1e-5)
+    return metrics
+
+
+@pytest.mark.parametrize("kind", toys.ARCHITECTURES)
+@pytest.mark.parametrize("token_budget", [1, 40, 10_000])
+@pytest.mark.parametrize("settings", [LossSettings(), LossSettings(kl_weight=0.3, entropy_weight=0.2)])
+def test_loss_and_gradient_are_the_naive_ones_for_any_token_budget(kind, token_budget, settings, monkeypatch):
+    monkeypatch.setitem(_log_probs._LOGITS_PER_CHUNK, "cpu", 70)
+    policy, reference = toys.model(kind), toys.model(kind, seed=1)
+    rollouts = random_rollouts(policy)
+    objective = Objective(policy, reference if settings.kl_weight else None, settings, TEMPERATURE)
+    (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, token_budget)
+    expected = naive_loss(policy, policy, reference, rollouts, REWARDS.double(), settings)
+    assert assert_same_loss_and_gradient(objective, mini_batch, expected)["sampler_gap"] < 1e-5
+
+
+def test_a_later_mini_batch_is_clipped_against_the_policy_that_was_sampled():
+    policy, old_policy = toys.model(), toys.model()
+    rollouts, objective = random_rollouts(policy), Objective(policy, None, LossSettings(), TEMPERATURE)
+    _, later = objective.plan(rollouts, group_advantages(REWARDS), 2, 40)
+    policy.load_state_dict(toys.model(seed=2).state_dict())
+    last = Rollouts(rollouts.problems[2:], rollouts.responses[2:])
+    expected = naive_loss(policy, old_policy, old_policy, last, REWARDS[2:], LossSettings())
+    assert 0 < assert_same_loss_and_gradient(objective, later, expected)["clipped"] < 1
+
+
+def test_every_sampled_token_has_weight_and_no_row_sees_its_neighbour():
+    policy = toys.model()
+    rollouts = random_rollouts(policy)
+    pairs = [(p.prompt_ids, group[0]) for p, group in zip(rollouts.problems, rollouts.responses, strict=True)]
+    rows = [Trajectory(torch.tensor(prompt), r.token_ids, r.log_probs, 1.0) for prompt, r in pairs]
+    batch = collate(rows, policy.device)
+    assert batch.predicts_response.sum(1).tolist() == [len(row.response_ids) for row in rows]
+    together = _log_probs.response_log_probs(policy, batch, TEMPERATURE)[0]
+    torch.testing.assert_close(together, torch.cat([row.sampler_log_probs for row in rows]))
+
+
+@given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(1, 200))
+def test_micro_batches_keep_to_the_budget_and_lose_nothing(widths, budget):
+    rows = [Trajectory(torch.zeros(1), torch.zeros(width), torch.zeros(width), 1.0) for width in widths]
+    groups = [[row.width for row in group] for group in split_by_budget(rows, budget)]
+    assert sorted(width for group in groups for width in group) == sorted(widths)
+    assert all(len(group) == 1 or len(group) * max(group) <= budget for group in groups)

@@ -1,0 +1,91 @@
+import pytest
+import torch
+
+import toys
+from crt_lightning import CRTError
+from crt_lightning.rollouts import Problem
+from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
+from crt_lightning.sampling._rollout import requests_for
+
+PROMPTS = [[0, 4], [0, 5, 6, 7, 4, 4, 5], [0, 6, 7]]
+REQUESTS = [Request(prompt, 6, seed) for seed, prompt in enumerate(PROMPTS)]
+
+
+def started(folder, **arguments):
+    sampler = TorchSampler(**arguments)
+    sampler.start(ModelSource(str(folder)), torch.float32, torch.device("cpu"))
+    return sampler
+
+
+def sample(sampler, requests=REQUESTS, **settings):
+    return sampler.sample(requests, SamplingSettings(**{"max_tokens": 20} | settings), lambda *_: None)
+
+
+def tokens(groups):
+    return [[completion.token_ids.tolist() for completion in group] for group in groups]
+
+
+@pytest.mark.parametrize("kind", toys.ARCHITECTURES)
+def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, tmp_path):
+    sampler, model = started(toys.save(tmp_path, toys.model(kind, seed=5))), toys.model(kind)
+    sampler.load_weights(model.named_parameters())
+    groups = sample(sampler, temperature=2.0)
+    assert len({len(ids) for group in tokens(groups) for ids in group}) > 3
+    for prompt, group in zip(PROMPTS, groups, strict=True):
+        for completion in group:
+            ids = completion.token_ids
+            logits = model(torch.tensor([prompt + ids.tolist()])).logits[0, len(prompt) - 1 : -1]
+            torch.testing.assert_close(completion.log_probs, (logits / 2).log_softmax(1)[range(len(ids)), ids])
+
+
+def test_a_response_depends_on_its_seed_and_not_on_its_batch(tmp_path):
+    folder = toys.save(tmp_path)
+    expected = tokens(sample(started(folder)))
+    assert all(len(set(map(tuple, group))) > 3 for group in expected)
+    assert tokens(sample(started(folder, max_rows=4))) == expected
+    assert tokens(sample(started(folder, cache_gib=1e-9), REQUESTS[::-1])) == expected[::-1]
+    assert tokens(sample(started(folder), [Request(PROMPTS[0], 6, 99)]))[0] != expected[0]
+
+
+def test_each_run_seed_step_role_and_place_has_its_own_seed(monkeypatch):
+    def seeds(run_seed, role, step):
+        monkeypatch.setenv("PL_GLOBAL_SEED", str(run_seed))
+        return [request.seed for request in requests_for([Problem("", "", "", "", "", [0])] * 2, 4, role, step)]
+
+    every = [seeds(run_seed, role, step) for run_seed in (0, 1) for role in ("policy", "reference") for step in (1, 2)]
+    assert len({seed for pair in every for seed in pair}) == 16
+    assert seeds(0, "policy", 1) == every[0]
+
+
+@pytest.mark.parametrize(("temperature", "top_p"), [(0.6, 1.0), (1.5, 1.0), (1.0, 0.7)])
+def test_frequencies_follow_the_settings_and_not_the_models_generation_config(temperature, top_p, tmp_path):
+    model = toys.model()
+    model.generation_config.update(do_sample=True, top_k=1, temperature=0.1, repetition_penalty=5.0)
+    sampler = started(toys.save(tmp_path, model))
+    (group,) = sample(sampler, [Request(PROMPTS[0], 8000, 0)], max_tokens=1, temperature=temperature, top_p=top_p)
+    seen = torch.cat([completion.token_ids for completion in group]).bincount(minlength=10) / 8000
+    probs = (model(torch.tensor([PROMPTS[0]])).logits[0, -1] / temperature).softmax(0)
+    kept = torch.tensor([probs[probs > p].sum() < top_p for p in probs])
+    assert kept.sum() > 1 and seen[~kept].sum() == 0
+    torch.testing.assert_close(seen, probs * kept / probs[kept].sum(), rtol=0, atol=0.02)
+
+
+def test_any_end_token_finishes_a_response_and_counts_in_its_length(tmp_path):
+    model = toys.model()
+    model.generation_config.eos_token_id = toys.SECOND_EOS
+    (group,) = sample(started(toys.save(tmp_path, model)), [Request(PROMPTS[0], 300, 0)], max_tokens=4, temperature=3)
+    ends, cases = {toys.EOS, toys.SECOND_EOS}, set()
+    for completion in group:
+        *body, last = completion.token_ids.tolist()
+        assert not ends & set(body)
+        assert completion.truncated == (last not in ends)
+        assert len(body) == 3 or not completion.truncated
+        cases.add((last, len(body) == 3))
+    assert cases >= {(end, at_the_cap) for end in ends for at_the_cap in (False, True)}
+
+
+def test_broken_weights_are_reported(tmp_path):
+    sampler = started(toys.save(tmp_path))
+    sampler.load_weights([("model.norm.weight", torch.full((32,), torch.nan))])
+    with pytest.raises(CRTError, match="not finite"):
+        sample(sampler)

@@ -1,0 +1,202 @@
+"""Random models with a vocabulary of ten words. They end often and are right by luck, so every reward varies."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import yaml
+from lightning import Callback
+from safetensors.torch import load_file
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from crt_lightning.callbacks import RewardCallback
+from crt_lightning.grading import Verdict
+from crt_lightning.rollouts import Problem, Response, Rollouts
+
+WORDS = ["<s>", "</s>", "<|turn|>", "<unk>", "1", "2", "3", "so", "<think>", "</think>"]
+BOS, EOS, SECOND_EOS = 0, 1, 2
+TEMPLATE = "{{ bos_token }}{% for message in messages %} {{ message.content }}{% endfor %} so"
+ARCHITECTURES = {
+    "llama": {},
+    "qwen2": {},
+    "qwen3": {},
+    "mistral": {"sliding_window": 4},
+    "gpt2": {"resid_pdrop": 0.5},
+}
+
+
+def tokenizer(template=TEMPLATE):
+    """It adds a BOS of its own, as R1-Distill's does, and pads with its end token."""
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
+    )
+
+
+def model(kind="llama", seed=0, **changes):
+    shape = {"vocab_size": len(WORDS), "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    if kind != "gpt2":
+        shape |= {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
+    tokens = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None, "max_position_embeddings": 256}
+    settings = shape | tokens | {"initializer_range": 0.1, "tie_word_embeddings": True} | ARCHITECTURES[kind] | changes
+    torch.manual_seed(seed)
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings)).eval()
+
+
+def save(folder, toy=None, words=None):
+    (toy or model()).save_pretrained(folder)
+    (words or tokenizer()).save_pretrained(folder)
+    return folder
+
+
+def write_rows(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def write_config(folder):
+    """Six steps of five problems: three to an epoch, with the switch after the third."""
+    numbers = [f"{a} {b} {c}" for a in "123" for b in "123" for c in "123"]
+    rows = [{"question": "so " * (i % 4) + text, "answer": text[0]} for i, text in enumerate(numbers)]
+    config = {
+        "model": {
+            "name": str(save(folder / "model")),
+            "group_size": 4,
+            "compute_dtype": "float32",
+            "sampling": {"max_tokens": 12, "temperature": 0.8},
+            "optimizer": {"lr": 1e-3},
+            "update": {"token_budget": 64},
+            "grader": {"init_args": {"answer_format": "last_number", "allow_unclosed_reasoning": True}},
+        },
+        "data": {
+            "train_files": [str(write_rows(folder / "train.jsonl", rows[:17]))],
+            "val_files": [str(write_rows(folder / "val.jsonl", rows[17:]))],
+            "batch_size": 5,
+            "system_prompt": None,
+            "user_prompt": "{question}",
+        },
+        "trainer": {"accelerator": "cpu", "max_steps": 6, "callbacks": crt(window=2, at_latest=3)},
+        "checkpoints": {"every_n_steps": 1, "keep": None},
+        "export": {"dtype": "float32"},
+    }
+    (folder / "toy.yaml").write_text(yaml.safe_dump(config))
+    return folder / "toy.yaml"
+
+
+def entry(name, **arguments):
+    return {"class_path": name if "." in name else f"crt_lightning.callbacks.{name}", "init_args": arguments}
+
+
+def crt(**switch):
+    return [entry("RectificationController"), entry("StageSwitch", **switch), entry("FreezeLengthStats")]
+
+
+def callbacks(*entries):
+    return f"--trainer.callbacks={json.dumps(entries)}"
+
+
+def start(*args, launcher=(), env=None):
+    """The real command, in a process group of its own."""
+    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    return subprocess.Popen(
+        [sys.executable, *launcher, "-m", "crt_lightning", *map(str, args)],
+        env=clean_environment | {"PYTHONPATH": path, "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]} | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def finish(process, deadline=600):
+    """The exit status and the output. A hang fails the test and leaves no process behind."""
+    try:
+        output = process.communicate(timeout=deadline)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise AssertionError(f"still running after {deadline} s:\n{process.communicate()[0]}") from None
+    return process.returncode, output
+
+
+# Taken before any run in this process sets its rank and port there.
+clean_environment = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+def metrics(run):
+    """Each step's metrics, without those that depend on the clock or on what an earlier run left in the cache."""
+    unstable = ("time/", "memory/", "reference/cached")
+    rows = read_rows(run / "metrics.jsonl")
+    return [{name: value for name, value in row.items() if not name.startswith(unstable)} for row in rows]
+
+
+def weights(run, step=6):
+    return load_file(run / "exports" / f"step-{step}" / "model.safetensors")
+
+
+def assert_same_run(run, expected):
+    assert metrics(run) == metrics(expected)
+    torch.testing.assert_close(weights(run), weights(expected), rtol=0, atol=0)
+    assert (run / "summary.json").read_text() == (expected / "summary.json").read_text()
+
+
+def rollouts(lengths, correct, ids=None):
+    """A batch with these lengths and verdicts, [problems][samples]."""
+    problems = [Problem(str(id), "toy", "", "1", "", [BOS]) for id in ids or range(len(lengths))]
+    responses = [
+        [
+            Response(torch.zeros(n).long(), torch.zeros(n), "", False, Verdict.CORRECT if right else Verdict.WRONG)
+            for n, right in zip(*group, strict=True)
+        ]
+        for group in zip(lengths, correct, strict=True)
+    ]
+    return Rollouts(problems, responses)
+
+
+class Constant(RewardCallback):
+    def __init__(self, value: float = 0.1):
+        self.value = value
+
+    def rewards(self, batch):
+        return torch.full(batch.lengths.shape, self.value)
+
+
+class Brevity(RewardCallback):
+    def rewards(self, batch):
+        return -batch.lengths
+
+
+class Spy(Callback):
+    """Keeps each step's batch, and the module, where a test in the same process can read them."""
+
+    def on_train_start(self, trainer, pl_module):
+        Spy.batches, Spy.module, Spy.optimizer = [], pl_module, trainer.optimizers[0]
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        Spy.batches.append(batch)
+
+
+class PoisonGradient(Callback):
+    def on_after_backward(self, trainer, pl_module):
+        if trainer.global_step == 1 and trainer.global_rank == trainer.world_size - 1:
+            next(pl_module.parameters()).grad.to_local().fill_(torch.nan)
+
+
+class Signal(Callback):
+    """Sends the signal that $SIGNAL names, such as "SIGTERM 2", to the last rank in the middle of that step."""
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        name, _, step = os.environ.get("SIGNAL", "").partition(" ")
+        if step == str(trainer.global_step + 1) and trainer.global_rank == trainer.world_size - 1:
+            os.kill(os.getpid(), getattr(signal, name))
