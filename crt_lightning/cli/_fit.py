@@ -52,7 +52,7 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
     method = _as_list(arguments["callbacks"])
     _require_one_reward(method)
     # The step's line comes before what the method says about it; the files come after, with all that it added.
-    upkeep = [_ConfigRecord(settings, folder, resumption), given.progress]
+    upkeep = [_EpochsAsSteps(), _ConfigRecord(settings, folder, resumption), given.progress]
     callbacks = [*upkeep, *method, MetricsLog(), given.samples, given.export, given.summary, given.checkpoints]
     dashboard = Dashboard(folder.path, first_step=resumption.step + 1 if resumption else 1)
     loggers = arguments["logger"] is not False and [dashboard, *_as_list(arguments["logger"])]
@@ -69,6 +69,7 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
             enable_progress_bar=False,
             enable_model_summary=False,
             enable_autolog_hparams=False,
+            log_every_n_steps=1,
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise CRTError(f"trainer: {error}") from error
@@ -88,16 +89,28 @@ def _require_one_reward(method: list[Callback]) -> None:
     require(len(names) == 1, f"trainer.callbacks: {' and '.join(names)} each set the rewards; keep one")
 
 
+class _EpochsAsSteps(Callback):
+    """Lightning's count of epochs slips on resuming at the end of one. Its count of steps does not."""
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
+            steps = trainer.max_epochs * len(trainer.datamodule.train_dataloader())
+            trainer.fit_loop.epoch_loop.max_steps = steps if trainer.max_steps < 0 else min(steps, trainer.max_steps)
+        trainer.fit_loop.max_epochs = -1
+
+
 class _ConfigRecord(Callback):
     """Keeps the settings in config.yaml and in each checkpoint."""
 
     def __init__(self, settings: Settings, folder: RunFolder, resumption: Resumption | None) -> None:
         self._settings, self._folder, self._resumption = settings.record(folder), folder, resumption
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        write_text(self._folder.config, yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True))
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._resumption:
             say("\n  ".join([f"Resuming after step {self._resumption.step}", *self._resumption.changes]))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        write_text(self._folder.config, yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["config"] = self._settings

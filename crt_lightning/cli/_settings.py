@@ -56,7 +56,7 @@ class Settings(LightningCLI):
 
     def record(self, folder: RunFolder) -> dict[str, Any]:
         """Every setting as plain data, in the form of a config file that continues or repeats this run."""
-        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         settings["trainer"]["default_root_dir"] = str(folder.path)
         del settings["ckpt_path"]
         return settings
