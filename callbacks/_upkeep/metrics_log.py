@@ -12,11 +12,11 @@ from crt_lightning.rollouts import Rollouts
 
 class MetricsLog(Upkeep):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.run.metrics.exists():
-            # Steps after the checkpoint will run again. A crash may also have left half a line at the end.
-            whole_lines = self.run.metrics.read_text(encoding="utf-8").split("\n")[:-1]
-            kept = [line for line in whole_lines if json.loads(line)["step"] <= trainer.global_step]
-            write_text(self.run.metrics, "".join(f"{line}\n" for line in kept))
+        self._drop_steps_after(trainer.global_step)
+
+    # A run that resumes with no step left gets no on_train_start.
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._drop_steps_after(trainer.global_step)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
@@ -27,3 +27,10 @@ class MetricsLog(Upkeep):
         for logger in trainer.loggers:
             logger.log_metrics(metrics, step=trainer.global_step)
             logger.save()
+
+    def _drop_steps_after(self, step: int) -> None:
+        """Steps after the checkpoint will run again. A crash may also have left half a line at the end."""
+        if self.run.metrics.exists():
+            whole_lines = self.run.metrics.read_text(encoding="utf-8").split("\n")[:-1]
+            kept = [line for line in whole_lines if json.loads(line)["step"] <= step]
+            write_text(self.run.metrics, "".join(f"{line}\n" for line in kept))

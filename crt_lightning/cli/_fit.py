@@ -123,3 +123,4 @@ def _quieten_libraries() -> None:
     transformers.logging.disable_progress_bar()
     for harmless in ("LightningCLI's args parameter", "You have overridden `", r"`isinstance\(treespec, LeafSpec"):
         warnings.filterwarnings("ignore", message=harmless)
+    warnings.filterwarnings("ignore", module="lightning.pytorch.cli", category=DeprecationWarning)

@@ -1,0 +1,4 @@
+# A control: CRT's length reward with no guard.
+trainer:
+  callbacks:
+    - class_path: crt_lightning.callbacks.baselines.LengthOnly
