@@ -3,8 +3,8 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   group_size: 8
   reference_samples: 4
-  sampling: {max_tokens: 160}
-  optimizer: {lr: 1.0e-5}
+  sampling: {max_tokens: 144}
+  optimizer: {lr: 3.0e-5}
   update: {token_budget: 1024}
   grader:
     class_path: crt_lightning.grading.MathGrader
@@ -16,12 +16,12 @@ data:
   system_prompt: You solve maths problems.
   user_prompt: "{question}"
 trainer:
-  max_steps: 10
+  max_steps: 8
   callbacks:
     - class_path: crt_lightning.callbacks.RectificationController
-      init_args: {epsilon: 0.0, delta: 0.0, tau: 0.0}
+      init_args: {epsilon: 0.1, delta: 0.0, tau: 0.0}  # accuracy on four problems is noisy
     - class_path: crt_lightning.callbacks.StageSwitch
-      init_args: {window: 3, at_latest: 7}
+      init_args: {window: 3, at_latest: 6}
     - class_path: crt_lightning.callbacks.FreezeLengthStats
       init_args: {min_deviation: 0.1}
 summary: {samples: 2}

@@ -3,11 +3,14 @@
 Only the first rank speaks.
 """
 
+import logging
 import shutil
 import sys
 import time
+import warnings
 from functools import cache
 
+import transformers
 from lightning.pytorch.utilities import rank_zero_only
 
 _SECONDS_BETWEEN_REDRAWS = 0.1
@@ -45,6 +48,15 @@ def status(text: str) -> None:
     _erase_status()
     line = text[: shutil.get_terminal_size().columns - 1] if on_terminal else f"{text}\n"
     print(line, end="", file=sys.stderr, flush=True)
+
+
+def quieten_libraries() -> None:
+    """Their notices and progress bars would bury the run's own lines. Their warnings still show."""
+    for name in ("lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    transformers.logging.disable_progress_bar()
+    for harmless in ("LightningCLI's args parameter", "You have overridden `", r"`isinstance\(treespec, LeafSpec"):
+        warnings.filterwarnings("ignore", message=harmless)
 
 
 def _erase_status() -> None:

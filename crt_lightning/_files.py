@@ -1,22 +1,25 @@
-"""Writes that a crash leaves either whole or absent."""
+"""Writes that a crash leaves either whole or absent, and the place for caches."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
+from uuid import uuid4
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty hidden folder that takes the place of `path` once the block succeeds."""
-    partial = _partial(path)
+    partial = path.with_name(f".{path.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     try:
         yield partial
-        for file in partial.iterdir():
-            _flush(file)
+        for file in filter(Path.is_file, partial.rglob("*")):
+            with file.open("rb") as handle:
+                os.fsync(handle.fileno())
         if path.exists():
             remove_folder(path)
         partial.rename(path)
@@ -31,18 +34,25 @@ def remove_folder(path: Path) -> None:
     shutil.rmtree(path.rename(doomed))
 
 
-def write_text(path: Path, text: str) -> None:
-    partial = _partial(path)
+@contextmanager
+def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Several processes may write the same `path` at once. The last to finish wins."""
+    partial = path.with_name(f".{path.name}.{uuid4().hex}.partial")
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
-def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name}.partial")
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as file:
+        file.write(text.encode())
 
 
-def _flush(file: Path) -> None:
-    with file.open("rb") as handle:
-        os.fsync(handle.fileno())
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crt-lightning"

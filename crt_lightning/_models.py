@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import cast
 
 import torch
 from safetensors import SafetensorError
@@ -18,6 +19,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import cached_file
 
 from crt_lightning import testbed
 from crt_lightning._errors import CRTError, require
@@ -58,22 +60,60 @@ class ModelSource:
     def context_length(self) -> int | None:
         return getattr(self.config.get_text_config(), "max_position_embeddings", None)
 
-    def load(self, dtype: torch.dtype) -> PreTrainedModel:
-        if self.name == testbed.MODEL_NAME:
-            testbed.teach_once()
+    @cached_property
+    def generation_config(self) -> GenerationConfig:
+        """The model's own, with every end token. It goes into exports and has no say in sampling."""
         with self._explaining_failure():
-            model = AutoModelForCausalLM.from_pretrained(self.location, dtype=dtype, trust_remote_code=False)
-        model.generation_config.eos_token_id = self._end_tokens(model)
-        return model
-
-    def _end_tokens(self, model: PreTrainedModel) -> list[int]:
-        """Models name their end tokens in three places, which often disagree. Any of them ends a response."""
-        holders = (model.generation_config, model.config.get_text_config(), self.tokenizer)
+            if cached_file(self.location, "generation_config.json", _raise_exceptions_for_missing_entries=False):
+                generation = GenerationConfig.from_pretrained(self.location)
+            else:
+                generation = GenerationConfig.from_model_config(self.config)
+        # Models name their end tokens in three places, which often disagree. Any of them ends a response.
+        holders = (generation, self.config.get_text_config(), self.tokenizer)
         named = [getattr(holder, "eos_token_id", None) for holder in holders]
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        end_tokens = list(dict.fromkeys(token for token in ids if token is not None))
-        require(end_tokens, f"model.name: {self.name} names no end token, so its responses could never finish")
-        return end_tokens
+        generation.eos_token_id = list(dict.fromkeys(token for token in ids if token is not None))
+        require(generation.eos_token_id, f"model.name: {self.name} names no end token, so no response could finish")
+        return generation
+
+    @property
+    def end_tokens(self) -> list[int]:
+        return cast(list[int], self.generation_config.eos_token_id)
+
+    def load(self, dtype: torch.dtype) -> PreTrainedModel:
+        location = self.location_with_weights()
+        with self._explaining_failure():
+            return AutoModelForCausalLM.from_pretrained(location, dtype=dtype, trust_remote_code=False)
+
+    def location_with_weights(self) -> str:
+        if self.name == testbed.MODEL_NAME:
+            testbed.teach_once()
+        return self.location
+
+    def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
+        """The model with no memory behind its weights."""
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+
+    def save(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
+        """Write a folder for `from_pretrained`: this model with other weights."""
+        model = self.skeleton(dtype)
+        tied = tied_weights(model)
+        model.load_state_dict(weights | {name: weights[first] for name, first in tied.items()}, assign=True)
+        # `save_pretrained` refuses generation configs that `from_pretrained` accepts, such as a temperature with
+        # do_sample off. That must not cost a finished run its export.
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(folder)
+        self._save_text_handling(folder)
+
+    def save_description(self, folder: Path) -> None:
+        """Write all but the weights."""
+        self.config.save_pretrained(folder)
+        self._save_text_handling(folder)
+
+    def _save_text_handling(self, folder: Path) -> None:
+        self.generation_config.to_json_file(folder / "generation_config.json")
+        self.tokenizer.save_pretrained(folder)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
@@ -84,24 +124,8 @@ class ModelSource:
             raise CRTError(f"model.name: cannot load {self.name!r}: {cause}") from error
 
 
-@torch.no_grad()
-def copy_weights(model: nn.Module, weights: Weights) -> None:
-    targets = model.state_dict()
-    for name, weight in weights:
-        targets[name].copy_(weight)
-
-
-def save_model(
-    folder: Path, like: PreTrainedModel, weights: Weights, dtype: torch.dtype, tokenizer: PreTrainedTokenizerBase
-) -> None:
-    """Write `weights` as a folder for `from_pretrained`, with the architecture and the configs of `like`."""
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(copy.deepcopy(like.config), dtype=dtype)
-    model.load_state_dict({name: weight.cpu() for name, weight in weights}, assign=True, strict=False)
-    model.tie_weights()
-    # `save_pretrained` refuses generation configs that `from_pretrained` accepts, such as a temperature with
-    # do_sample off. That must not cost a finished run its export.
-    model.generation_config = GenerationConfig()
-    model.save_pretrained(folder)
-    like.generation_config.to_json_file(folder / "generation_config.json")
-    tokenizer.save_pretrained(folder)
+def tied_weights(model: nn.Module) -> dict[str, str]:
+    """Each further name of a shared weight, and its first name."""
+    first_names = {weight: name for name, weight in model.named_parameters()}
+    every_name = model.named_parameters(remove_duplicate=False)
+    return {name: first_names[weight] for name, weight in every_name if name != first_names[weight]}

@@ -44,6 +44,10 @@ class RunFolder:
         matches = ((re.fullmatch(r"step-(\d+)", path.stem), path) for path in (self.path / kind).glob("step-*"))
         return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
+    def unfinished(self) -> list[Path]:
+        """Folders that were being written or removed when the run was killed."""
+        return [path for kind in ("checkpoints", "exports") for path in (self.path / kind).glob(".step-*")]
+
     def last_checkpoint(self) -> Path | None:
         return next(reversed(self.saved("checkpoints").values()), None)
 

@@ -1,61 +1,44 @@
-"""The checkpoint format: Lightning's sharded folder, written atomically, with a version and the frozen reference."""
+"""Lightning's FSDP2 strategy, with our checkpoints."""
 
+from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
-from pickle import UnpicklingError
-from typing import Any
+from typing import Any, cast
 
-import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-from torch.distributed.checkpoint import CheckpointException
 
-from crt_lightning._errors import CRTError, require
+from crt_lightning import _checkpoint
 from crt_lightning._files import atomic_folder
+from crt_lightning._ranks import on_every_rank, on_first_rank
+from crt_lightning.module import GRPOModule
 
-_FORMAT_VERSION = 1
-_METADATA = "meta.pt"
-_REFERENCE = "reference.safetensors"
+# A rank waits while the slowest finishes sampling, and while the first writes an export.
+_PATIENCE = timedelta(hours=3)
 
 
 class ShardedStrategy(ModelParallelStrategy):
     """FSDP2 on one device too, so that there is one checkpoint format."""
 
     def __init__(self) -> None:
-        super().__init__(tensor_parallel_size=1)
+        super().__init__(tensor_parallel_size=1, timeout=_PATIENCE)
+
+    def setup_environment(self) -> None:
+        self._data_parallel_size = self.world_size  # Lightning's default is the number of nodes
+        super().setup_environment()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        try:
-            with atomic_folder(Path(filepath)) as folder:
-                if reference := checkpoint.pop("reference_weights", None):
-                    save_file(reference, folder / _REFERENCE)
-                super().save_checkpoint(checkpoint | {"format_version": _FORMAT_VERSION}, folder, storage_options)
-        except (OSError, SafetensorError, CheckpointException) as error:
-            raise CRTError(f"cannot write {filepath}; earlier checkpoints are intact. {_cause(error)}") from error
+        source, reference = cast(GRPOModule, self.lightning_module).source, checkpoint.pop("reference_weights")
+        save_shards = super().save_checkpoint
+        with _checkpoint.writing(Path(filepath)), ExitStack() as unfinished:
+            folder = on_first_rank(lambda: unfinished.enter_context(atomic_folder(Path(filepath))))
+            on_first_rank(lambda: _checkpoint.write_extras(folder, source, reference))
+            on_every_rank(lambda: save_shards(checkpoint | {"format_version": _checkpoint.FORMAT_VERSION}, folder))
+            on_first_rank(unfinished.close)
 
     def load_checkpoint(self, checkpoint_path: str | Path, weights_only: bool | None = None) -> dict[str, Any]:
         folder = Path(checkpoint_path)
-        try:
+        with _checkpoint.reading(folder):
             checkpoint = super().load_checkpoint(folder, weights_only=True)
             if checkpoint["reference_step"]:
-                checkpoint["reference_weights"] = load_file(folder / _REFERENCE)
-        except (OSError, SafetensorError, CheckpointException) as error:
-            raise CRTError(f"the checkpoint {folder} is damaged. {_cause(error)}") from error
+                checkpoint["reference_weights"] = _checkpoint.read_reference(folder)
         return checkpoint
-
-
-def read_metadata(folder: Path) -> dict[str, Any]:
-    """Everything in a checkpoint but the tensors."""
-    require((folder / _METADATA).is_file(), f"{folder} is not a checkpoint: expected a folder that holds {_METADATA}")
-    try:
-        metadata = torch.load(folder / _METADATA, weights_only=True)
-    except (OSError, EOFError, RuntimeError, UnpicklingError) as error:
-        raise CRTError(f"the checkpoint {folder} is damaged: {_METADATA} cannot be read") from error
-    version = metadata.get("format_version")
-    require(version == _FORMAT_VERSION, f"{folder} has checkpoint format {version}; this release reads only 1")
-    return metadata
-
-
-def _cause(error: BaseException) -> str:
-    """The last line: a CheckpointException's text is a whole traceback."""
-    return str(error).strip().rpartition("\n")[2]

@@ -14,22 +14,25 @@ from lightning import LightningModule
 from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from crt_lightning._console import status
 from crt_lightning._errors import CRTError, require
-from crt_lightning._models import ModelSource, copy_weights, save_model
+from crt_lightning._files import atomic_folder
+from crt_lightning._lora import LoraSettings
+from crt_lightning._models import ModelSource
 from crt_lightning._optimizer import OptimizerSettings, UpdateSettings
-from crt_lightning._sharding import disable_dropout, fastest_dtype, shard, whole_weights
+from crt_lightning._ranks import on_every_rank, on_first_rank
+from crt_lightning._sharding import ShardedModel, Snapshot, fastest_dtype, kept_by_first_rank, whole
 from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.grpo import LossSettings, group_advantages
 from crt_lightning.grpo._update import MiniBatch, Objective
 from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.sampling import Sampler, SamplingSettings, TorchSampler
+from crt_lightning.sampling._cache import SampleCache
 from crt_lightning.sampling._reference import FrozenReference
-from crt_lightning.sampling._rollout import describe, grade_completions, requests_for
+from crt_lightning.sampling._rollout import describe, grade_completions, requests_for, sample_in_shares, show_progress
 
-__all__ = ["GRPOModule", "OptimizerSettings", "UpdateSettings"]
+__all__ = ["GRPOModule", "LoraSettings", "OptimizerSettings", "UpdateSettings"]
 
 
 class GRPOModule(LightningModule):
@@ -40,7 +43,10 @@ class GRPOModule(LightningModule):
         group_size: Responses that the policy gives to each problem.
         reference_samples: Responses that the reference gives to each problem. null is the group size.
         compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
+        reference_cache: Keep the Stage I reference's responses for later runs: true for the user's cache folder,
+            another folder's path, or false.
         sampler: Draws the responses.
+        reference_sampler: Draws the reference's responses. With null the two models take turns in one sampler.
         grader: Judges them.
     """
 
@@ -49,53 +55,76 @@ class GRPOModule(LightningModule):
         name: str,
         group_size: int = 16,
         reference_samples: int | None = None,
+        reference_cache: bool | str = True,
         compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto",
         sampling: SamplingSettings = SamplingSettings(),
         loss: LossSettings = LossSettings(),
         optimizer: OptimizerSettings = OptimizerSettings(),
         update: UpdateSettings = UpdateSettings(),
+        lora: LoraSettings = LoraSettings(),
         sampler: Sampler | None = None,
+        reference_sampler: Sampler | None = None,
         grader: Grader | None = None,
     ) -> None:
         super().__init__()
         require(group_size >= 2, "model.group_size must be at least 2: GRPO learns by comparing a problem's responses")
         require(reference_samples is None or reference_samples >= 1, "model.reference_samples must be at least 1")
+        require(
+            sampling.top_p == 1 or not loss.importance_cap,
+            "with model.sampling.top_p under 1 the sampler's and the trainer's probabilities cannot be compared: "
+            "set model.loss.importance_cap to null",
+        )
         self.automatic_optimization = False
         self.source = ModelSource(name)
         self.sampling = sampling
         self.sampler = sampler or TorchSampler()
+        self.reference_sampler = reference_sampler
         self.grader = grader or MathGrader()
         self._group_size, self._reference_samples = group_size, reference_samples or group_size
         self._dtype_name, self._loss, self._optimizer, self._update = compute_dtype, loss, optimizer, update
+        self._lora, self._reference_cache = lora, reference_cache
 
     def roll_out(self, problems: Sequence[Problem], samples: int, purpose: str) -> Rollouts:
         """Sample the current policy outside training. The same `purpose` brings the same random numbers."""
-        self.sampler.load_weights(whole_weights(self.policy, self._compute_dtype))
-        return self._sample(problems, samples, purpose, step=0)
+        return self._draw_policy(problems, samples, purpose, step=0)
 
     def freeze_reference(self) -> None:
         """Make the current policy the frozen reference."""
-        self._set_reference(FrozenReference(whole_weights(self.policy, self._compute_dtype), self.global_step))
+        self._set_reference(self._sharded.snapshot(), self.global_step)
 
     def export(self, folder: Path, dtype: torch.dtype) -> None:
-        """Write the current policy and its tokenizer for `from_pretrained`."""
-        save_model(folder, self.policy, whole_weights(self.policy, dtype), dtype, self.source.tokenizer)
+        """Write the current policy and its tokenizer for `from_pretrained`, in place of whatever `folder` holds."""
+        weights = kept_by_first_rank(self._sharded.weights(dtype))
+
+        def write() -> None:
+            with atomic_folder(folder) as partial:
+                self.source.save(partial, weights, dtype)
+
+        on_first_rank(write)
 
     def configure_model(self) -> None:
-        device = self.trainer.strategy.root_device
-        self._compute_dtype = fastest_dtype(device) if self._dtype_name == "auto" else getattr(torch, self._dtype_name)
+        device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
+        dtype = fastest_dtype(device) if self._dtype_name == "auto" else getattr(torch, self._dtype_name)
+        self._compute_dtype = dtype
         self.policy = self.source.load(torch.float32).train()
-        disable_dropout(self.policy)
         if self._update.activation_checkpointing:
             self.policy.gradient_checkpointing_enable({"use_reentrant": False})
-        shard(self.policy, cast(DeviceMesh, self.device_mesh)["data_parallel"], self._compute_dtype)
-        self.sampler.start(self.source, self._compute_dtype, device)
-        kl_model = self.source.load(self._compute_dtype).to(device) if self._loss.kl_weight else None
+        self._sharded = ShardedModel(self.policy, mesh, dtype, self._lora)
+        self._kl_model = None
+        if self._loss.kl_weight:
+            self._kl_model = ShardedModel(self.source.load(dtype).requires_grad_(False), mesh, dtype)
+        kl_model = self._kl_model.model if self._kl_model else None
         self._objective = Objective(self.policy, kl_model, self._loss, self.sampling.temperature)
-        self._set_reference(FrozenReference(whole_weights(self.policy, self._compute_dtype), step=0))
+        for sampler in filter(None, (self.reference_sampler, self.sampler)):
+            sampler.start(self.source, dtype, device)
+        sampler = self.reference_sampler or self.sampler
+        origin = (self._sharded.fingerprint, self.source.config.to_json_string(), self.source.end_tokens, dtype)
+        cache = SampleCache.for_setting(self._reference_cache, (*origin, sampler.fingerprint()), device)
+        self._reference = FrozenReference(self._sharded, sampler, sampler is self.sampler, cache)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(self.policy.parameters(), **self._optimizer._adamw_arguments, fused=True)
+        trainable = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        return torch.optim.AdamW(trainable, **self._optimizer._adamw_arguments, fused=True)
 
     def on_train_start(self) -> None:
         # A checkpoint brings back the settings that it was saved with. Today's win.
@@ -108,8 +137,7 @@ class GRPOModule(LightningModule):
         self._step_began = time.perf_counter()
         metrics: dict[str, float] = {}
         with _timed(metrics, "time/policy"):
-            self.sampler.load_weights(whole_weights(self.policy, self._compute_dtype))
-            rollouts = self._sample(batch, self._group_size, "policy", self.global_step + 1)
+            rollouts = self._draw_policy(batch, self._group_size, "policy", self.global_step + 1)
         rollouts.metrics = metrics | describe(rollouts, "policy")
         rollouts._draw_reference = partial(self._draw_reference, batch, rollouts.metrics, self.global_step + 1)
         return rollouts
@@ -117,7 +145,10 @@ class GRPOModule(LightningModule):
     def training_step(self, batch: Rollouts, batch_idx: int) -> None:
         if batch.rewards is None:
             raise CRTError("no callback set this step's rewards: add a RewardCallback to trainer.callbacks")
+        # The ranks must plan the same update, even if a callback's rewards are random.
+        batch.rewards = cast(Tensor, on_first_rank(lambda: batch.rewards))
         advantages = group_advantages(batch.rewards)
+        self.sampler.sleep()
         with _timed(batch.metrics, "time/update"):
             *earlier, last = self._objective.plan(
                 batch, advantages, self._update.mini_batch_size, self._update.token_budget
@@ -129,45 +160,47 @@ class GRPOModule(LightningModule):
         batch.metrics |= {f"train/{name}": fmean(update[name] for update in updates) for name in updates[0]}
         batch.metrics["train/reward"] = batch.rewards.double().mean().item()
         batch.metrics["train/no_signal"] = (advantages == 0).all(1).double().mean().item()
+        if self.device.type == "cuda":
+            batch.metrics["memory/peak_gib"] = max(on_every_rank(torch.cuda.max_memory_allocated)) / 2**30
         batch.metrics["time/step"] = time.perf_counter() - self._step_began
         # For callbacks that monitor a metric, such as EarlyStopping.
         self.log_dict({name: float(value) for name, value in batch.metrics.items()}, logger=False, batch_size=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint["reference_step"] = self._reference.step
-        if self._reference.step:
-            checkpoint["reference_weights"] = self._reference.weights
+        # The Stage I reference is the model that the run began with, so its fingerprint is enough.
+        snapshot = self._reference.snapshot if self._reference.step else {}
+        checkpoint["reference_weights"] = kept_by_first_rank((name, whole(part)) for name, part in snapshot.items())
+        checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self._sharded.fingerprint
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoint["reference_step"]:
-            self._set_reference(FrozenReference(checkpoint["reference_weights"].items(), checkpoint["reference_step"]))
+        if step := checkpoint["reference_step"]:
+            self._set_reference(self._sharded.snapshot_from(checkpoint.pop("reference_weights")), step)
+        elif checkpoint["fingerprint"] != self._sharded.fingerprint:
+            raise CRTError(f"cannot resume: the reference, {self.source.name}, has changed since the run began")
 
     def teardown(self, stage: str) -> None:
-        self.sampler.close()
         self.grader.close()
+        for sampler in filter(None, (self.sampler, self.reference_sampler)):
+            sampler.close()
 
-    def _set_reference(self, reference: FrozenReference) -> None:
-        self._reference = reference
-        if self._objective.reference is not None:
-            copy_weights(self._objective.reference, reference.weights.items())
+    def _set_reference(self, snapshot: Snapshot, step: int) -> None:
+        self._reference.replace(snapshot, step)
+        if self._kl_model:
+            self._kl_model.load(self._sharded.weights(snapshot=snapshot))
+
+    def _draw_policy(self, problems: Sequence[Problem], samples: int, purpose: str, step: int) -> Rollouts:
+        self.sampler.load_weights(self._sharded.weights())
+        requests = requests_for(problems, samples, purpose, step)
+        groups = sample_in_shares(self.sampler, requests, self.sampling, show_progress(requests, purpose, step))
+        return grade_completions(problems, groups, self.source.tokenizer, self.grader)
 
     def _draw_reference(self, problems: Sequence[Problem], metrics: dict[str, float], step: int) -> Rollouts:
         with _timed(metrics, "time/reference"):
-            self.sampler.load_weights(self._reference.weights.items())
-            rollouts = self._sample(problems, self._reference_samples, "reference", step)
-        metrics |= describe(rollouts, "reference")
+            requests = requests_for(problems, self._reference_samples, "reference", step)
+            groups, cached = self._reference.sample(requests, self.sampling, show_progress(requests, "reference", step))
+            rollouts = grade_completions(problems, groups, self.source.tokenizer, self.grader)
+        metrics |= describe(rollouts, "reference") | {"reference/cached": int(cached)}
         return rollouts
-
-    def _sample(self, problems: Sequence[Problem], samples: int, purpose: str, step: int) -> Rollouts:
-        began = time.perf_counter()
-
-        def show_progress(finished: int, tokens: int) -> None:
-            rate = tokens / (time.perf_counter() - began)
-            done = f"{finished}/{len(problems) * samples} responses, {tokens:,} tokens, {rate:,.0f} a second"
-            status(f"{f'step {step}: ' if step else ''}sampling {purpose}: {done}")
-
-        groups = self.sampler.sample(requests_for(problems, samples, purpose, step), self.sampling, show_progress)
-        return grade_completions(problems, groups, self.source.tokenizer, self.grader)
 
     def _optimise(
         self, mini_batch: MiniBatch, optimizer: torch.optim.Optimizer | LightningOptimizer
@@ -180,12 +213,12 @@ class GRPOModule(LightningModule):
 
         metrics = self._objective.accumulate_gradient(mini_batch, backward)
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._optimizer.max_grad_norm)
-        metrics["grad_norm"] = cast(DTensor, norm).full_tensor().item()
-        require(
-            math.isfinite(metrics["grad_norm"]),
+        metrics["grad_norm"] = whole(norm).item()
+        problem = (
             f"step {step} has a non-finite gradient, so the run stopped before it reached the weights. "
-            "A lower model.optimizer.lr or model.compute_dtype float32 may help",
+            "A lower model.optimizer.lr or model.compute_dtype float32 may help"
         )
+        on_every_rank(lambda: require(math.isfinite(metrics["grad_norm"]), problem))
         optimizer.step()
         optimizer.zero_grad()
         return metrics

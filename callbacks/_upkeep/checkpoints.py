@@ -1,21 +1,21 @@
-"""Saves between steps, and turns Ctrl-C and SIGTERM into a save and an exit."""
+"""Saves between steps, and ends the run there if it has been interrupted."""
 
-import os
 import shlex
-import signal
+import shutil
 import sys
-import threading
 from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_only
 
 from crt_lightning._console import say, status
 from crt_lightning._errors import require
 from crt_lightning._files import remove_folder
+from crt_lightning._ranks import leave_to_first_rank
+from crt_lightning.callbacks._lookup import needed_by
 from crt_lightning.callbacks._upkeep._base import Upkeep, is_due
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from crt_lightning.callbacks._upkeep.interruptions import Interruptions
 
 
 class Checkpoints(Upkeep, Checkpoint):
@@ -30,44 +30,28 @@ class Checkpoints(Upkeep, Checkpoint):
         require(every_n_steps is None or every_n_steps >= 1, "checkpoints.every_n_steps must be at least 1, or null")
         require(keep is None or keep >= 1, "checkpoints.keep must be at least 1, or null")
         self._every_n_steps, self._keep = every_n_steps, keep
-        self._stop_signal: int | None = None
-        self._usual_handlers: dict[signal.Signals, Any] = {}
 
+    @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._usual_handlers = {number: signal.signal(number, self._stop_after_step) for number in _STOP_SIGNALS}
+        for folder in self.run.unfinished():
+            shutil.rmtree(folder)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, stop_signal = trainer.global_step, self._stop_signal
+        step, stop_signal = trainer.global_step, needed_by(self, trainer, Interruptions).agreed_signal()
         is_last = trainer.should_stop or step == trainer.estimated_stepping_batches
         has_new_reference = self.module._reference.step == step
         if stop_signal or is_last or has_new_reference or is_due(step, self._every_n_steps):
-            self._save(trainer)
+            status(f"saving step {step}")
+            trainer.save_checkpoint(self.run.checkpoint(step))
+            self._remove_old()
         if stop_signal:
+            leave_to_first_rank()
             config = shlex.quote(str(self.run.config))
             say(f"Stopped after step {step}. To go on:\n  crt-lightning fit --config {config} --ckpt_path last")
             sys.exit(128 + stop_signal)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._restore_handlers()
-
-    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        self._restore_handlers()
-
-    def _save(self, trainer: Trainer) -> None:
-        status(f"saving step {trainer.global_step}")
-        trainer.save_checkpoint(self.run.checkpoint(trainer.global_step))
+    @rank_zero_only
+    def _remove_old(self) -> None:
         if self._keep:
             for folder in list(self.run.saved("checkpoints").values())[: -self._keep]:
                 remove_folder(folder)
-
-    def _stop_after_step(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and self._stop_signal:
-            raise KeyboardInterrupt
-        self._stop_signal = number
-        # print is not safe in a signal handler.
-        os.write(2, b"\nSaving and stopping at the end of this step. Ctrl-C stops at once, without saving.\n")
-
-    def _restore_handlers(self) -> None:
-        while self._usual_handlers:
-            signal.signal(*self._usual_handlers.popitem())

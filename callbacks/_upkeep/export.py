@@ -7,7 +7,6 @@ from lightning import LightningModule, Trainer
 
 from crt_lightning._console import status
 from crt_lightning._errors import require
-from crt_lightning._files import atomic_folder
 from crt_lightning._sharding import DtypeName
 from crt_lightning.callbacks._upkeep._base import Upkeep, is_due
 
@@ -36,6 +35,5 @@ class Export(Upkeep):
 
     def _export(self, step: int) -> None:
         status(f"exporting step {step}")
-        with atomic_folder(self.run.export(step)) as folder:
-            self.module.export(folder, self._dtype)
+        self.module.export(self.run.export(step), self._dtype)
         self._last_step = step

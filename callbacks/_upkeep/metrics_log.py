@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 
 from crt_lightning._files import write_text
 from crt_lightning.callbacks._upkeep._base import Upkeep
@@ -18,6 +19,7 @@ class MetricsLog(Upkeep):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drop_steps_after(trainer.global_step)
 
+    @rank_zero_only
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
@@ -28,6 +30,7 @@ class MetricsLog(Upkeep):
             logger.log_metrics(metrics, step=trainer.global_step)
             logger.save()
 
+    @rank_zero_only
     def _drop_steps_after(self, step: int) -> None:
         """Steps after the checkpoint will run again. A crash may also have left half a line at the end."""
         if self.run.metrics.exists():

@@ -14,6 +14,7 @@ from crt_lightning.callbacks._upkeep._base import Upkeep, is_due
 from crt_lightning.rollouts import Rollouts
 
 _TRUNCATION_LIMIT = 0.1
+_SAMPLER_GAP_LIMIT = 0.15
 _STEPS_BETWEEN_WARNINGS = 25
 _STEPS_IN_ESTIMATE = 5
 
@@ -33,7 +34,8 @@ class Progress(Upkeep):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         dtype = str(self.module._compute_dtype).removeprefix("torch.")
-        say(f"Training {self.module.source.name} on {pl_module.device.type} in {dtype}. To watch:")
+        ranks = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
+        say(f"Training {self.module.source.name} on {ranks}{pl_module.device.type} in {dtype}. To watch:")
         say(
             f"  tensorboard --logdir {shlex.quote(str(self.run.path))}    then open http://localhost:6006/#custom_scalars"
         )
@@ -79,6 +81,11 @@ def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
     for failure in ("timeouts", "errors"):
         if count := sum(metrics.get(f"{role}/grader_{failure}", 0) for role in ("policy", "reference")):
             found[failure] = f"grader {failure} in this step: {count:.0f}. Those responses count as wrong"
+    if (gap := metrics["train/sampler_gap"]) > _SAMPLER_GAP_LIMIT:
+        found["sampler_gap"] = (
+            f"the sampler's log-probabilities are {gap:.2f} from the trainer's on average, which is more than "
+            "rounding explains. The sampler may not hold the policy's weights"
+        )
     if metrics["train/no_signal"] == 1:
         found["no_signal"] = "every group's rewards were equal in this step, so it taught nothing"
     return found

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities import rank_zero_only
 
 from crt_lightning._errors import require
 from crt_lightning._files import write_text
@@ -26,11 +27,13 @@ class Samples(Upkeep):
         require(problems >= 1, "samples.problems must be at least 1")
         self._every_n_steps, self._problems = every_n_steps, problems
 
+    @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for step, path in self.run.saved("samples").items():
             if step > trainer.global_step:
                 path.unlink()
 
+    @rank_zero_only
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:

@@ -9,6 +9,7 @@ from lightning import LightningModule, Trainer
 from crt_lightning._console import say
 from crt_lightning._errors import require
 from crt_lightning._files import write_text
+from crt_lightning._ranks import on_first_rank
 from crt_lightning.callbacks._lookup import attached
 from crt_lightning.callbacks._stage_switch import StageSwitch
 from crt_lightning.callbacks._upkeep._base import Upkeep
@@ -52,7 +53,7 @@ class Summary(Upkeep):
         else:
             summary |= compare(self._before, self._score(trainer))
             say(_table(summary))
-        write_text(self.run.summary, json.dumps(summary, indent=2) + "\n")
+        on_first_rank(lambda: write_text(self.run.summary, json.dumps(summary, indent=2) + "\n"))
         say(f"The trained model is in {self.run.export(trainer.global_step)}")
 
     def state_dict(self) -> dict[str, Any]:

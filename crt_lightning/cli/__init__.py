@@ -11,6 +11,7 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "fit": "train a model",
+    "export": "turn a checkpoint into a Hugging Face folder",
     "grade": "grade a file of responses as training would",
 }
 

@@ -1,49 +1,73 @@
 """`fit`: checks the settings, claims the run's folder and trains."""
 
-import logging
-import warnings
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 import yaml
 from lightning import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_only
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from crt_lightning._console import say
+from crt_lightning._console import quieten_libraries, say
 from crt_lightning._errors import CRTError, require
 from crt_lightning._files import write_text
 from crt_lightning._run_folder import RunFolder
 from crt_lightning._strategy import ShardedStrategy
 from crt_lightning.callbacks import RewardCallback
 from crt_lightning.callbacks._upkeep.dashboard import Dashboard
+from crt_lightning.callbacks._upkeep.interruptions import Interruptions
 from crt_lightning.callbacks._upkeep.metrics_log import MetricsLog
 from crt_lightning.cli._resume import Resumption, find_resumption
 from crt_lightning.cli._settings import Settings
 
+# How the first rank tells those that Lightning launches for it which folder it has named.
+_FOLDER_VARIABLE = "CRT_LIGHTNING_RUN_FOLDER"
+
 
 def run(args: list[str]) -> None:
-    _quieten_libraries()
+    quieten_libraries()
     settings = Settings(args)
-    root = settings.config.trainer.default_root_dir
+    root = settings.config.trainer.default_root_dir or os.environ.get(_FOLDER_VARIABLE)
     folder = RunFolder(Path(root or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}").expanduser().absolute())
     resumption = find_resumption(settings.config.ckpt_path, folder if root else None, settings.record(folder))
     trainer = _build_trainer(settings, folder, resumption)
-    with folder.claimed(continuing=resumption is not None and resumption.in_place):
+    strategy: Any = trainer.strategy
+    if trainer.world_size > 1 and not root:
+        require(
+            trainer.num_nodes == 1 and not strategy.cluster_environment.creates_processes_externally,
+            "give trainer.default_root_dir: ranks that start separately must be told one folder that all can reach",
+        )
+        os.environ[_FOLDER_VARIABLE] = str(folder.path)
+    checkpoint = resumption.checkpoint if resumption else None
+    continuing = resumption is not None and resumption.in_place
+    with folder.claimed(continuing) if trainer.is_global_zero else nullcontext(), _explaining_failures():
         try:
-            checkpoint = resumption.checkpoint if resumption else None
             trainer.fit(settings.model, datamodule=settings.datamodule, ckpt_path=checkpoint)
-        except MisconfigurationException as error:
-            raise CRTError(str(error)) from error
-        except torch.OutOfMemoryError as error:
-            raise CRTError(
-                f"{str(error).partition('. ')[0]}. Lower model.update.token_budget or the sampler's cache_gib, "
-                "or turn on model.update.activation_checkpointing"
-            ) from error
+        except BaseException:
+            if strategy.launcher:  # the ranks that this one started would wait for it, and hold their GPUs
+                strategy.launcher.kill(signal.SIGKILL)
+            raise
         finally:
             settings.model.teardown("fit")
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
+    except MisconfigurationException as error:
+        raise CRTError(str(error)) from error
+    except torch.OutOfMemoryError as error:
+        raise CRTError(
+            f"{str(error).partition('. ')[0]}. Lower model.update.token_budget or the sampler's cache_gib, "
+            "or turn on model.update.activation_checkpointing"
+        ) from error
 
 
 def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption | None) -> Trainer:
@@ -52,7 +76,7 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
     method = _as_list(arguments["callbacks"])
     _require_one_reward(method)
     # The step's line comes before what the method says about it; the files come after, with all that it added.
-    upkeep = [_EpochsAsSteps(), _ConfigRecord(settings, folder, resumption), given.progress]
+    upkeep = [Interruptions(), _EpochsAsSteps(), _ConfigRecord(settings, folder, resumption), given.progress]
     callbacks = [*upkeep, *method, MetricsLog(), given.samples, given.export, given.summary, given.checkpoints]
     dashboard = Dashboard(folder.path, first_step=resumption.step + 1 if resumption else 1)
     loggers = arguments["logger"] is not False and [dashboard, *_as_list(arguments["logger"])]
@@ -73,7 +97,6 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
         )
     except (MisconfigurationException, ValueError, TypeError) as error:
         raise CRTError(f"trainer: {error}") from error
-    require(trainer.num_devices * trainer.num_nodes == 1, "training runs on one device: set trainer.devices to 1")
     return trainer
 
 
@@ -109,18 +132,9 @@ class _ConfigRecord(Callback):
         if self._resumption:
             say("\n  ".join([f"Resuming after step {self._resumption.step}", *self._resumption.changes]))
 
+    @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         write_text(self._folder.config, yaml.safe_dump(self._settings, sort_keys=False, allow_unicode=True))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["config"] = self._settings
-
-
-def _quieten_libraries() -> None:
-    """Their notices and progress bars would bury the run's own lines. Their warnings still show."""
-    for name in ("lightning.pytorch", "lightning.fabric"):
-        logging.getLogger(name).setLevel(logging.WARNING)
-    transformers.logging.disable_progress_bar()
-    for harmless in ("LightningCLI's args parameter", "You have overridden `", r"`isinstance\(treespec, LeafSpec"):
-        warnings.filterwarnings("ignore", message=harmless)
-    warnings.filterwarnings("ignore", module="lightning.pytorch.cli", category=DeprecationWarning)

@@ -5,14 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crt_lightning._checkpoint import read_metadata
 from crt_lightning._errors import CRTError, require
 from crt_lightning._run_folder import RunFolder
-from crt_lightning._strategy import read_metadata
 
 # These take effect on resuming, or make no difference to it. The data's contents are compared once it is read.
 _CHANGEABLE = (
     "checkpoints", "export", "samples", "progress",
-    "model.optimizer", "model.update", "model.sampler", "model.grader.init_args.timeout",
+    "model.optimizer", "model.update", "model.sampler", "model.reference_sampler", "model.reference_cache",
+    "model.grader.init_args.timeout",
     "model.grader.init_args.workers", "data.root", "data.train_files", "data.val_files",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.logger", "trainer.max_steps",
     "trainer.max_epochs", "trainer.max_time", "trainer.deterministic", "trainer.detect_anomaly", "trainer.profiler",

@@ -11,6 +11,7 @@ from lightning import LightningDataModule
 
 from crt_lightning._console import say, warn
 from crt_lightning._errors import require
+from crt_lightning._ranks import on_every_rank
 from crt_lightning.data._order import StepBatches
 from crt_lightning.data._prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat
 from crt_lightning.data._screening import Screening
@@ -69,6 +70,10 @@ class ProblemDataModule(LightningDataModule):
         self.held_out: list[Problem] = []
 
     def setup(self, stage: str) -> None:
+        states = on_every_rank(self._read_all)
+        require(all(state == states[0] for state in states), "the ranks have read different data")
+
+    def _read_all(self) -> dict[str, Any]:
         self._table = self._read("Training data", self._rows(self._train_files, "train"))
         self._train_rows = np.arange(len(self._table))
         # The choice ignores the run's seed, so that runs can be compared on the same problems.
@@ -88,6 +93,7 @@ class ProblemDataModule(LightningDataModule):
         )
         if overlap := self._table.count_among(self.held_out, self._train_rows):
             warn(f"{overlap} of the {len(self.held_out)} held-out problems are also in the training data")
+        return self.state_dict()
 
     def train_dataloader(self) -> StepBatches:
         trainer: Any = self.trainer

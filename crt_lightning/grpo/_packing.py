@@ -47,7 +47,22 @@ def split_by_budget(trajectories: Sequence[Trajectory], token_budget: int) -> li
     return groups
 
 
+def deal(trajectories: Sequence[Trajectory], token_budget: int, ranks: int) -> list[list[list[Trajectory]]]:
+    """Each rank's micro-batches. All get the same number, and at least one, so some may be empty.
+
+    Under FSDP a rank that ran fewer passes would leave the others waiting. And with no pass at all the optimiser
+    would meet missing gradients where it should meet zeros.
+    """
+    longest_first = sorted(trajectories, key=lambda trajectory: -trajectory.width)
+    shares = [split_by_budget(longest_first[rank::ranks], token_budget) for rank in range(ranks)]
+    passes = max(1, *map(len, shares))
+    return [share + [[]] * (passes - len(share)) for share in shares]
+
+
 def collate(rows: Sequence[Trajectory], device: torch.device) -> MicroBatch:
+    if not rows:  # one token that predicts nothing
+        token, nothing = torch.zeros(1, 1, dtype=torch.long, device=device), torch.zeros(0, device=device)
+        return MicroBatch(token, token.bool(), nothing.long(), nothing, nothing)
     predicts_response = [torch.arange(row.width) >= len(row.prompt_ids) - 1 for row in rows]
     return MicroBatch(
         input_ids=pad_sequence([row.input_ids for row in rows], batch_first=True).to(device),

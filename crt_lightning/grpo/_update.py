@@ -8,15 +8,16 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from crt_lightning._ranks import on_every_rank, rank, world_size
 from crt_lightning.grpo._log_probs import response_log_probs
-from crt_lightning.grpo._loss import LossSettings, clipped_loss, k3_divergence
-from crt_lightning.grpo._packing import MicroBatch, Trajectory, collate, split_by_budget
+from crt_lightning.grpo._loss import LossSettings, clipped_loss, importance_weights, k3_divergence
+from crt_lightning.grpo._packing import MicroBatch, Trajectory, collate, deal
 from crt_lightning.rollouts import Rollouts
 
 
 @dataclass
 class MiniBatch:
-    """The work of one optimiser step. `tokens` counts skipped responses too, so skipping leaves the mean alone."""
+    """This rank's part in one optimiser step. `tokens` counts every rank's responses, skipped ones too."""
 
     micro_batches: list[MicroBatch]
     tokens: int
@@ -48,13 +49,16 @@ class Objective:
 
     def accumulate_gradient(self, mini_batch: MiniBatch, backward: Callable[[Tensor], None]) -> dict[str, float]:
         """Call `backward` on each micro-batch's share of the loss, and return means over the tokens."""
-        totals: Counter[str] = Counter()
+        own: Counter[str] = Counter()
         for index, batch in enumerate(mini_batch.micro_batches):
             terms = self._token_terms(batch, mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None)
-            backward(terms["loss"].sum() / mini_batch.tokens)
-            totals.update({name: values.sum().item() for name, values in terms.items()})
+            # FSDP averages the ranks' gradients, where we want their sum.
+            backward(terms["loss"].sum() * world_size() / mini_batch.tokens)
+            own.update({name: values.sum().item() for name, values in terms.items()}, scored=len(batch.targets))
+        shares = on_every_rank(lambda: own)
+        totals = {name: sum(share[name] for share in shares) for name in own}
         # The gap is known only where the model ran. The other terms are zero elsewhere.
-        gap = totals.pop("sampler_gap") / sum(len(batch.targets) for batch in mini_batch.micro_batches)
+        gap = totals.pop("sampler_gap") / max(totals.pop("scored"), 1)
         return {name: total / mini_batch.tokens for name, total in totals.items()} | {"sampler_gap": gap}
 
     def _token_terms(self, batch: MicroBatch, old_log_probs: Tensor | None) -> dict[str, Tensor]:
@@ -63,6 +67,8 @@ class Objective:
         if old_log_probs is None:
             old_log_probs = log_probs.detach()
         loss, clipped = clipped_loss(log_probs - old_log_probs, batch.advantages, settings)
+        if settings.importance_cap:
+            loss = loss * importance_weights(old_log_probs, batch.sampler_log_probs, settings.importance_cap)
         terms = {"clipped": clipped, "sampler_gap": (old_log_probs - batch.sampler_log_probs).abs()}
         if self.reference is not None:
             terms["kl"] = k3_divergence(log_probs, self._score(self.reference, batch))
@@ -75,9 +81,9 @@ class Objective:
     def _pack(self, rows: list[Trajectory], token_budget: int) -> MiniBatch:
         tokens = sum(len(row.response_ids) for row in rows)
         if not (self.settings.kl_weight or self.settings.entropy_weight):
-            # With no signal at all one row still runs: the optimiser must see zero gradients, not missing ones.
-            rows = [row for row in rows if row.advantage] or [min(rows, key=lambda row: row.width)]
-        return MiniBatch([collate(part, self.policy.device) for part in split_by_budget(rows, token_budget)], tokens)
+            rows = [row for row in rows if row.advantage]
+        parts = deal(rows, token_budget, world_size())[rank()]
+        return MiniBatch([collate(part, self.policy.device) for part in parts], tokens)
 
     @torch.no_grad()
     def _score(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:

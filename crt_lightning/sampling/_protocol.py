@@ -45,7 +45,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """Tokens, with the end token if one came, and their log-probabilities after temperature and before top-p."""
+    """Tokens, with the end token if one came, and their log-probabilities after temperature."""
 
     token_ids: Tensor
     log_probs: Tensor
@@ -58,10 +58,19 @@ class Sampler(Protocol):
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None: ...
 
     def load_weights(self, weights: Weights) -> None:
-        """Copy in weights that have their Transformers names. A tied weight comes once."""
+        """Copy in weights that have their Transformers names. A tied weight comes once.
+
+        Every rank must read `weights` to the end, since reading them is what gathers them.
+        """
 
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
     ) -> list[list[Completion]]: ...
+
+    def sleep(self) -> None:
+        """Free memory for the update. `load_weights` comes before the next `sample`."""
+
+    def fingerprint(self) -> str:
+        """Whatever else, besides weights, settings and requests, could change the responses. It keys the cache."""
 
     def close(self) -> None: ...

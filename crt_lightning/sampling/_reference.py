@@ -1,13 +1,39 @@
-"""The frozen reference: weights that wait in host memory and take turns with the policy's in one sampler."""
+"""The frozen reference: weights that wait in host memory, the sampler that they visit, and its cache."""
 
-from torch import Tensor
+from collections.abc import Sequence
 
-from crt_lightning._models import Weights
+from crt_lightning._ranks import on_first_rank
+from crt_lightning._sharding import ShardedModel, Snapshot
+from crt_lightning.sampling._cache import SampleCache
+from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
+from crt_lightning.sampling._rollout import sample_in_shares
 
 
 class FrozenReference:
-    """`step` is the training step whose result it is: 0 for the model that the run began with."""
+    """`step` is the training step whose result it is: 0 for the model that the run began with.
 
-    def __init__(self, weights: Weights, step: int) -> None:
-        self.step = step
-        self.weights: dict[str, Tensor] = {name: weight.to("cpu", copy=True) for name, weight in weights}
+    Only that model's responses are cached. No other run will have a later one.
+    """
+
+    def __init__(self, policy: ShardedModel, sampler: Sampler, takes_turns: bool, cache: SampleCache | None) -> None:
+        self._policy, self._sampler, self._takes_turns, self._cache = policy, sampler, takes_turns, cache
+        self.replace(policy.snapshot(), step=0)
+
+    def replace(self, snapshot: Snapshot, step: int) -> None:
+        self.snapshot, self.step = snapshot, step
+        self._is_loaded = False
+
+    def sample(
+        self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
+    ) -> tuple[list[list[Completion]], bool]:
+        """The responses, and whether they came from the cache."""
+        cache = None if self.step else self._cache
+        if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
+            return cached, True
+        if self._takes_turns or not self._is_loaded:
+            self._sampler.load_weights(self._policy.weights(snapshot=self.snapshot))
+            self._is_loaded = True
+        groups = sample_in_shares(self._sampler, requests, settings, progress)
+        if cache:
+            on_first_rank(lambda: cache.write(requests, settings, groups))
+        return groups, False

@@ -1,13 +1,17 @@
 """Samples and grades groups of responses."""
 
+import time
 from collections.abc import Sequence
+from itertools import islice
 
 from transformers import PreTrainedTokenizerBase
 
+from crt_lightning._console import status
+from crt_lightning._ranks import in_shares, world_size
 from crt_lightning._seeds import derive_seed
 from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.rollouts import Problem, Response, Rollouts
-from crt_lightning.sampling._protocol import Completion, Request
+from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
 
 
 def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:
@@ -15,24 +19,38 @@ def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -
     return [Request(problem.prompt_ids, count, derive_seed(*purpose, place)) for place, problem in enumerate(problems)]
 
 
+def show_progress(requests: Sequence[Request], purpose: str, step: int) -> Progress:
+    """The status line for the first rank's share."""
+    began, total = time.perf_counter(), sum(request.count for request in requests[:: world_size()])
+    title = f"{f'step {step}: ' if step else ''}sampling {purpose}{' on rank 0' if world_size() > 1 else ''}"
+
+    def show(finished: int, tokens: int) -> None:
+        rate = tokens / (time.perf_counter() - began)
+        status(f"{title}: {finished}/{total} responses, {tokens:,} tokens, {rate:,.0f} a second")
+
+    return show
+
+
+def sample_in_shares(
+    sampler: Sampler, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
+) -> list[list[Completion]]:
+    """Each rank samples its share of the requests, and gets the responses to all of them."""
+    return in_shares(lambda share: sampler.sample(share, settings, progress), requests)
+
+
 def grade_completions(
     problems: Sequence[Problem], groups: list[list[Completion]], tokenizer: PreTrainedTokenizerBase, grader: Grader
 ) -> Rollouts:
-    texts = [[_decode(tokenizer, completion) for completion in group] for group in groups]
-    attempts = [
-        Attempt(problem.gold, text, problem.prompt)
-        for problem, group in zip(problems, texts, strict=True)
-        for text in group
-    ]
-    verdicts = iter(grader.grade(attempts))
-    responses = [
-        [
-            Response(completion.token_ids, completion.log_probs, text, completion.truncated, next(verdicts))
-            for completion, text in zip(group, group_texts, strict=True)
-        ]
-        for group, group_texts in zip(groups, texts, strict=True)
-    ]
-    return Rollouts(list(problems), responses)
+    def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
+        attempts = [Attempt(problem.gold, _decode(tokenizer, drawn), problem.prompt) for problem, drawn in share]
+        return list(zip((attempt.response for attempt in attempts), grader.grade(attempts), strict=True))
+
+    pairs = [(problem, completion) for problem, group in zip(problems, groups, strict=True) for completion in group]
+    responses = (
+        Response(completion.token_ids, completion.log_probs, text, completion.truncated, verdict)
+        for (_, completion), (text, verdict) in zip(pairs, in_shares(grade, pairs), strict=True)
+    )
+    return Rollouts(list(problems), [list(islice(responses, len(group))) for group in groups])
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

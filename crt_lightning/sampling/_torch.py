@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from crt_lightning._errors import require
-from crt_lightning._models import ModelSource, Weights, copy_weights
+from crt_lightning._models import ModelSource, Weights
+from crt_lightning.sampling._attention import use_grouped_attention
 from crt_lightning.sampling._draw import draw_tokens
 from crt_lightning.sampling._kv_cache import bytes_per_position, preallocated_cache
 from crt_lightning.sampling._protocol import Completion, Progress, Request, SamplingSettings
@@ -45,12 +46,22 @@ class TorchSampler:
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         self._model = model.load(dtype).requires_grad_(False).eval().to(device)
-        self._end_tokens = torch.tensor(self._model.generation_config.eos_token_id, device=device)
+        use_grouped_attention(self._model)
+        self._end_tokens = torch.tensor(model.end_tokens, device=device)
         cache_bytes = (self._cache_gib or _default_cache_gib(device)) * 2**30
         self._cache_positions = int(cache_bytes / bytes_per_position(self._model.config, dtype))
 
     def load_weights(self, weights: Weights) -> None:
-        copy_weights(self._model, weights)
+        targets = self._model.state_dict()
+        for name, weight in weights:
+            targets[name].copy_(weight)
+
+    def sleep(self) -> None:
+        """The KV cache is gone already, and the weights stay."""
+
+    def fingerprint(self) -> str:
+        # The size of a batch can change the rounding.
+        return f"torch sampler, {self._cache_positions} positions, {self._max_rows} rows"
 
     def close(self) -> None:
         vars(self).pop("_model", None)

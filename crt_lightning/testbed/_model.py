@@ -1,6 +1,5 @@
 """The testbed's model: a three-layer Llama, taught by imitation once and then cached."""
 
-import os
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from crt_lightning._console import say, status
-from crt_lightning._files import atomic_folder
+from crt_lightning._files import atomic_folder, cache_folder
 from crt_lightning.testbed import _task
 
 MODEL_NAME = "testbed:digit_sums"
@@ -30,9 +29,8 @@ _PEAK_LEARNING_RATE = 3e-3
 
 def model_folder() -> Path:
     """The cached folder. It holds the config and the tokenizer at once, and the weights after `teach_once`."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "crt-lightning"
-    cache.mkdir(parents=True, exist_ok=True)
-    folder = cache / _CACHE_NAME
+    folder = cache_folder() / _CACHE_NAME
+    folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic_folder(folder) as partial:

@@ -1,0 +1,88 @@
+"""The checkpoint format.
+
+step-N/
+    *.distcp, .metadata     weights and optimiser state, in PyTorch's distributed format
+    meta.pt                 the format version, the settings, the step and each callback's state
+    reference.safetensors   the trainable weights of the Stage II reference, whole
+    model/                  the architecture and the tokenizer, so that `export` needs nothing else
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from pickle import UnpicklingError
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from crt_lightning._errors import CRTError, require
+from crt_lightning._models import ModelSource
+
+FORMAT_VERSION = 1
+_METADATA = "meta.pt"
+_REFERENCE = "reference.safetensors"
+_MODEL = "model"
+_POLICY_PREFIX = "state_dict.policy."
+_FAILURES = (OSError, EOFError, UnpicklingError, SafetensorError, dcp.CheckpointException)
+
+
+def write_extras(folder: Path, source: ModelSource, reference: dict[str, Tensor]) -> None:
+    source.save_description(folder / _MODEL)
+    if reference:
+        save_file(reference, folder / _REFERENCE)
+
+
+def read_metadata(folder: Path) -> dict[str, Any]:
+    """Everything in a checkpoint but the tensors."""
+    require((folder / _METADATA).is_file(), f"{folder} is not a checkpoint: expected a folder that holds {_METADATA}")
+    try:
+        metadata = torch.load(folder / _METADATA, weights_only=True)
+    except (*_FAILURES, RuntimeError) as error:
+        raise CRTError(f"the checkpoint {folder} is damaged: {_METADATA} cannot be read") from error
+    version = metadata.get("format_version")
+    require(version == FORMAT_VERSION, f"{folder} has checkpoint format {version}; this release reads only 1")
+    return metadata
+
+
+def read_reference(folder: Path) -> dict[str, Tensor]:
+    return load_file(folder / _REFERENCE)
+
+
+def read_policy(folder: Path) -> tuple[ModelSource, dict[str, Tensor]]:
+    """The whole policy in one process, from any number of shards, without the optimiser's state."""
+    with reading(folder), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="torch.distributed is disabled")
+        entries: dict[str, Any] = dcp.FileSystemReader(folder).read_metadata().state_dict_metadata
+        state = {
+            key: torch.empty(entry.size, dtype=entry.properties.dtype)
+            for key, entry in entries.items()
+            if key.startswith(_POLICY_PREFIX)
+        }
+        dcp.load(state, checkpoint_id=folder, no_dist=True)
+    return ModelSource(str(folder / _MODEL)), {key.removeprefix(_POLICY_PREFIX): value for key, value in state.items()}
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        raise CRTError(f"cannot write {folder}; earlier checkpoints are intact. {_cause(error)}") from error
+
+
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except _FAILURES as error:
+        raise CRTError(f"the checkpoint {folder} is damaged. {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    """The last line: a CheckpointException's text is a whole traceback."""
+    return str(error).strip().rpartition("\n")[2]
