@@ -1,6 +1,7 @@
 """Finds, loads and saves Hugging Face models."""
 
 import copy
+import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -95,11 +96,15 @@ class ModelSource:
         with torch.device("meta"):
             return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
 
+    def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
+        """This model with other weights, which it shares rather than copies."""
+        return type(self.skeleton(dtype)).from_pretrained(
+            None, config=copy.deepcopy(self.config), state_dict=weights, dtype=dtype
+        )
+
     def save(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
         """Write a folder for `from_pretrained`: this model with other weights."""
-        model = self.skeleton(dtype)
-        tied = tied_weights(model)
-        model.load_state_dict(weights | {name: weights[first] for name, first in tied.items()}, assign=True)
+        model = self.with_weights(weights, dtype)
         # `save_pretrained` refuses generation configs that `from_pretrained` accepts, such as a temperature with
         # do_sample off. That must not cost a finished run its export.
         model.generation_config = GenerationConfig()
@@ -129,3 +134,11 @@ def tied_weights(model: nn.Module) -> dict[str, str]:
     first_names = {weight: name for name, weight in model.named_parameters()}
     every_name = model.named_parameters(remove_duplicate=False)
     return {name: first_names[weight] for name, weight in every_name if name != first_names[weight]}
+
+
+def fingerprint(model: nn.Module) -> str:
+    contents = hashlib.sha256()
+    for name, weight in model.named_parameters():
+        contents.update(name.encode())
+        contents.update(weight.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return contents.hexdigest()

@@ -1,6 +1,5 @@
 """A model under FSDP, and the ways in which whole weights get into and out of it."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Literal
 
@@ -12,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
 from crt_lightning._lora import LoraSettings, add_adapters, merged
-from crt_lightning._models import Weights, tied_weights
+from crt_lightning._models import Weights, fingerprint, tied_weights
 from crt_lightning._ranks import rank
 
 DtypeName = Literal["bfloat16", "float32"]
@@ -27,7 +26,7 @@ class ShardedModel:
         self, model: PreTrainedModel, mesh: DeviceMesh, compute_dtype: torch.dtype, lora: LoraSettings = LoraSettings()
     ) -> None:
         self.model, self._compute_dtype, self._lora = model, compute_dtype, lora
-        self.fingerprint = _fingerprint(model)
+        self.fingerprint = fingerprint(model)
         self._repeats = set(tied_weights(model))
         _disable_dropout(model)
         add_adapters(model, lora)
@@ -94,11 +93,3 @@ def _disable_dropout(model: nn.Module) -> None:
         for name, value in vars(layer).items():
             if "dropout" in name and isinstance(value, float):
                 setattr(layer, name, 0.0)
-
-
-def _fingerprint(model: nn.Module) -> str:
-    contents = hashlib.sha256()
-    for name, weight in model.named_parameters():
-        contents.update(name.encode())
-        contents.update(weight.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return contents.hexdigest()

@@ -27,7 +27,7 @@ from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.grpo import LossSettings, group_advantages
 from crt_lightning.grpo._update import MiniBatch, Objective
 from crt_lightning.rollouts import Problem, Rollouts
-from crt_lightning.sampling import Sampler, SamplingSettings, TorchSampler
+from crt_lightning.sampling import Sampler, SamplingSettings, TorchSampler, VLLMSampler, VLLMServer
 from crt_lightning.sampling._cache import SampleCache
 from crt_lightning.sampling._reference import FrozenReference
 from crt_lightning.sampling._rollout import describe, grade_completions, requests_for, sample_in_shares, show_progress
@@ -74,11 +74,17 @@ class GRPOModule(LightningModule):
             "with model.sampling.top_p under 1 the sampler's and the trainer's probabilities cannot be compared: "
             "set model.loss.importance_cap to null",
         )
+        require(not isinstance(sampler, VLLMServer), "a server can be model.reference_sampler, but not model.sampler")
+        require(
+            not isinstance(reference_sampler, VLLMSampler),
+            "model.reference_sampler: to sample the reference with vLLM, make it model.sampler and leave this null",
+        )
         self.automatic_optimization = False
         self.source = ModelSource(name)
         self.sampling = sampling
         self.sampler = sampler or TorchSampler()
         self.reference_sampler = reference_sampler
+        self._samplers = [*filter(None, [reference_sampler]), self.sampler]
         self.grader = grader or MathGrader()
         self._group_size, self._reference_samples = group_size, reference_samples or group_size
         self._dtype_name, self._loss, self._optimizer, self._update = compute_dtype, loss, optimizer, update
@@ -102,6 +108,10 @@ class GRPOModule(LightningModule):
 
         on_first_rank(write)
 
+    def check_samplers(self) -> None:
+        for sampler in self._samplers:
+            sampler.check(self.source)
+
     def configure_model(self) -> None:
         device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
         dtype = fastest_dtype(device) if self._dtype_name == "auto" else getattr(torch, self._dtype_name)
@@ -115,7 +125,7 @@ class GRPOModule(LightningModule):
             self._kl_model = ShardedModel(self.source.load(dtype).requires_grad_(False), mesh, dtype)
         kl_model = self._kl_model.model if self._kl_model else None
         self._objective = Objective(self.policy, kl_model, self._loss, self.sampling.temperature)
-        for sampler in filter(None, (self.reference_sampler, self.sampler)):
+        for sampler in self._samplers:
             sampler.start(self.source, dtype, device)
         sampler = self.reference_sampler or self.sampler
         origin = (self._sharded.fingerprint, self.source.config.to_json_string(), self.source.end_tokens, dtype)
@@ -180,7 +190,7 @@ class GRPOModule(LightningModule):
 
     def teardown(self, stage: str) -> None:
         self.grader.close()
-        for sampler in filter(None, (self.sampler, self.reference_sampler)):
+        for sampler in self._samplers:
             sampler.close()
 
     def _set_reference(self, snapshot: Snapshot, step: int) -> None:

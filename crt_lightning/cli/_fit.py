@@ -37,6 +37,7 @@ def run(args: list[str]) -> None:
     folder = RunFolder(Path(root or f"runs/{datetime.now():%Y-%m-%d_%H-%M-%S}").expanduser().absolute())
     resumption = find_resumption(settings.config.ckpt_path, folder if root else None, settings.record(folder))
     trainer = _build_trainer(settings, folder, resumption)
+    settings.model.check_samplers()
     strategy: Any = trainer.strategy
     if trainer.world_size > 1 and not root:
         require(

@@ -8,7 +8,7 @@ from crt_lightning._errors import require
 from crt_lightning.grading._compare import is_correct, is_understood
 from crt_lightning.grading._extract import conclusion, ends_in_reasoning, gold_answer, last_box, last_number
 from crt_lightning.grading._pool import Failure, WorkerPool
-from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
 
 _Outcomes = dict[tuple[str, ...], bool | Failure]
 
@@ -22,7 +22,7 @@ _VERDICTS = {
 }
 
 
-class MathGrader:
+class MathGrader(Grader):
     """Marks a response correct when its final answer has exactly the value of the gold answer.
 
     Args:

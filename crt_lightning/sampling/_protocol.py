@@ -55,6 +55,9 @@ class Completion:
 class Sampler(Protocol):
     """Owns an unsharded copy of the model, so that sampling needs no other rank."""
 
+    def check(self, model: ModelSource) -> None:
+        """Raise a CRTError for whatever would stop `start`. This comes before any data or weights are read."""
+
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None: ...
 
     def load_weights(self, weights: Weights) -> None:

@@ -16,7 +16,7 @@ from crt_lightning._models import ModelSource, Weights
 from crt_lightning.sampling._attention import use_grouped_attention
 from crt_lightning.sampling._draw import draw_tokens
 from crt_lightning.sampling._kv_cache import bytes_per_position, preallocated_cache
-from crt_lightning.sampling._protocol import Completion, Progress, Request, SamplingSettings
+from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
 
 _CPU_CACHE_GIB = 2.0
 _GPU_CACHE_SHARE = 0.25
@@ -30,7 +30,7 @@ class _Row:
     uniforms: Tensor  # [max_tokens]
 
 
-class TorchSampler:
+class TorchSampler(Sampler):
     """Decodes in batches with a KV cache. Each prompt is read once, and finished responses leave the batch.
 
     Args:
@@ -43,6 +43,9 @@ class TorchSampler:
         require(cache_gib is None or cache_gib > 0, "the sampler's cache_gib must be above 0")
         require(max_rows >= 1, "the sampler's max_rows must be at least 1")
         self._cache_gib, self._max_rows = cache_gib, max_rows
+
+    def check(self, model: ModelSource) -> None:
+        """It runs wherever the model does."""
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         self._model = model.load(dtype).requires_grad_(False).eval().to(device)
