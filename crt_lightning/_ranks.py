@@ -50,7 +50,14 @@ def in_shares(work: Callable[[Sequence[_Item]], Sequence[_Result]], items: Seque
     return [shares[index % count][index // count] for index in range(len(items))]
 
 
+def settle() -> None:
+    """Call this before exiting. Python aborts if a gloo thread is still freeing the last exchange's tensors."""
+    if world_size() > 1:
+        dist.barrier()
+
+
 def leave_to_first_rank() -> None:
     """End every other rank with status 0. On any other status the launcher would kill the first before it spoke."""
+    settle()
     if rank():
         sys.exit(0)

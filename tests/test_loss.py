@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import toys
 from crt_lightning.grading import Verdict
 from crt_lightning.grpo import LossSettings, _log_probs, group_advantages
-from crt_lightning.grpo._loss import clipped_loss, k3_divergence
+from crt_lightning.grpo._loss import clipped_loss, importance_weights, k3_divergence
 from crt_lightning.grpo._packing import Trajectory, collate, split_by_budget
 from crt_lightning.grpo._update import Objective
 from crt_lightning.rollouts import Problem, Response, Rollouts
@@ -71,6 +71,7 @@ def naive_loss(policy, old_policy, reference, rollouts, rewards, settings):
     ratio = (log_probs - old).exp()
     loss = torch.maximum(-advantages * ratio, -advantages * ratio.clamp(0.8, 1.2))
     loss = torch.where(advantages < 0, torch.minimum(loss, -3 * advantages), loss)
+    loss = loss * (old - sampled[:, 1:]).exp().clamp(max=settings.importance_cap)
     kl = ((frozen - log_probs).exp() - (frozen - log_probs) - 1).clamp(max=10)
     loss = loss + settings.kl_weight * kl - settings.entropy_weight * entropy
     return (loss * mask[:, 1:]).sum() / mask.sum()
@@ -97,6 +98,20 @@ def test_loss_and_gradient_are_the_naive_ones_for_any_token_budget(kind, token_b
     (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, token_budget)
     expected = naive_loss(policy, policy, reference, rollouts, REWARDS.double(), settings)
     assert assert_same_loss_and_gradient(objective, mini_batch, expected)["sampler_gap"] < 1e-5
+
+
+def test_a_sampler_that_is_off_is_measured_and_corrected_for():
+    policy = toys.model()
+    rollouts, objective = random_rollouts(toys.model(seed=3)), Objective(policy, None, LossSettings(), TEMPERATURE)
+    (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, 40)
+    expected = naive_loss(policy, policy, policy, rollouts, REWARDS.double(), LossSettings())
+    assert assert_same_loss_and_gradient(objective, mini_batch, expected)["sampler_gap"] > 0.3
+
+
+def test_the_correction_does_not_depend_on_length():
+    noise = 0.05 * torch.randn(4000, generator=torch.Generator().manual_seed(0))
+    means = [importance_weights(noise[:length], torch.zeros(length), 2.0).mean() for length in (100, 4000)]
+    assert means == pytest.approx([1, 1], abs=0.02)
 
 
 def test_a_later_mini_batch_is_clipped_against_the_policy_that_was_sampled():

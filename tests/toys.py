@@ -3,8 +3,12 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import torch
@@ -15,9 +19,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from crt_lightning.callbacks import RewardCallback
+from crt_lightning.cli import main
 from crt_lightning.grading import Verdict
 from crt_lightning.rollouts import Problem, Response, Rollouts
 
+TESTS = Path(__file__).parent
 WORDS = ["<s>", "</s>", "<|turn|>", "<unk>", "1", "2", "3", "so", "<think>", "</think>"]
 BOS, EOS, SECOND_EOS = 0, 1, 2
 TEMPLATE = "{{ bos_token }}{% for message in messages %} {{ message.content }}{% endfor %} so"
@@ -38,6 +44,16 @@ def tokenizer(template=TEMPLATE):
     return PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="</s>", chat_template=template
     )
+
+
+def byte_tokenizer(template):
+    """For Qwen models, whose tokenizer Transformers always rebuilds as byte-level BPE."""
+    pieces = [*WORDS[:3], *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges=[]))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    backend.add_tokens(["<think>", "</think>"])
+    return PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
 def model(kind="llama", seed=0, **changes):
@@ -109,7 +125,7 @@ def callbacks(*entries):
 
 def start(*args, launcher=(), env=None):
     """The real command, in a process group of its own."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join(filter(None, [str(TESTS), str(TESTS / "vllm_engine"), os.environ.get("PYTHONPATH")]))
     return subprocess.Popen(
         [sys.executable, *launcher, "-m", "crt_lightning", *map(str, args)],
         env=clean_environment | {"PYTHONPATH": path, "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"]} | (env or {}),
@@ -128,6 +144,37 @@ def finish(process, deadline=600):
         os.killpg(process.pid, signal.SIGKILL)
         raise AssertionError(f"still running after {deadline} s:\n{process.communicate()[0]}") from None
     return process.returncode, output
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def http_server(answer):
+    """A local server's address. `answer` takes a request, with its JSON in `body`, and gives a status and JSON."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+            status, reply = answer(self)
+            with suppress(ConnectionError):  # the client has stopped waiting
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
+
+        do_POST = do_GET
+
+        def log_message(self, *args):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
 
 
 # Taken before any run in this process sets its rank and port there.
@@ -149,6 +196,11 @@ def assert_same_run(run, expected):
     assert metrics(run) == metrics(expected)
     torch.testing.assert_close(weights(run), weights(expected), rtol=0, atol=0)
     assert (run / "summary.json").read_text() == (expected / "summary.json").read_text()
+
+
+def assert_exports_as(checkpoint, expected, out):
+    assert main(["export", str(checkpoint), f"--out={out}", "--dtype=float32"]) == 0
+    torch.testing.assert_close(load_file(out / "model.safetensors"), expected, rtol=0, atol=0)
 
 
 def rollouts(lengths, correct, ids=None):
@@ -177,6 +229,13 @@ class Brevity(RewardCallback):
         return -batch.lengths
 
 
+class Sparse(RewardCallback):
+    """Some steps have no signal. The rest have three responses to train on, so one of two ranks runs a spare pass."""
+
+    def rewards(self, batch):
+        return torch.tensor([[2.0, 0.0, -1.0, -1.0]]) * (int(batch.lengths.sum()) % 2)
+
+
 class Spy(Callback):
     """Keeps each step's batch, and the module, where a test in the same process can read them."""
 
@@ -200,3 +259,11 @@ class Signal(Callback):
         name, _, step = os.environ.get("SIGNAL", "").partition(" ")
         if step == str(trainer.global_step + 1) and trainer.global_rank == trainer.world_size - 1:
             os.kill(os.getpid(), getattr(signal, name))
+
+    def on_save_checkpoint(self, trainer, pl_module, checkpoint):
+        """In the step that $KILL_WHILE_SAVING names, dies when the shards are written and meta.pt is not."""
+        if os.environ.get("KILL_WHILE_SAVING") == str(trainer.global_step):
+            save = torch.save
+            torch.save = lambda contents, to, **how: (
+                os.kill(os.getpid(), signal.SIGKILL) if str(to).endswith("meta.pt") else save(contents, to, **how)
+            )

@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from crt_lightning._console import quieten_libraries, say
 from crt_lightning._errors import CRTError, require
 from crt_lightning._files import write_text
+from crt_lightning._ranks import settle
 from crt_lightning._run_folder import RunFolder
 from crt_lightning._strategy import ShardedStrategy
 from crt_lightning.callbacks import RewardCallback
@@ -50,6 +51,7 @@ def run(args: list[str]) -> None:
     with folder.claimed(continuing) if trainer.is_global_zero else nullcontext(), _explaining_failures():
         try:
             trainer.fit(settings.model, datamodule=settings.datamodule, ckpt_path=checkpoint)
+            settle()
         except BaseException:
             if strategy.launcher:  # the ranks that this one started would wait for it, and hold their GPUs
                 strategy.launcher.kill(signal.SIGKILL)

@@ -1,0 +1,20 @@
+# The paper's Table 5 on Qwen3-4B. It needs two GPUs of 80 GB or more; see docs/scaling.md.
+model:
+  name: Qwen/Qwen3-4B
+  group_size: 16
+  sampling: {max_tokens: 4096, temperature: 0.6, top_p: 1.0}
+  loss: {clip_low: 0.2, clip_high: 0.2}
+  optimizer: {lr: 1.0e-6, betas: [0.9, 0.999], weight_decay: 0.01, max_grad_norm: 1.0}
+  update: {token_budget: 16384, activation_checkpointing: true}
+  sampler: {class_path: crt_lightning.sampling.VLLMSampler}
+data:
+  datasets: [gsm8k, math]
+  batch_size: 128
+  max_prompt_tokens: 2048
+  # Inferred: the paper does not say, but its Qwen3-4B responses are far shorter than the thinking mode's.
+  chat_template_kwargs: {enable_thinking: false}
+trainer:
+  max_epochs: 1
+  devices: auto
+checkpoints: {every_n_steps: 5}
+export: {every_n_steps: 10}
