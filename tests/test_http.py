@@ -28,9 +28,9 @@ def test_a_passing_failure_is_retried_with_the_key():
 @pytest.mark.parametrize(("status", "tries"), [(500, 3), (400, 1), (307, 1)])
 def test_retries_are_bounded_and_the_cause_is_given(status, tries):
     seen = []
-    with toys.http_server(lambda request: seen.append(1) or (status, "the cause")) as url:
-        with pytest.raises(CRTError, match=f"answered {status}: .*the cause"):
-            client(url).get("/x")
+    server = toys.http_server(lambda request: seen.append(1) or (status, "the cause"))
+    with server as url, pytest.raises(CRTError, match=f"answered {status}: .*the cause"):
+        client(url).get("/x")
     assert len(seen) == tries
 
 

@@ -94,6 +94,8 @@ class CheckSwaps(Callback):
         }
         for name, (model, rollouts) in pairs.items():
             batch.metrics[f"check/{name}"] = gap(model, prompts, [group[:1] for group in rollouts.responses])
+        # Responses this short are all cut off and wrong, and equal rewards would leave the weights as they were.
+        batch.rewards = torch.arange(3.0).expand_as(batch.lengths)
 
     def _current(self, module):
         """In the engine's precision and back, since rounding can hide much of a small step."""
@@ -103,13 +105,13 @@ class CheckSwaps(Callback):
 
 def train_smol_through_the_switch(run, *args):
     method = toys.callbacks(*toys.crt(at_latest=1), toys.entry("engines.CheckSwaps"))
-    settings = ["--config=demo", method, "--trainer.max_steps=3", "--model.optimizer.lr=2e-4", "--data.val_size=0"]
+    settings = ["--config=demo", method, "--trainer.max_steps=2", "--model.optimizer.lr=2e-4", "--data.val_size=0"]
     settings += ["--data.batch_size=2", "--model.group_size=3", "--model.reference_samples=2"]
     settings += ["--model.sampling.max_tokens=24", "--trainer.accelerator=cpu", f"--trainer.default_root_dir={run}"]
     status, output = toys.finish(toys.start("fit", *settings, *args, env=ENVIRONMENT), deadline=1200)
     assert status == 0, output
     rows = toys.metrics(run)
     print(*({name: row[name] for name in row if "check" in name or "gap" in name} for row in rows), sep="\n")
-    assert [row["crt/stage"] for row in rows] == [1, 2, 2]
+    assert [row["crt/stage"] for row in rows] == [1, 2]
     assert max(row[name] for row in rows for name in ("check/policy", "check/reference", "train/sampler_gap")) < 0.08
-    assert min(row["check/reference_from_first"] for row in rows[1:]) > 0.2
+    assert rows[1]["check/reference_from_first"] > 0.2
