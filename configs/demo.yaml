@@ -3,6 +3,7 @@ model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   group_size: 8
   reference_samples: 4
+  val_samples: 2
   sampling: {max_tokens: 144}
   optimizer: {lr: 3.0e-5}
   update: {token_budget: 1024}
@@ -24,7 +25,6 @@ trainer:
       init_args: {window: 3, at_latest: 6}
     - class_path: crt_lightning.callbacks.FreezeLengthStats
       init_args: {min_deviation: 0.1}
-summary: {samples: 2}
 samples: {every_n_steps: 1}
 checkpoints: {keep: 1}
 export: {dtype: float32}

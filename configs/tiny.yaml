@@ -15,4 +15,4 @@ data:
 trainer:
   max_steps: 116
 checkpoints: {every_n_steps: 5}
-export: {dtype: float32}
+export: {every_n_steps: 10, dtype: float32}

@@ -8,6 +8,12 @@ from pathlib import Path
 from typing import BinaryIO
 from uuid import uuid4
 
+from filelock import FileLock, Timeout
+
+from crt_lightning._errors import CRTError
+
+LOCK_FILE = ".lock"
+
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
@@ -47,6 +53,23 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locked_folder(path: Path, setting: str) -> Iterator[None]:
+    """Make the folder and keep other processes out of it. `setting` is what named it."""
+    lock = FileLock(path / LOCK_FILE, timeout=0)
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout as error:
+        raise CRTError(f"another process is writing in {path}") from error
+    except OSError as error:
+        raise CRTError(f"{setting}: cannot write in {path}: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -26,7 +26,8 @@ class JsonClient:
         require(url.startswith(("http://", "https://")), f"the url {url!r} must begin with http:// or https://")
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
-        self.url, self._retries = url.rstrip("/"), retries
+        require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
+        self.url, self._retries, self._key = url.rstrip("/"), retries, key
         self._pool = urllib3.PoolManager(
             maxsize=connections,
             headers={"Authorization": f"Bearer {key}"} if key else {},
@@ -48,6 +49,10 @@ class JsonClient:
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return self._request("POST", path, body)
 
+    def without_key(self, text: str) -> str:
+        """Some servers quote the key in their errors."""
+        return text.replace(self._key, "[key]") if self._key else text
+
     def _request(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
         url = self.url + path
         try:
@@ -55,7 +60,7 @@ class JsonClient:
         except urllib3.exceptions.HTTPError as error:
             cause = str(getattr(error, "reason", error)).rpartition("): ")[2]
             raise RequestFailed(f"no answer from {url} in {self._retries + 1} tries: {cause}") from error
-        text = response.data[:300].decode(errors="replace")
+        text = self.without_key(response.data.decode(errors="replace"))[:300]
         if response.status != 200:
             raise RequestFailed(f"{url} answered {response.status}: {text}", response.status)
         try:

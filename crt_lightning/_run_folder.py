@@ -6,9 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from crt_lightning._errors import CRTError, require
+from crt_lightning._errors import require
+from crt_lightning._files import LOCK_FILE, locked_folder
 
 _CONTENTS = ("config.yaml", "metrics.jsonl", "summary.json", "samples", "checkpoints", "exports")
 _EVENT_FILES = "events.out.tfevents.*"
@@ -55,16 +54,7 @@ class RunFolder:
     def claimed(self, continuing: bool) -> Iterator[None]:
         """Hold the folder for one process. A new run that fails before its first step leaves nothing behind."""
         made_folder = not self.path.exists()
-        lock = FileLock(self.path / ".lock", timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout as error:
-            raise CRTError(f"another process is training in {self.path}") from error
-        except OSError as error:
-            raise CRTError(f"trainer.default_root_dir: cannot write in {self.path}: {error.strerror}") from error
-        with lock:
-            lock.release()  # the block now holds it
+        with locked_folder(self.path, "trainer.default_root_dir"):
             if not continuing:
                 self._require_unused()
             older_events = set(self.path.glob(_EVENT_FILES))
@@ -72,7 +62,7 @@ class RunFolder:
                 yield
             except BaseException:
                 if not continuing and not self.metrics.exists():
-                    for file in (self.config, Path(lock.lock_file), *set(self.path.glob(_EVENT_FILES)) - older_events):
+                    for file in (self.config, self.path / LOCK_FILE, *set(self.path.glob(_EVENT_FILES)) - older_events):
                         file.unlink(missing_ok=True)
                     if made_folder:
                         with suppress(OSError):

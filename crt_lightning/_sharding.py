@@ -70,6 +70,10 @@ def kept_by_first_rank(weights: Weights) -> dict[str, Tensor]:
     return {name: weight.cpu() for name, weight in weights if rank() == 0}
 
 
+def named_dtype(name: str, device: torch.device) -> torch.dtype:
+    return fastest_dtype(device) if name == "auto" else getattr(torch, name)
+
+
 def fastest_dtype(device: torch.device) -> torch.dtype:
     """bfloat16 where the hardware has it. Emulated, it is several times slower than float32."""
     if device.type == "cuda":

@@ -13,14 +13,14 @@ from crt_lightning._ranks import on_every_rank, on_first_rank
 from crt_lightning.module import GRPOModule
 
 # A rank waits while the slowest finishes sampling, and while the first writes an export.
-_PATIENCE = timedelta(hours=3)
+PATIENCE = timedelta(hours=3)
 
 
 class ShardedStrategy(ModelParallelStrategy):
     """FSDP2 on one device too, so that there is one checkpoint format."""
 
     def __init__(self) -> None:
-        super().__init__(tensor_parallel_size=1, timeout=_PATIENCE)
+        super().__init__(tensor_parallel_size=1, timeout=PATIENCE)
 
     def setup_environment(self) -> None:
         self._data_parallel_size = self.world_size  # Lightning's default is the number of nodes

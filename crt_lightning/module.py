@@ -22,7 +22,7 @@ from crt_lightning._lora import LoraSettings
 from crt_lightning._models import ModelSource
 from crt_lightning._optimizer import OptimizerSettings, UpdateSettings
 from crt_lightning._ranks import on_every_rank, on_first_rank
-from crt_lightning._sharding import ShardedModel, Snapshot, fastest_dtype, kept_by_first_rank, whole
+from crt_lightning._sharding import ShardedModel, Snapshot, kept_by_first_rank, named_dtype, whole
 from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.grpo import LossSettings, group_advantages
 from crt_lightning.grpo._update import MiniBatch, Objective
@@ -42,6 +42,7 @@ class GRPOModule(LightningModule):
         name: A Hub id or a folder.
         group_size: Responses that the policy gives to each problem.
         reference_samples: Responses that the reference gives to each problem. null is the group size.
+        val_samples: Responses to each held-out problem.
         compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
         reference_cache: Keep the Stage I reference's responses for later runs: true for the user's cache folder,
             another folder's path, or false.
@@ -55,6 +56,7 @@ class GRPOModule(LightningModule):
         name: str,
         group_size: int = 16,
         reference_samples: int | None = None,
+        val_samples: int = 4,
         reference_cache: bool | str = True,
         compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto",
         sampling: SamplingSettings = SamplingSettings(),
@@ -69,6 +71,7 @@ class GRPOModule(LightningModule):
         super().__init__()
         require(group_size >= 2, "model.group_size must be at least 2: GRPO learns by comparing a problem's responses")
         require(reference_samples is None or reference_samples >= 1, "model.reference_samples must be at least 1")
+        require(val_samples >= 1, "model.val_samples must be at least 1")
         require(
             sampling.top_p == 1 or not loss.importance_cap,
             "with model.sampling.top_p under 1 the sampler's and the trainer's probabilities cannot be compared: "
@@ -88,11 +91,11 @@ class GRPOModule(LightningModule):
         self.grader = grader or MathGrader()
         self._group_size, self._reference_samples = group_size, reference_samples or group_size
         self._dtype_name, self._loss, self._optimizer, self._update = compute_dtype, loss, optimizer, update
-        self._lora, self._reference_cache = lora, reference_cache
+        self._lora, self._reference_cache, self._val_samples = lora, reference_cache, val_samples
 
-    def roll_out(self, problems: Sequence[Problem], samples: int, purpose: str) -> Rollouts:
-        """Sample the current policy outside training. The same `purpose` brings the same random numbers."""
-        return self._draw_policy(problems, samples, purpose, step=0)
+    def roll_out(self, problems: Sequence[Problem]) -> Rollouts:
+        """Sample the current policy on held-out problems, with the same random numbers each time."""
+        return self._draw_policy(problems, self._val_samples, "held-out", step=0)
 
     def freeze_reference(self) -> None:
         """Make the current policy the frozen reference."""
@@ -114,8 +117,7 @@ class GRPOModule(LightningModule):
 
     def configure_model(self) -> None:
         device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
-        dtype = fastest_dtype(device) if self._dtype_name == "auto" else getattr(torch, self._dtype_name)
-        self._compute_dtype = dtype
+        dtype = self._compute_dtype = named_dtype(self._dtype_name, device)
         self.policy = self.source.load(torch.float32).train()
         if self._update.activation_checkpointing:
             self.policy.gradient_checkpointing_enable({"use_reentrant": False})
@@ -128,8 +130,9 @@ class GRPOModule(LightningModule):
         for sampler in self._samplers:
             sampler.start(self.source, dtype, device)
         sampler = self.reference_sampler or self.sampler
-        origin = (self._sharded.fingerprint, self.source.config.to_json_string(), self.source.end_tokens, dtype)
-        cache = SampleCache.for_setting(self._reference_cache, (*origin, sampler.fingerprint()), device)
+        cache = SampleCache.for_setting(
+            self._reference_cache, self.source, (self._sharded.fingerprint, dtype), sampler, device
+        )
         self._reference = FrozenReference(self._sharded, sampler, sampler is self.sampler, cache)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -144,6 +147,8 @@ class GRPOModule(LightningModule):
         return batch
 
     def on_after_batch_transfer(self, batch: list[Problem], dataloader_idx: int) -> Rollouts:
+        if not self.trainer.training:
+            return self.roll_out(batch)
         self._step_began = time.perf_counter()
         metrics: dict[str, float] = {}
         with _timed(metrics, "time/policy"):
@@ -175,6 +180,9 @@ class GRPOModule(LightningModule):
         batch.metrics["time/step"] = time.perf_counter() - self._step_began
         # For callbacks that monitor a metric, such as EarlyStopping.
         self.log_dict({name: float(value) for name, value in batch.metrics.items()}, logger=False, batch_size=1)
+
+    def validation_step(self, batch: Rollouts, batch_idx: int) -> None:
+        self.log_dict(batch.metrics, logger=False, batch_size=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The Stage I reference is the model that the run began with, so its fingerprint is enough.

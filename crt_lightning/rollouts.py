@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ __all__ = ["Problem", "Response", "Rollouts"]
 
 @dataclass(frozen=True)
 class Problem:
-    """One question, ready to be sampled from. `id` is a hash of the prompt and the gold answer."""
+    """One question, ready to be sampled from. `id` is a hash of it and its gold answer; `columns` is its data row."""
 
     id: str
     source: str
@@ -23,6 +24,7 @@ class Problem:
     gold: str
     prompt: str
     prompt_ids: list[int]
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -7,34 +7,27 @@ from typing import Any
 from lightning import LightningModule, Trainer
 
 from crt_lightning._console import say
-from crt_lightning._errors import require
 from crt_lightning._files import write_text
 from crt_lightning._ranks import on_first_rank
 from crt_lightning.callbacks._lookup import attached
 from crt_lightning.callbacks._stage_switch import StageSwitch
 from crt_lightning.callbacks._upkeep._base import Upkeep
-from crt_lightning.evaluation._comparison import Scores, compare, score
+from crt_lightning.evaluation._comparison import Scores, compare, per_problem
 from crt_lightning.rollouts import Problem
 
 _FORMAT_VERSION = 1
 
 
 class Summary(Upkeep):
-    """The closing before-and-after, and summary.json.
+    """The closing before-and-after, and summary.json."""
 
-    Args:
-        samples: Responses to each held-out problem.
-    """
-
-    def __init__(self, samples: int = 4) -> None:
-        require(samples >= 1, "summary.samples must be at least 1")
-        self._samples = samples
-        self._before: Scores | None = None
+    def __init__(self) -> None:
+        self.before: Scores | None = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 and _held_out(trainer):
-            self._before = self._score(trainer)
-            accuracy, length = fmean(self._before["accuracy"]), fmean(self._before["length"])
+            self.before = self._score(trainer)
+            accuracy, length = fmean(self.before["accuracy"]), fmean(self.before["length"])
             say(f"Held out, before training: accuracy {accuracy:.1%}, length {length:.1f}")
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -46,24 +39,25 @@ class Summary(Upkeep):
             "switch_forced": bool(switch and switch.forced),
             "export": str(self.run.export(trainer.global_step).relative_to(self.run.path)),
             "problems": len(_held_out(trainer)),
-            "samples": self._samples,
+            "samples": self.module._val_samples,
         }
-        if self._before is None:
+        if self.before is None:
             summary |= {"before": None, "after": None, "change": None}
         else:
-            summary |= compare(self._before, self._score(trainer))
+            summary |= compare(self.before, self._score(trainer))
             say(_table(summary))
         on_first_rank(lambda: write_text(self.run.summary, json.dumps(summary, indent=2) + "\n"))
         say(f"The trained model is in {self.run.export(trainer.global_step)}")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"before": self._before}
+        return {"before": self.before}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._before = state_dict["before"]
+        self.before = state_dict["before"]
 
     def _score(self, trainer: Trainer) -> Scores:
-        return score(self.module.roll_out(_held_out(trainer), self._samples, purpose="held-out"))
+        rollouts = self.module.roll_out(_held_out(trainer))
+        return per_problem(rollouts.correct.numpy(), rollouts.lengths.numpy(), rollouts.truncated.numpy())
 
 
 def _held_out(trainer: Any) -> list[Problem]:
@@ -72,6 +66,8 @@ def _held_out(trainer: Any) -> list[Problem]:
 
 def _table(summary: dict[str, Any]) -> str:
     def cell(row: dict[str, Any], name: str, form: str, unit: str, scale: int) -> str:
+        if row[f"{name}_interval"] is None:
+            return f"{scale * row[name]:{form}}{unit}".ljust(30)
         value, low, high = (scale * number for number in (row[name], *row[f"{name}_interval"]))
         return f"{value:{form}}{unit} [{low:{form}}, {high:{form}}]".ljust(30)
 

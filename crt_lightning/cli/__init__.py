@@ -4,6 +4,7 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from crt_lightning._errors import CRTError
 
@@ -11,6 +12,11 @@ __all__ = ["main"]
 
 _COMMANDS = {
     "fit": "train a model",
+    "validate": "score a checkpoint on its run's held-out problems",
+    "evaluate": "sample and grade a model, or a run's exports, on benchmarks",
+    "report": "compare evaluated models in tables and a page",
+    "select": "name the shortest checkpoint that keeps the base's accuracy",
+    "judge": "have another model score evaluated responses",
     "export": "turn a checkpoint into a Hugging Face folder",
     "grade": "grade a file of responses as training would",
 }
@@ -24,6 +30,9 @@ def main(args: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         subcommands.add_parser(name, help=summary)
     command = parser.parse_args(args[:1]).command
+    # As under `python -m`, a class_path can name a module in the current folder.
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
     try:
         importlib.import_module(f"{__name__}._{command}").run(list(args[1:]))
     except CRTError as error:

@@ -1,29 +1,27 @@
 """`fit`: checks the settings, claims the run's folder and trains."""
 
 import os
-import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import yaml
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from crt_lightning._console import quieten_libraries, say
-from crt_lightning._errors import CRTError, require
+from crt_lightning._errors import require
 from crt_lightning._files import write_text
-from crt_lightning._ranks import settle
 from crt_lightning._run_folder import RunFolder
-from crt_lightning._strategy import ShardedStrategy
 from crt_lightning.callbacks import RewardCallback
 from crt_lightning.callbacks._upkeep.dashboard import Dashboard
 from crt_lightning.callbacks._upkeep.interruptions import Interruptions
 from crt_lightning.callbacks._upkeep.metrics_log import MetricsLog
+from crt_lightning.callbacks._upkeep.summary import Summary
+from crt_lightning.callbacks._upkeep.validation import Validation
+from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, new_trainer, supervising
 from crt_lightning.cli._resume import Resumption, find_resumption
 from crt_lightning.cli._settings import Settings
 
@@ -48,29 +46,9 @@ def run(args: list[str]) -> None:
         os.environ[_FOLDER_VARIABLE] = str(folder.path)
     checkpoint = resumption.checkpoint if resumption else None
     continuing = resumption is not None and resumption.in_place
-    with folder.claimed(continuing) if trainer.is_global_zero else nullcontext(), _explaining_failures():
-        try:
-            trainer.fit(settings.model, datamodule=settings.datamodule, ckpt_path=checkpoint)
-            settle()
-        except BaseException:
-            if strategy.launcher:  # the ranks that this one started would wait for it, and hold their GPUs
-                strategy.launcher.kill(signal.SIGKILL)
-            raise
-        finally:
-            settings.model.teardown("fit")
-
-
-@contextmanager
-def _explaining_failures() -> Iterator[None]:
-    try:
-        yield
-    except MisconfigurationException as error:
-        raise CRTError(str(error)) from error
-    except torch.OutOfMemoryError as error:
-        raise CRTError(
-            f"{str(error).partition('. ')[0]}. Lower model.update.token_budget or the sampler's cache_gib, "
-            "or turn on model.update.activation_checkpointing"
-        ) from error
+    claim = folder.claimed(continuing) if trainer.is_global_zero else nullcontext()
+    with claim, supervising(trainer.strategy, partial(settings.model.teardown, "fit"), TRAINING_MEMORY_ADVICE):
+        trainer.fit(settings.model, datamodule=settings.datamodule, ckpt_path=checkpoint)
 
 
 def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption | None) -> Trainer:
@@ -80,27 +58,27 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
     _require_one_reward(method)
     # The step's line comes before what the method says about it; the files come after, with all that it added.
     upkeep = [Interruptions(), _EpochsAsSteps(), _ConfigRecord(settings, folder, resumption), given.progress]
-    callbacks = [*upkeep, *method, MetricsLog(), given.samples, given.export, given.summary, given.checkpoints]
+    log, summary = MetricsLog(), Summary()
+    callbacks = [
+        *upkeep,
+        *method,
+        log,
+        given.samples,
+        given.export,
+        summary,
+        Validation(summary, log),
+        given.checkpoints,
+    ]
     dashboard = Dashboard(folder.path, first_step=resumption.step + 1 if resumption else 1)
     loggers = arguments["logger"] is not False and [dashboard, *_as_list(arguments["logger"])]
-    if arguments["accelerator"] == "auto":
-        arguments["accelerator"] = "cuda" if torch.cuda.is_available() else "cpu"  # FSDP has no Apple GPU back end
     if arguments["max_epochs"] is None and arguments["max_steps"] == -1:
         arguments["max_epochs"] = 1
-    arguments |= {"callbacks": callbacks, "logger": loggers, "default_root_dir": folder.path}
-    try:
-        trainer = Trainer(
-            **arguments,
-            strategy=ShardedStrategy(),
-            use_distributed_sampler=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-            enable_autolog_hparams=False,
-            log_every_n_steps=1,
-        )
-    except (MisconfigurationException, ValueError, TypeError) as error:
-        raise CRTError(f"trainer: {error}") from error
-    return trainer
+    interval = arguments["val_check_interval"]
+    require(
+        interval is None or (type(interval) is int and interval > 0), "trainer.val_check_interval is a number of steps"
+    )
+    arguments |= {"limit_val_batches": 1.0 if interval else 0, "check_val_every_n_epoch": None if interval else 1}
+    return new_trainer(arguments | {"callbacks": callbacks, "logger": loggers, "default_root_dir": folder.path})
 
 
 def _as_list(value: Any) -> list[Any]:

@@ -17,7 +17,8 @@ _CHANGEABLE = (
     "model.grader.init_args.workers", "data.root", "data.train_files", "data.val_files",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.logger", "trainer.max_steps",
     "trainer.max_epochs", "trainer.max_time", "trainer.deterministic", "trainer.detect_anomaly", "trainer.profiler",
-    "trainer.plugins", "trainer.default_root_dir", "trainer.callbacks.StageSwitch.at_latest",
+    "trainer.plugins", "trainer.val_check_interval", "trainer.default_root_dir",
+    "trainer.callbacks.StageSwitch.at_latest",
 )  # fmt: skip
 
 
@@ -34,7 +35,7 @@ class Resumption:
 def find_resumption(ckpt_path: str | None, folder: RunFolder | None, settings: dict[str, Any]) -> Resumption | None:
     if ckpt_path is None:
         return None
-    checkpoint = _last_checkpoint(folder) if ckpt_path == "last" else Path(ckpt_path).expanduser()
+    checkpoint = find_checkpoint(ckpt_path, folder)
     metadata = read_metadata(checkpoint)
     step = metadata["global_step"]
     in_place = folder is not None and checkpoint.resolve() == folder.checkpoint(step).resolve()
@@ -44,7 +45,11 @@ def find_resumption(ckpt_path: str | None, folder: RunFolder | None, settings: d
     )
     max_steps = settings["trainer"]["max_steps"]
     require(not 0 <= max_steps < step, f"trainer.max_steps is {max_steps}, but the checkpoint is from step {step}")
-    return Resumption(checkpoint, step, in_place, _allowed_changes(metadata["config"], settings))
+    return Resumption(checkpoint, step, in_place, allowed_changes(metadata["config"], settings))
+
+
+def find_checkpoint(ckpt_path: str, folder: RunFolder | None) -> Path:
+    return _last_checkpoint(folder) if ckpt_path == "last" else Path(ckpt_path).expanduser()
 
 
 def _last_checkpoint(folder: RunFolder | None) -> Path:
@@ -55,7 +60,7 @@ def _last_checkpoint(folder: RunFolder | None) -> Path:
     raise CRTError(f"--ckpt_path last: there is no checkpoint in {folder.path}")
 
 
-def _allowed_changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+def allowed_changes(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     old, new = dict(_flatten(saved)), dict(_flatten(current))
     changes = {
         key: f"{key}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}"

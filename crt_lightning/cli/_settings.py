@@ -1,7 +1,6 @@
 """Parses config files and flags with LightningCLI, and builds the module, the data and the callbacks."""
 
 import inspect
-import sys
 from argparse import ArgumentError
 from importlib.resources import files
 from pathlib import Path
@@ -18,7 +17,6 @@ from crt_lightning.callbacks._upkeep.checkpoints import Checkpoints
 from crt_lightning.callbacks._upkeep.export import Export
 from crt_lightning.callbacks._upkeep.progress import Progress
 from crt_lightning.callbacks._upkeep.samples import Samples
-from crt_lightning.callbacks._upkeep.summary import Summary
 from crt_lightning.cli._parser_errors import explain
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.grading import MathGrader
@@ -26,19 +24,17 @@ from crt_lightning.module import GRPOModule
 from crt_lightning.sampling import TorchSampler
 
 _SHIPPED = Path(str(files("crt_lightning"))) / "configs"
-_UPKEEP = {"checkpoints": Checkpoints, "export": Export, "samples": Samples, "summary": Summary, "progress": Progress}
+_UPKEEP = {"checkpoints": Checkpoints, "export": Export, "samples": Samples, "progress": Progress}
+_PATH_KEYS = [("model", "name"), ("data", "root"), ("data", "train_files"), ("data", "val_files")]
 # Lightning's other arguments are fixed by this way of training, and are refused rather than ignored.
 _TRAINER_KEYS = {
     "accelerator", "devices", "num_nodes", "logger", "callbacks", "max_steps", "max_epochs", "max_time",
-    "default_root_dir", "deterministic", "detect_anomaly", "profiler", "plugins",
+    "default_root_dir", "deterministic", "detect_anomaly", "profiler", "plugins", "val_check_interval",
 }  # fmt: skip
 
 
 class Settings(LightningCLI):
-    def __init__(self, args: list[str]) -> None:
-        # As under `python -m`, a class_path can name a module in the current folder.
-        if str(Path.cwd()) not in sys.path:
-            sys.path.append(str(Path.cwd()))
+    def __init__(self, args: list[str], command: str = "fit", description: str | None = "Train a model.") -> None:
         try:
             super().__init__(
                 GRPOModule,
@@ -49,7 +45,7 @@ class Settings(LightningCLI):
                 save_config_callback=None,
                 auto_configure_optimizers=False,
                 load_from_checkpoint_support=False,
-                parser_kwargs={"prog": "crt-lightning fit", "description": "Train a model.", "exit_on_error": False},
+                parser_kwargs={"prog": f"crt-lightning {command}", "description": description, "exit_on_error": False},
             )
         except (ArgumentError, ValueError) as error:  # ValueError wraps whatever a callback's constructor raises
             raise CRTError(explain(str(error))) from error
@@ -59,6 +55,8 @@ class Settings(LightningCLI):
         settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
         settings["trainer"]["default_root_dir"] = str(folder.path)
         del settings["ckpt_path"]
+        for group, key in _PATH_KEYS:
+            settings[group][key] = _absolute(settings[group][key])
         return settings
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -88,6 +86,13 @@ class Settings(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         """The trainer waits until the run's folder and checkpoint are known."""
+
+
+def _absolute(name: Any) -> Any:
+    """So that the run can be resumed and evaluated from any folder."""
+    if isinstance(name, list):
+        return [_absolute(each) for each in name]
+    return str(Path(name).resolve()) if name and Path(name).exists() else name
 
 
 def _with_shipped_configs(args: list[str]) -> list[str]:

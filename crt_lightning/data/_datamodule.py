@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from lightning import LightningDataModule
+from torch.utils.data import DataLoader
 
 from crt_lightning._console import say, warn
 from crt_lightning._errors import require
 from crt_lightning._ranks import on_every_rank
+from crt_lightning._seeds import digest
 from crt_lightning.data._order import StepBatches
 from crt_lightning.data._prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat
 from crt_lightning.data._screening import Screening
@@ -74,36 +77,52 @@ class ProblemDataModule(LightningDataModule):
         require(all(state == states[0] for state in states), "the ranks have read different data")
 
     def _read_all(self) -> dict[str, Any]:
-        self._table = self._read("Training data", self._rows(self._train_files, "train"))
-        self._train_rows = np.arange(len(self._table))
-        # The choice ignores the run's seed, so that runs can be compared on the same problems.
-        choose = np.random.default_rng(0).permutation
-        if self._val_fraction:
-            aside = choose(len(self._table))[: math.ceil(self._val_fraction * len(self._table))]
-            self._train_rows = np.setdiff1d(self._train_rows, aside)
-            self.held_out = self._table.take(aside[: self._val_size].tolist())
-            say(f"  {len(aside):,} of them are held out")
-        elif self._val_size:
-            pool = self._read("Held-out data", self._rows(self._val_files, "test"))
+        self._table = self._read("Training data", self._train_rows())
+        if self._val_size:
+            pool = self._read("Held-out data", self._held_out_rows())
             require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
-            self.held_out = pool.take(choose(len(pool))[: self._val_size].tolist())
+            # The choice ignores the run's seed, so that runs can be compared on the same problems.
+            self.held_out = pool.take(np.random.default_rng(0).permutation(len(pool))[: self._val_size].tolist())
         require(
-            self._batch_size <= len(self._train_rows),
-            f"data.batch_size is {self._batch_size}, but there are only {len(self._train_rows)} problems to train on",
+            self._batch_size <= len(self._table),
+            f"data.batch_size is {self._batch_size}, but there are only {len(self._table)} problems to train on",
         )
-        if overlap := self._table.count_among(self.held_out, self._train_rows):
+        if overlap := self._table.count_among(self.held_out):
             warn(f"{overlap} of the {len(self.held_out)} held-out problems are also in the training data")
         return self.state_dict()
 
     def train_dataloader(self) -> StepBatches:
         trainer: Any = self.trainer
-        return StepBatches(self._table, self._train_rows, self._batch_size, lambda: trainer.global_step)
+        return StepBatches(self._table, self._batch_size, lambda: trainer.global_step)
+
+    def val_dataloader(self) -> DataLoader[Any]:
+        """One batch, so that the sampler gets all the problems at once."""
+        require(self.held_out, "there is nothing to validate on: data.val_size is 0")
+        return DataLoader(cast(Any, [self.held_out]), batch_size=None, collate_fn=list)
 
     def state_dict(self) -> dict[str, Any]:
         return {"train": self._table.fingerprint, "held_out": [problem.id for problem in self.held_out]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require(state_dict == self.state_dict(), "cannot resume: the data has changed since the checkpoint was saved")
+
+    def _train_rows(self) -> Iterator[Row]:
+        return (row for row in self._rows(self._train_files, "train") if not self._is_aside(row))
+
+    def _held_out_rows(self) -> Iterator[Row]:
+        if self._val_fraction:
+            return filter(self._is_aside, self._rows(self._train_files, "train"))
+        require(self._val_files or self._datasets, "nothing is held out: the run has no val_files or val_fraction")
+        return self._rows(self._val_files, "test")
+
+    def _is_aside(self, row: Row) -> bool:
+        return bool(self._val_fraction) and _hash(row) <= self._highest_aside
+
+    @cached_property
+    def _highest_aside(self) -> int:
+        """Going by the question's hash keeps its repeats on one side, whatever the order of the rows."""
+        hashes = np.unique(np.fromiter(map(_hash, self._rows(self._train_files, "train")), np.uint64))
+        return int(hashes[: math.ceil((self._val_fraction or 0) * len(hashes))].max(initial=0))
 
     def _rows(self, files: Sequence[Path], split: str) -> Iterator[Row]:
         if files:
@@ -141,6 +160,10 @@ class ProblemDataModule(LightningDataModule):
                 test.is_file() or not needs_test_split,
                 f"data.root: there is no file {test}; to hold out training rows instead, set data.val_fraction",
             )
+
+
+def _hash(row: Row) -> int:
+    return int(digest(row.question), 16)
 
 
 def _files(names: list[str] | str | None, key: str) -> list[Path]:

@@ -16,11 +16,11 @@ class StepBatches:
     The position is the number of finished steps, so there is nothing to save or to get wrong on resuming.
     """
 
-    def __init__(self, table: ProblemTable, rows: np.ndarray, batch_size: int, steps_done: Callable[[], int]) -> None:
-        self._table, self._rows, self._batch_size, self._steps_done = table, rows, batch_size, steps_done
+    def __init__(self, table: ProblemTable, batch_size: int, steps_done: Callable[[], int]) -> None:
+        self._table, self._batch_size, self._steps_done = table, batch_size, steps_done
 
     def __len__(self) -> int:
-        return len(self._rows) // self._batch_size
+        return len(self._table) // self._batch_size
 
     def __iter__(self) -> Iterator[list[Problem]]:
         # Lightning ends the epoch after `len` batches.
@@ -29,7 +29,7 @@ class StepBatches:
 
     def batch(self, steps_done: int) -> list[Problem]:
         epoch, index = divmod(steps_done, len(self))
-        order = np.random.default_rng(derive_seed("order", epoch)).permutation(self._rows)
+        order = np.random.default_rng(derive_seed("order", epoch)).permutation(len(self._table))
         return self._table.take(order[index * self._batch_size :][: self._batch_size].tolist())
 
     # These two tell Lightning that resuming inside an epoch is safe.

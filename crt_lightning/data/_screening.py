@@ -21,10 +21,15 @@ class Screening:
     """Counts as it goes: read `report` once `problems` is exhausted."""
 
     def __init__(
-        self, prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase, grader: Grader, max_prompt_tokens: int
+        self,
+        prompts: PromptFormat,
+        tokenizer: PreTrainedTokenizerBase,
+        grader: Grader,
+        max_prompt_tokens: int,
+        limit_name: str = "data.max_prompt_tokens",
     ) -> None:
         self._prompts, self._tokenizer, self._grader = prompts, tokenizer, grader
-        self._max_prompt_tokens = max_prompt_tokens
+        self._max_prompt_tokens, self._limit_name = max_prompt_tokens, limit_name
         self._counts: Counter[str] = Counter()
         self._examples: defaultdict[str, list[str]] = defaultdict(list)
         self.kept: Counter[str] = Counter()
@@ -42,13 +47,14 @@ class Screening:
                 elif not row.gold or gold is GoldStatus.UNUSABLE:
                     self._note("skipped, with no usable gold answer", row)
                 elif len(prompt_ids) > self._max_prompt_tokens:
-                    self._note(f"skipped, with a prompt over data.max_prompt_tokens ({self._max_prompt_tokens})", row)
+                    self._note(f"skipped, with a prompt over {self._limit_name} ({self._max_prompt_tokens})", row)
                 else:
                     if gold is GoldStatus.TEXT:
                         self._note("kept, with a gold answer that is compared as text, not as maths", row)
                     self.kept[row.source] += 1
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
-                    yield Problem(digest(prompt, row.gold), row.source, row.question, row.gold, prompt, prompt_ids)
+                    identity = digest(row.question, row.gold)
+                    yield Problem(identity, row.source, row.question, row.gold, prompt, prompt_ids, row.columns)
 
     def report(self) -> str:
         """The count by source, then an indented line for each kind of row that deserves a look."""

@@ -1,7 +1,7 @@
 """Reads questions and gold answers from named datasets and from the user's files."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from crt_lightning.testbed import _task as digit_sums
 
 _QUESTION_COLUMNS = ("question", "problem", "prompt")
 _ANSWER_COLUMNS = ("answer", "solution")
+_LONGEST_LABEL = 100
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Row:
     where: str
     question: str
     gold: str
+    columns: dict[str, Any] = field(default_factory=dict)
 
 
 # Each name's Hub id and config.
@@ -41,7 +43,7 @@ def named_rows(name: str, split: str, root: Path | None) -> Iterator[Row]:
     if name in GENERATED_DATASETS:
         records = GENERATED_DATASETS[name](split)
     elif root is None:
-        records = _hub_records(name, split)
+        records = hub_records(HUB_DATASETS[name], name, split, "--data.root")
     else:
         return file_rows(dataset_file(root, name, split), name)
     return (_row(record, name, f"{name} {split}, row {number}") for number, record in enumerate(records, 1))
@@ -59,15 +61,15 @@ def file_rows(path: Path, source: str) -> Iterator[Row]:
         yield _row(record, source, f"{path}, line {line}")
 
 
-def _hub_records(name: str, split: str) -> Iterable[Mapping[str, Any]]:
+def hub_records(hub: tuple[str, str], name: str, split: str, root_flag: str) -> Iterable[Mapping[str, Any]]:
     import datasets  # takes seconds, and only this needs it
 
     try:
-        return datasets.load_dataset(*HUB_DATASETS[name], split=split)
+        return datasets.load_dataset(*hub, split=split)
     except OSError as error:
         cause = str(error).strip().partition("\n")[0]
         raise CRTError(
-            f"cannot get {name} from the Hub: {cause}\nTo read DIR/{name}/{split}.jsonl instead, give --data.root DIR"
+            f"cannot get {name} from the Hub: {cause}\nTo read DIR/{name}/{split}.jsonl instead, give {root_flag} DIR"
         ) from error
 
 
@@ -76,7 +78,7 @@ def _row(record: Mapping[str, Any], source: str, where: str) -> Row:
     text = _text(record, answer, where)
     # A worked solution without a marked result has no gold answer; it is not one itself.
     unmarked = answer.lower() == "solution" and "####" not in text and last_box(text) is None and " " in text
-    return Row(source, where, _text(record, question, where), "" if unmarked else gold_answer(text))
+    return Row(source, where, _text(record, question, where), "" if unmarked else gold_answer(text), dict(record))
 
 
 def _column(record: Mapping[str, Any], names: Iterable[str]) -> str:
@@ -87,3 +89,14 @@ def _text(record: Mapping[str, Any], column: str, where: str) -> str:
     value = record.get(column) if column else None
     require(value is None or isinstance(value, str), f"{where}: {column} must be text or a number")
     return (value or "").strip()
+
+
+def short_columns(columns: Mapping[str, Any]) -> dict[str, str]:
+    """Those that problems can be grouped by, as text. A nested one is named as in `extra_info.level`."""
+    found: dict[str, str] = {}
+    for name, value in columns.items():
+        if isinstance(value, Mapping):
+            found |= {f"{name}.{inner}": text for inner, text in short_columns(value).items()}
+        elif isinstance(value, str | int | float) and len(str(value)) <= _LONGEST_LABEL:
+            found[name] = str(value)
+    return found

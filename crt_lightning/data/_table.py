@@ -1,18 +1,18 @@
 """Problems kept in a memory-mapped Arrow file, so that the data's size does not set the memory."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from tempfile import NamedTemporaryFile
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
-_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt")
+_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns")
 _SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
 
 
@@ -25,8 +25,9 @@ class ProblemTable:
         with NamedTemporaryFile(suffix=".arrow") as file:
             with pa.ipc.new_file(file.name, _SCHEMA) as writer:
                 while chunk := list(islice(remaining, _CHUNK_ROWS)):
-                    writer.write_batch(pa.RecordBatch.from_pylist([vars(problem) for problem in chunk], _SCHEMA))
-                    contents.update("".join(problem.id for problem in chunk).encode())
+                    rows = [vars(problem) | {"columns": json.dumps(problem.columns)} for problem in chunk]
+                    writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
+                    contents.update("".join(problem.id + problem.prompt for problem in chunk).encode())
             self._table = pa.ipc.open_file(pa.memory_map(file.name)).read_all()
         self.fingerprint = contents.hexdigest()
 
@@ -35,9 +36,10 @@ class ProblemTable:
 
     def take(self, indices: Iterable[int]) -> list[Problem]:
         # Arrow's own `take` would first join all the chunks in memory.
-        return [Problem(**self._table.slice(index, 1).to_pylist()[0]) for index in indices]
+        rows = (self._table.slice(index, 1).to_pylist()[0] for index in indices)
+        return [Problem(**row | {"columns": json.loads(row["columns"])}) for row in rows]
 
-    def count_among(self, problems: Sequence[Problem], rows: np.ndarray) -> int:
-        """How many of `problems` also stand in one of these rows."""
+    def count_among(self, problems: Sequence[Problem]) -> int:
+        """How many of `problems` also stand here."""
         ids = pa.array([problem.id for problem in problems], pa.string())
-        return int(pc.is_in(ids, self._table["id"].take(rows)).true_count)
+        return int(pc.is_in(ids, self._table["id"]).true_count)

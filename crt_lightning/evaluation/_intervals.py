@@ -3,11 +3,13 @@
 from statistics import NormalDist
 
 import numpy as np
+from scipy.special import ndtr, stdtrit
 
 Interval = tuple[float, float]
 
 _Z = NormalDist().inv_cdf(0.975)
 _RESAMPLES = 4000
+_DRAWS_AT_ONCE = 2**20
 
 
 def accuracy_interval(accuracies: np.ndarray, samples: int) -> Interval:
@@ -22,13 +24,18 @@ def accuracy_interval(accuracies: np.ndarray, samples: int) -> Interval:
     return max(centre - half_width, 0.0), min(centre + half_width, 1.0)
 
 
-def resampled_means(*columns: np.ndarray) -> np.ndarray:
-    """Bootstrap means, [columns, resamples]. All columns get the same problems, which pairs them."""
-    table, generator = np.stack(columns), np.random.default_rng(0)
-    problems = table.shape[1]
-    return np.stack([table[:, generator.integers(problems, size=problems)].mean(1) for _ in range(_RESAMPLES)], 1)
+def resampled_means(table: np.ndarray, seed: int = 0) -> np.ndarray:
+    """Bootstrap means: [columns, problems] to [columns, resamples]. All columns get the same problems."""
+    generator, problems = np.random.default_rng(seed), table.shape[1]
+    blocks = np.array_split(range(_RESAMPLES), 1 + _RESAMPLES * problems // _DRAWS_AT_ONCE)
+    picks = (generator.integers(problems, size=(len(block), problems)) for block in blocks)
+    return np.concatenate([[column[picked].mean(1) for column in table] for picked in picks], 1)
 
 
-def percentile_interval(resampled: np.ndarray) -> Interval:
-    low, high = np.quantile(resampled, [0.025, 0.975])
+def percentile_interval(resampled: np.ndarray, problems: int) -> Interval | None:
+    """Plain percentiles are too narrow on few problems, so they are widened to match Student's t."""
+    if problems < 2 or not np.isfinite(resampled).all():
+        return None
+    tail = ndtr(stdtrit(problems - 1, 0.025) * (problems / (problems - 1)) ** 0.5)
+    low, high = np.quantile(resampled, [tail, 1 - tail])
     return float(low), float(high)

@@ -59,6 +59,11 @@ def gold_answer(text: str) -> str:
     return text.strip()
 
 
+def final_part(prompt: str, response: str, allow_unclosed_reasoning: bool) -> str:
+    """The part of a response in which an answer counts."""
+    return "" if ends_in_reasoning(prompt, response) and not allow_unclosed_reasoning else conclusion(response)
+
+
 def conclusion(response: str) -> str:
     """What follows the last closing tag, or the whole of a response that has none."""
     return response.rpartition(_CLOSE)[2]

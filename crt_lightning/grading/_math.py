@@ -6,7 +6,7 @@ from typing import Literal, NoReturn
 
 from crt_lightning._errors import require
 from crt_lightning.grading._compare import is_correct, is_understood
-from crt_lightning.grading._extract import conclusion, ends_in_reasoning, gold_answer, last_box, last_number
+from crt_lightning.grading._extract import final_part, gold_answer, last_box, last_number
 from crt_lightning.grading._pool import Failure, WorkerPool
 from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
 
@@ -49,9 +49,8 @@ class MathGrader(Grader):
 
     def extract(self, attempt: Attempt) -> str | None:
         """The answer that `grade` judges, or None if the response gives none."""
-        if ends_in_reasoning(attempt.prompt, attempt.response) and not self.allow_unclosed_reasoning:
-            return None
-        return _EXTRACTORS[self.answer_format](conclusion(attempt.response))
+        text = final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning)
+        return _EXTRACTORS[self.answer_format](text)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         pairs = [(gold_answer(attempt.gold), self.extract(attempt)) for attempt in attempts]

@@ -4,7 +4,7 @@ They are kept ungraded. Grading costs little, and a changed grader then cannot m
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -14,8 +14,9 @@ import transformers
 
 from crt_lightning._console import warn
 from crt_lightning._files import atomic_file, cache_folder
-from crt_lightning._ranks import world_size
-from crt_lightning.sampling._protocol import Completion, Request, SamplingSettings
+from crt_lightning._models import ModelSource
+from crt_lightning._ranks import on_first_rank, world_size
+from crt_lightning.sampling._protocol import Completion, Request, Sampler, SamplingSettings
 
 # Raise it when the file's layout changes, or the tokens that a seed leads to.
 _FORMAT_VERSION = 1
@@ -29,15 +30,20 @@ class SampleCache:
         self._has_warned = False
 
     @classmethod
-    def for_setting(cls, setting: bool | str, model: Sequence[object], device: torch.device) -> "SampleCache | None":
+    def for_setting(
+        cls, setting: bool | str, model: ModelSource, weights: Sequence[object], sampler: Sampler, device: torch.device
+    ) -> "SampleCache | None":
         """Libraries, hardware and the way that a batch is shared out all change the rounding, and so the tokens."""
         if not setting:
             return None
-        folder = cache_folder() / "reference" if setting is True else Path(setting).expanduser()
+        folder = cache_folder() / "samples" if setting is True else Path(setting).expanduser()
         hardware = (
             torch.cuda.get_device_name(device) if device.type == "cuda" else torch.backends.cpu.get_cpu_capability()
         )
-        return cls(folder, (*model, torch.__version__, transformers.__version__, hardware, world_size()))
+        software = (sampler.fingerprint(), torch.__version__, transformers.__version__)
+        return cls(
+            folder, (*weights, model.config.to_json_string(), model.end_tokens, *software, hardware, world_size())
+        )
 
     def read(self, requests: Sequence[Request], settings: SamplingSettings) -> list[list[Completion]] | None:
         try:
@@ -65,9 +71,24 @@ class SampleCache:
                 )
         except OSError as error:
             if not self._has_warned:
-                warn(f"cannot write to the reference cache in {self._folder}: {error.strerror}. The run goes on")
+                warn(f"cannot write to the cache in {self._folder}: {error.strerror}. The run goes on")
             self._has_warned = True
 
     def _path(self, requests: Sequence[Request], settings: SamplingSettings) -> Path:
         key = hashlib.sha256(repr((self._origin, settings, list(requests))).encode()).hexdigest()
         return self._folder / f"v{_FORMAT_VERSION}" / f"{key}.npz"
+
+
+def sample_through(
+    cache: SampleCache | None,
+    requests: Sequence[Request],
+    settings: SamplingSettings,
+    sample: Callable[[Sequence[Request], SamplingSettings], list[list[Completion]]],
+) -> tuple[list[list[Completion]], bool]:
+    """The responses, on every rank, and whether they came from the cache."""
+    if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
+        return cached, True
+    groups = sample(requests, settings)
+    if cache:
+        on_first_rank(lambda: cache.write(requests, settings, groups))
+    return groups, False

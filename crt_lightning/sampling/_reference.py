@@ -1,10 +1,10 @@
 """The frozen reference: weights that wait in host memory, the sampler that they visit, and its cache."""
 
 from collections.abc import Sequence
+from functools import partial
 
-from crt_lightning._ranks import on_first_rank
 from crt_lightning._sharding import ShardedModel, Snapshot
-from crt_lightning.sampling._cache import SampleCache
+from crt_lightning.sampling._cache import SampleCache, sample_through
 from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
 from crt_lightning.sampling._rollout import sample_in_shares
 
@@ -27,13 +27,12 @@ class FrozenReference:
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
     ) -> tuple[list[list[Completion]], bool]:
         """The responses, and whether they came from the cache."""
-        cache = None if self.step else self._cache
-        if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
-            return cached, True
+        return sample_through(None if self.step else self._cache, requests, settings, partial(self._draw, progress))
+
+    def _draw(
+        self, progress: Progress, requests: Sequence[Request], settings: SamplingSettings
+    ) -> list[list[Completion]]:
         if self._takes_turns or not self._is_loaded:
             self._sampler.load_weights(self._policy.weights(snapshot=self.snapshot))
             self._is_loaded = True
-        groups = sample_in_shares(self._sampler, requests, settings, progress)
-        if cache:
-            on_first_rank(lambda: cache.write(requests, settings, groups))
-        return groups, False
+        return sample_in_shares(self._sampler, requests, settings, progress)

@@ -1,0 +1,138 @@
+"""`evaluate`: works out the models and the tasks, and hands them to the evaluator."""
+
+import shlex
+from contextlib import ExitStack, closing
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from lightning import Fabric, seed_everything
+from lightning.fabric.strategies import DDPStrategy
+
+from crt_lightning._console import quieten_libraries, say
+from crt_lightning._errors import CRTError, require
+from crt_lightning._files import locked_folder, write_text
+from crt_lightning._models import ModelSource
+from crt_lightning._ranks import on_every_rank, on_first_rank
+from crt_lightning._sharding import named_dtype
+from crt_lightning._strategy import PATIENCE
+from crt_lightning.cli._evaluate_settings import HELD_OUT, EvaluateSettings
+from crt_lightning.cli._launch import chosen_accelerator, supervising
+from crt_lightning.data import ProblemDataModule
+from crt_lightning.data._prompts import QUESTION, PromptFormat
+from crt_lightning.data._sources import GENERATED_DATASETS, Row, file_rows, named_rows
+from crt_lightning.evaluation._benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
+from crt_lightning.evaluation._evaluator import Evaluator, Subject
+from crt_lightning.evaluation._store import BASE, TIMELINE, ModelFolder
+from crt_lightning.evaluation._tasks import Task, usable_problems
+from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
+from crt_lightning.sampling import SamplingSettings
+
+
+def run(args: list[str]) -> None:
+    quieten_libraries()
+    settings = EvaluateSettings(args)
+    given, out = settings.given, Path(settings.given.out).expanduser()
+    require(given.top_p <= 1, "--top_p must be at most 1")
+    require(QUESTION in given.user_prompt, f"--user_prompt must hold {QUESTION}, where the question goes")
+    subjects, rows = _subjects(settings, out), _rows_by_benchmark(settings)
+    seed_everything(given.seed, verbose=False)
+    given.sampler.check(subjects[0].source)
+    fabric = _launch(given.accelerator, given.devices)
+    provenance = {"seed": given.seed, "sampler": type(given.sampler).__name__}
+    evaluator = Evaluator(
+        given.sampler, named_dtype(given.dtype, fabric.device), fabric.device, given.cache, provenance
+    )
+    with ExitStack() as stack, supervising(fabric.strategy, given.sampler.close, "Lower --sampler.cache_gib"):
+        stack.enter_context(closing(given.grader))
+        tasks: list[Task] = []
+        on_every_rank(lambda: tasks.extend(_task(name, rows[name], subjects[0].source, settings) for name in rows))
+        on_first_rank(lambda: stack.enter_context(locked_folder(out, "--out")))
+        on_first_rank(lambda: evaluator.check(subjects, tasks))
+        for subject in subjects:
+            evaluator.evaluate(subject, tasks)
+        if settings.run and (metrics := settings.run.metrics).exists():
+            on_first_rank(lambda: write_text(out / TIMELINE, metrics.read_text(encoding="utf-8")))
+        say(f"For tables and figures:\n  crt-lightning report {shlex.quote(given.out)} --out report.html")
+
+
+def _launch(accelerator: str, devices: int) -> Fabric:
+    try:
+        strategy: Any = DDPStrategy(timeout=PATIENCE) if devices > 1 else "auto"
+        fabric = Fabric(accelerator=chosen_accelerator(accelerator), strategy=strategy, devices=devices)
+    except (ValueError, RuntimeError) as error:
+        raise CRTError(f"--devices: {error}") from error
+    fabric.launch()
+    return fabric
+
+
+def _subjects(settings: EvaluateSettings, out: Path) -> list[Subject]:
+    run, steps = settings.run, settings.given.steps
+    other_layout = out / ("model.json" if run else BASE)
+    require(not other_layout.exists(), f"{out} holds another model's results. Name another --out")
+    if run is None:
+        require(steps == ["last"], f"--steps needs a run's folder, and {settings.given.model} holds no config.yaml")
+        return [Subject(ModelSource(settings.given.model), ModelFolder(out), _short(settings.given.model))]
+    exports = run.saved("exports")
+    require(exports, f"{run.path} has no exports yet. `crt-lightning export` makes a model's folder of a checkpoint")
+    known = {"last": list(exports)[-1:], "all": list(exports)} | {str(step): [step] for step in exports}
+    for step in steps:
+        require(step in known, f"--steps: there is no export {step}. Choose from {', '.join(known)}")
+    base, name = settings.run_config["model"]["name"], run.path.resolve().name
+    return [Subject(ModelSource(base), ModelFolder(out / BASE), _short(base), is_base=True)] + [
+        Subject(ModelSource(str(exports[step].resolve())), ModelFolder(out / f"step-{step}"), name, step)
+        for step in sorted({step for choice in steps for step in known[choice]})
+    ]
+
+
+def _short(model: str) -> str:
+    return Path(model).resolve().name
+
+
+def _rows_by_benchmark(settings: EvaluateSettings) -> dict[str, list[Row]]:
+    given, found = settings.given, {}
+    root = Path(given.data_root).expanduser() if given.data_root else None
+    require(
+        given.allow_code_execution or "mbpp" not in given.benchmarks,
+        "mbpp is graded by running the model's code. Read docs/grading.md, then give --allow_code_execution",
+    )
+    for entry in dict.fromkeys(given.benchmarks):
+        name = entry
+        if entry in BENCHMARKS:
+            rows = benchmark_rows(entry, root)
+        elif entry in GENERATED_DATASETS:
+            rows = list(named_rows(entry, "test", None))
+        elif entry == HELD_OUT:
+            require(settings.run, f"give --benchmarks: any of {', '.join(BENCHMARKS)}, or a file")
+            rows = list(ProblemDataModule(**settings.run_config["data"])._held_out_rows())
+        else:
+            path = Path(entry).expanduser()
+            require(path.is_file(), f"--benchmarks: {entry} is no file, and none of {', '.join(BENCHMARKS)}")
+            # The whole name keeps gsm8k.jsonl out of the paper's averages, and its own prompts and grader.
+            name = path.name if path.stem in BENCHMARKS else path.stem
+            require(name not in BENCHMARKS, f"--benchmarks: rename {entry}, which has the name of a benchmark")
+            rows = list(file_rows(path, path.name))
+        require(name not in found, f"--benchmarks: two are named {name}; rename one of the files")
+        found[name] = limited(rows, given.limit)
+    return found
+
+
+def _task(name: str, rows: list[Row], model: ModelSource, settings: EvaluateSettings) -> Task:
+    given, benchmark = settings.given, BENCHMARKS.get(name)
+    prompts = PromptFormat(given.system_prompt, given.user_prompt, given.chat_template_kwargs or {})
+    grader: Grader = given.grader
+    described = _without_incidentals(settings.plain["grader"])
+    if benchmark and benchmark.kind in USER_PROMPTS:
+        prompts = replace(prompts, user_prompt=USER_PROMPTS[benchmark.kind])
+        unclosed = getattr(grader, "allow_unclosed_reasoning", False)
+        grader = ChoiceGrader(unclosed) if benchmark.kind == "choice" else CodeGrader(True, unclosed)
+        described = {"class": type(grader).__name__, "allow_unclosed_reasoning": unclosed}
+    problems, max_tokens = usable_problems(name, rows, prompts, grader, model, given.max_tokens)
+    samples = given.samples or (benchmark.samples if benchmark else DEFAULT_SAMPLES)
+    sampling = SamplingSettings(int(max_tokens), float(given.temperature), float(given.top_p))
+    return Task(name, problems, int(samples), sampling, grader, asdict(prompts) | {"grader": described})
+
+
+def _without_incidentals(grader: dict[str, Any]) -> dict[str, Any]:
+    arguments = {key: value for key, value in grader.get("init_args", {}).items() if key != "workers"}
+    return {"class": grader["class_path"].rpartition(".")[2]} | arguments

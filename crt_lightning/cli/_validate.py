@@ -1,0 +1,39 @@
+"""Score a model, or with --ckpt_path a checkpoint, on the held-out problems of a training config."""
+
+import json
+from functools import partial
+from pathlib import Path
+
+from crt_lightning._checkpoint import read_metadata
+from crt_lightning._console import quieten_libraries, say
+from crt_lightning._run_folder import RunFolder
+from crt_lightning.callbacks._upkeep.summary import Summary
+from crt_lightning.callbacks._upkeep.validation import Validation
+from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, new_trainer, supervising
+from crt_lightning.cli._resume import allowed_changes, find_checkpoint
+from crt_lightning.cli._settings import Settings
+
+_TRAINER_KEYS = ("accelerator", "devices", "num_nodes", "plugins", "deterministic")
+
+
+def run(args: list[str]) -> None:
+    quieten_libraries()
+    settings = Settings(args, "validate", __doc__)
+    summary, checkpoint = Summary(), None
+    if settings.config.ckpt_path:
+        root = settings.config.trainer.default_root_dir
+        folder = RunFolder(Path(root or ".").expanduser().absolute())
+        checkpoint = find_checkpoint(settings.config.ckpt_path, folder if root else None)
+        metadata = read_metadata(checkpoint)
+        allowed_changes(metadata["config"], settings.record(folder))  # or the base's score would not be comparable
+        summary.load_state_dict(metadata["callbacks"][summary.state_key])
+    arguments = {key: settings.config_init.trainer[key] for key in _TRAINER_KEYS}
+    trainer = new_trainer(
+        arguments | {"callbacks": [Validation(summary, log=None)], "logger": False, "enable_checkpointing": False}
+    )
+    settings.model.check_samplers()
+    with supervising(trainer.strategy, partial(settings.model.teardown, "validate"), TRAINING_MEMORY_ADVICE):
+        (metrics,) = trainer.validate(
+            settings.model, ckpt_path=checkpoint, datamodule=settings.datamodule, verbose=False
+        )
+        say(json.dumps({name: round(value, 6) for name, value in metrics.items()}, indent=2))

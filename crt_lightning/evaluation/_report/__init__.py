@@ -1,0 +1,1 @@
+"""Turns saved results into tables, figures and a page."""

@@ -1,0 +1,98 @@
+"""The section that opens a report: what the chosen checkpoint does on questions that had no part in choosing it."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+import numpy as np
+
+from crt_lightning._errors import require
+from crt_lightning.evaluation._report.examples import side_by_side
+from crt_lightning.evaluation._report.page import Section, SideBySide, Table
+from crt_lightning.evaluation._report.records import Record, comparison_record
+from crt_lightning.evaluation._report.tables import CHANGE_HEADER, change_cells
+from crt_lightning.evaluation._results import Evaluated, Results
+from crt_lightning.evaluation._selection import Rule, Subset, select
+
+_REGRESSIONS = 3
+_MOST_GROUPS = 100
+
+
+def verdict(results: Results, rule: Rule, columns: Sequence[str]) -> Section:
+    selection, base = select(results, rule), results.base
+    model = selection.chosen or results.others[-1]
+    subset = selection.reserved or {
+        name: np.ones(len(base.outcomes[name].correct), bool) for name in results.benchmarks
+    }
+    before, after = _records(base, model, subset)
+    questions = f"{after['questions']:,} questions"
+    basis = f"{questions} that had no part in the choice" if selection.reserved else f"all {questions}"
+    tails = [_percentile_95(evaluated, subset) for evaluated in (base, model)]
+    paragraphs = [
+        f"{model.label} {_in_words(after, rule.margin)} On {basis}, accuracy goes from {before['accuracy']:.1%} to "
+        f"{after['accuracy']:.1%}, a change of {change_cells(after)[0]} points. Mean tokens go from "
+        f"{before['length']:,.1f} to {after['length']:,.1f}, and the 95th percentile from {tails[0]:,.0f} to "
+        f"{tails[1]:,.0f}.",
+        selection.explanation
+        + ("" if selection.chosen or len(results.others) == 1 else " This verdict is on the last."),
+    ]
+    tables = [_breakdown(base, model, subset, column) for column in columns]
+    return Section("Verdict", [*paragraphs, *results.notes], tables, examples=_regressions(base, model, subset))
+
+
+def _in_words(record: Record, margin: float) -> str:
+    length = f"is {abs(record['length_change']):.0%} {'shorter' if record['length_change'] < 0 else 'longer'}"
+    low, high = record["accuracy_change_low"], record["accuracy_change_high"]
+    if low is not None and low > 0:
+        return f"{length} and more accurate."
+    if high is not None and high < 0:
+        return f"{length} and less accurate."
+    if low is not None and -margin <= low < high:
+        return f"{length}, and loses at most {-low * 100:z.1f} points of accuracy."
+    return f"{length}. These questions cannot show whether it is as accurate."
+
+
+def _records(base: Evaluated, model: Evaluated, subset: Subset) -> tuple[Record, Record]:
+    pairs = [
+        (base.outcomes[name].scores(members), model.outcomes[name].scores(members))
+        for name, members in subset.items()
+        if members.any()
+    ]
+    return comparison_record([(old, old) for old, _ in pairs], True), comparison_record(pairs, False)
+
+
+def _percentile_95(model: Evaluated, subset: Subset) -> float:
+    """Benchmarks weigh the same here as in the means."""
+    parts = [model.outcomes[name].lengths[members].ravel() for name, members in subset.items()]
+    weights = np.concatenate([np.full(len(part), 1 / len(part)) for part in parts])
+    return float(np.quantile(np.concatenate(parts), 0.95, weights=weights, method="inverted_cdf"))
+
+
+def _breakdown(base: Evaluated, model: Evaluated, subset: Subset, column: str) -> Table:
+    known = {name: [row["columns"] for row in base.outcomes[name].folder.questions] for name in subset}
+    names = sorted({name for rows in known.values() for row in rows for name in row})
+    require(column in names, f"--by: the questions have no column {column!r}. They have {', '.join(names)}")
+    values = {name: np.array([row.get(column, "(none)") for row in rows]) for name, rows in known.items()}
+    groups = sorted({str(value) for name in subset for value in values[name][subset[name]]}, key=_numbers_in_order)
+    require(len(groups) <= _MOST_GROUPS, f"--by: {column} has {len(groups):,} values; the most is {_MOST_GROUPS}")
+    rows = []
+    for group in groups:
+        old, new = _records(base, model, {name: subset[name] & (values[name] == group) for name in subset})
+        accuracy = f"{old['accuracy'] * 100:.1f} → {new['accuracy'] * 100:.1f}"
+        rows.append(
+            [group, f"{new['questions']:,}", accuracy, f"{old['length']:.1f} → {new['length']:.1f}", *change_cells(new)]
+        )
+    return Table(f"By {column}", [column, "Questions", "Acc, %", "Len", *CHANGE_HEADER], rows)
+
+
+def _numbers_in_order(value: str) -> tuple[int, str]:
+    return len(value) if value.isdigit() else 0, value
+
+
+def _regressions(base: Evaluated, model: Evaluated, subset: Subset) -> list[SideBySide]:
+    changes = [
+        (fmean(model.outcomes[name].correct[index]) - fmean(base.outcomes[name].correct[index]), name, int(index))
+        for name, members in subset.items()
+        for index in np.flatnonzero(members)
+    ]
+    worst = [(name, index) for change, name, index in sorted(changes)[:_REGRESSIONS] if change < 0]
+    return [side_by_side("Among the worst regressions", [base, model], *place) for place in worst]

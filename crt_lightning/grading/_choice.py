@@ -1,0 +1,44 @@
+"""The grader for multiple-choice questions."""
+
+import re
+from collections.abc import Sequence
+
+from crt_lightning.grading._extract import final_part, last_box
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
+
+_STYLING = re.compile(r"\\(?:text\w*|math\w+|mbox|bf|rm|left|right)(?![a-zA-Z])|[{}$*]")
+_SPACING = re.compile(r"\\[ ,;!]|\\q?quad|~")
+_CHOICE = re.compile(r"(?i)(?:(?:option|choice|answer):?\s+)?[(\[]?(?P<letter>[a-z])(?:[.):\]]+(?P<wording>.*))?", re.S)
+_SECOND_CHOICE = re.compile(r"^\s*(?:,|/|or|and)\s*\(?[A-J]\b|(?:,|\bor|\band)\s*\(?[A-J]\)")
+
+
+class ChoiceGrader(Grader):
+    """Marks a response correct when its last box holds the gold letter, alone or before the option's wording.
+
+    Args:
+        allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
+    """
+
+    def __init__(self, allow_unclosed_reasoning: bool = False) -> None:
+        self.allow_unclosed_reasoning = allow_unclosed_reasoning
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [self._verdict(attempt) for attempt in attempts]
+
+    def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
+        return [GoldStatus.PARSED if _letter(gold) else GoldStatus.UNUSABLE for gold in golds]
+
+    def close(self) -> None:
+        """It starts no process."""
+
+    def _verdict(self, attempt: Attempt) -> Verdict:
+        box = last_box(final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning))
+        if box is None:
+            return Verdict.NO_ANSWER
+        letter = _letter(box)
+        return Verdict.CORRECT if letter and letter == _letter(attempt.gold) else Verdict.WRONG
+
+
+def _letter(text: str) -> str | None:
+    found = _CHOICE.fullmatch(_SPACING.sub(" ", _STYLING.sub("", text)).strip())
+    return found["letter"].upper() if found and not _SECOND_CHOICE.search(found["wording"] or "") else None

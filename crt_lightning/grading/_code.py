@@ -1,0 +1,65 @@
+"""The grader that runs a response's Python against tests."""
+
+import os
+import re
+import textwrap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from crt_lightning._errors import require
+from crt_lightning.grading._extract import final_part
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading._sandbox import Sandbox
+
+_FENCED = re.compile(r"```[\w+]*[ \t]*\r?\n(.*?)```", re.DOTALL)
+_DEFINITION = re.compile(r"^[ \t]*(?:def |class |\w+ *= *lambda\b)", re.MULTILINE)
+_ANSWER_TAGS = re.compile(r"</?answer>")
+
+
+class CodeGrader(Grader):
+    """Marks a response correct when its code passes the gold answer, which is Python that asserts.
+
+    Args:
+        allow_code_execution: Must be true. This grader runs what the model writes; see docs/grading.md.
+        allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
+        timeout: Seconds that the code and its tests may take.
+        memory_gib: Address space that they may use.
+        workers: Programs to run at once. By default one per core, up to 16.
+    """
+
+    def __init__(
+        self,
+        allow_code_execution: bool = False,
+        allow_unclosed_reasoning: bool = False,
+        timeout: float = 20.0,
+        memory_gib: float = 1.0,
+        workers: int | None = None,
+    ) -> None:
+        require(allow_code_execution, "CodeGrader runs code that the model wrote: set allow_code_execution to agree")
+        require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
+        require(memory_gib >= 0.1, "memory_gib must be at least 0.1")
+        require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
+        self.allow_unclosed_reasoning = allow_unclosed_reasoning
+        self._sandbox = Sandbox(timeout, int(memory_gib * 2**30))
+        self._workers = workers or min(16, os.cpu_count() or 1)
+
+    def extract(self, attempt: Attempt) -> str | None:
+        """The last block that defines something, since an example of its use often follows."""
+        text = final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning)
+        blocks = _FENCED.findall(text) or [_ANSWER_TAGS.sub("", text)]
+        code = next(filter(_DEFINITION.search, reversed(blocks)), None)
+        return code and textwrap.dedent(code)
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        programs = [(self.extract(attempt), attempt.gold) for attempt in attempts]
+        distinct = list(dict.fromkeys((code, tests) for code, tests in programs if code))
+        with ThreadPoolExecutor(self._workers) as threads:
+            verdicts = dict(zip(distinct, threads.map(lambda pair: self._sandbox.run(*pair), distinct), strict=True))
+        return [verdicts[code, tests] if code else Verdict.NO_ANSWER for code, tests in programs]
+
+    def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
+        """Tests that assert nothing would pass any code."""
+        return [GoldStatus.PARSED if re.search(r"\bassert", gold) else GoldStatus.UNUSABLE for gold in golds]
+
+    def close(self) -> None:
+        """Each program's process has ended already."""
