@@ -182,7 +182,7 @@ class GRPOModule(LightningModule):
         self.log_dict({name: float(value) for name, value in batch.metrics.items()}, logger=False, batch_size=1)
 
     def validation_step(self, batch: Rollouts, batch_idx: int) -> None:
-        self.log_dict(batch.metrics, logger=False, batch_size=1)
+        self.log_dict(batch.metrics, logger=False, batch_size=1, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The Stage I reference is the model that the run began with, so its fingerprint is enough.

@@ -39,18 +39,26 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def fit(toy_config, run, capsys):
-    """Runs `fit` on the toy config in this process, checks its exit status and returns what it printed."""
+def command(capsys):
+    """Runs a command in this process, checks its exit status and returns what it printed."""
 
-    def fit(*args, into=run, status=0):
+    def command(*args, status=0):
         capsys.readouterr()
         try:
-            code = main(["fit", "--config", str(toy_config), f"--trainer.default_root_dir={into}", *map(str, args)])
+            code = main(list(map(str, args)))
         except SystemExit as stop:
             code = stop.code
         output = "".join(capsys.readouterr())
         assert code == status, output
         return output
+
+    return command
+
+
+@pytest.fixture
+def fit(command, toy_config, run):
+    def fit(*args, into=run, status=0):
+        return command("fit", "--config", toy_config, f"--trainer.default_root_dir={into}", *args, status=status)
 
     return fit
 

@@ -33,7 +33,5 @@ def run(args: list[str]) -> None:
     )
     settings.model.check_samplers()
     with supervising(trainer.strategy, partial(settings.model.teardown, "validate"), TRAINING_MEMORY_ADVICE):
-        (metrics,) = trainer.validate(
-            settings.model, ckpt_path=checkpoint, datamodule=settings.datamodule, verbose=False
-        )
-        say(json.dumps({name: round(value, 6) for name, value in metrics.items()}, indent=2))
+        trainer.validate(settings.model, ckpt_path=checkpoint, datamodule=settings.datamodule, verbose=False)
+        say(json.dumps({name: round(float(value), 6) for name, value in trainer.callback_metrics.items()}, indent=2))

@@ -8,10 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from crt_lightning._errors import require
-from crt_lightning.evaluation._benchmarks import BENCHMARKS
 from crt_lightning.evaluation._comparison import Scores, per_problem
 from crt_lightning.evaluation._store import BenchmarkFolder, ModelFolder, differences, model_folders
 
+IN_DOMAIN = ["gsm8k", "math500"]
+OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
 # These change the noise in a result, and not what it measures.
 _INCIDENTAL = {"samples", "seed", "sampler", "dtype"}
 ALL_QUESTIONS = slice(None)
@@ -93,7 +94,9 @@ def _common_benchmarks(folders: list[ModelFolder], wanted: Sequence[str] | None)
         require(name in common, f"--benchmarks: not every model has {name}. All have: {', '.join(sorted(common))}")
     require(common, "no benchmark has results for every one of these models")
     left_out = [] if wanted else sorted(set.union(*held) - common)
-    in_order = [name for name in dict.fromkeys([*BENCHMARKS, *sorted(common)]) if name in (wanted or common)]
+    in_order = [
+        name for name in dict.fromkeys([*IN_DOMAIN, *OUT_OF_DOMAIN, *sorted(common)]) if name in (wanted or common)
+    ]
     return in_order, [f"{name} is left out, because not every model has results for it." for name in left_out]
 
 

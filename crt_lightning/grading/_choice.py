@@ -28,9 +28,6 @@ class ChoiceGrader(Grader):
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
         return [GoldStatus.PARSED if _letter(gold) else GoldStatus.UNUSABLE for gold in golds]
 
-    def close(self) -> None:
-        """It starts no process."""
-
     def _verdict(self, attempt: Attempt) -> Verdict:
         box = last_box(final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning))
         if box is None:

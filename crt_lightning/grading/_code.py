@@ -60,6 +60,3 @@ class CodeGrader(Grader):
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
         """Tests that assert nothing would pass any code."""
         return [GoldStatus.PARSED if re.search(r"\bassert", gold) else GoldStatus.UNUSABLE for gold in golds]
-
-    def close(self) -> None:
-        """Each program's process has ended already."""

@@ -1,9 +1,9 @@
 """What training and evaluation ask of a grader."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Protocol
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,14 @@ class GoldStatus(StrEnum):
     UNUSABLE = "unusable"  # no response could be graded correct
 
 
-class Grader(Protocol):
+class Grader(ABC):
     """Judges responses against gold answers. Results come in the order of the input."""
 
+    @abstractmethod
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]: ...
 
-    def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]: ...
+    def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
+        return [GoldStatus.PARSED] * len(golds)
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027  (most graders hold nothing)
         """Release any worker processes. A later call starts new ones."""

@@ -1,8 +1,8 @@
 """What training and evaluation ask of a sampler."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -52,28 +52,35 @@ class Completion:
     truncated: bool
 
 
-class Sampler(Protocol):
+class Sampler(ABC):
     """Owns an unsharded copy of the model, so that sampling needs no other rank."""
 
+    @abstractmethod
     def check(self, model: ModelSource) -> None:
         """Raise a CRTError for whatever would stop `start`. This comes before any data or weights are read."""
 
+    @abstractmethod
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None: ...
 
+    @abstractmethod
     def load_weights(self, weights: Weights) -> None:
         """Copy in weights that have their Transformers names. A tied weight comes once.
 
         Every rank must read `weights` to the end, since reading them is what gathers them.
         """
 
+    @abstractmethod
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
     ) -> list[list[Completion]]: ...
 
+    @abstractmethod
     def sleep(self) -> None:
         """Free memory for the update. `load_weights` comes before the next `sample`."""
 
+    @abstractmethod
     def fingerprint(self) -> str:
         """Whatever else, besides weights, settings and requests, could change the responses. It keys the cache."""
 
+    @abstractmethod
     def close(self) -> None: ...

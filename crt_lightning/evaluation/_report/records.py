@@ -8,18 +8,16 @@ import numpy as np
 
 from crt_lightning.evaluation._comparison import Scores, changes, mean_of, paired_table
 from crt_lightning.evaluation._measures import stability_counts
-from crt_lightning.evaluation._results import Evaluated, Outcomes, Results
+from crt_lightning.evaluation._results import IN_DOMAIN, OUT_OF_DOMAIN, Evaluated, Outcomes, Results
 
 Record = dict[str, Any]
 
-_IN_DOMAIN = ["gsm8k", "math500"]
-_OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
 _AVERAGES = {
-    "in-domain": _IN_DOMAIN,
-    "out-of-domain": _OUT_OF_DOMAIN,
-    "maths": _IN_DOMAIN + _OUT_OF_DOMAIN,
+    "in-domain": IN_DOMAIN,
+    "out-of-domain": OUT_OF_DOMAIN,
+    "maths": IN_DOMAIN + OUT_OF_DOMAIN,
     # The paper's base model scores far less there than others report.
-    "maths without olympiadbench": _IN_DOMAIN + _OUT_OF_DOMAIN[:-1],
+    "maths without olympiadbench": IN_DOMAIN + OUT_OF_DOMAIN[:-1],
 }
 
 

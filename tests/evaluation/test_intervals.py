@@ -1,0 +1,91 @@
+import numpy as np
+import pytest
+
+from crt_lightning import aes
+from crt_lightning.evaluation import _intervals
+from crt_lightning.evaluation._comparison import Scores, changes, compare, per_problem
+from crt_lightning.evaluation._intervals import accuracy_interval
+from crt_lightning.evaluation._selection import Rule, choose
+
+
+def test_one_response_a_problem_gives_wilsons_interval():
+    assert accuracy_interval(np.array([1.0] * 81 + [0.0] * 182), 1) == pytest.approx((0.2553, 0.3662), abs=1e-4)
+    assert accuracy_interval(np.zeros(20), 1) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+@pytest.mark.parametrize("likeness", [0.1, 10])
+def test_the_interval_covers_the_truth_however_alike_a_problems_responses_are(likeness):
+    draw = np.random.default_rng(0)
+    accuracies = draw.binomial(8, draw.beta(1 / likeness, 3 / likeness, (1000, 50))) / 8
+    intervals = [accuracy_interval(row, 8) for row in accuracies]
+    assert 0.93 < np.mean([low <= 0.25 <= high for low, high in intervals]) < 0.98
+
+
+def test_a_change_is_paired_by_problem():
+    lengths, accuracies = np.arange(10.0, 1000, 10), np.linspace(0, 0.9, 99)
+    before, after = (
+        Scores(samples=4, accuracy=list(accuracies + gain), length=list(lengths * share), truncated=[0] * 99)
+        for gain, share in ((0, 1), (0.05, 0.75))
+    )
+    change = compare(before, after)["change"]
+    assert change["length_interval"] == pytest.approx((-0.25, -0.25))
+    assert change["accuracy_interval"] == pytest.approx((0.05, 0.05))
+
+
+def benchmark_pair(draw, questions, samples=8):
+    """Accuracy falls from 0.6 to 0.57 and length by 40%, on questions of very different kinds."""
+    skill, length = draw.beta(0.6, 0.4, (questions, 1)), draw.lognormal(6, 0.7, (questions, 1))
+    return tuple(
+        per_problem(
+            draw.random((questions, samples)) < skill * kept,
+            length * share * draw.gamma(4, 1 / 4, (questions, samples)),
+            np.zeros((questions, samples)),
+        )
+        for kept, share in ((1, 1), (0.95, 0.6))
+    )
+
+
+@pytest.mark.parametrize("sizes", [[30], [150], [30, 100]])
+def test_the_intervals_of_changes_cover_at_95_percent(sizes, monkeypatch):
+    monkeypatch.setattr(_intervals, "_RESAMPLES", 1000)
+    truth = {"accuracy": -0.03, "length": -0.4, "aes1": aes(0.6, 1, 0.57, 0.6), "aes2": aes(0.6, 1, 0.57, 0.6, 10)}
+    draw = np.random.default_rng(0)
+    trials = [changes([benchmark_pair(draw, size) for size in sizes]) for _ in range(1000)]
+    for name, value in truth.items():
+        coverage = np.mean([low <= value <= high for low, high in (trial[f"{name}_interval"] for trial in trials)])
+        print(name, coverage)
+        assert 0.925 < coverage < 0.975
+
+
+def test_what_cannot_be_known_is_none():
+    never, once = (per_problem(np.array([[c], [0]]), np.ones((2, 1)), np.zeros((2, 1))) for c in (0, 1))
+    assert changes([(never, once)])["aes1"] is None
+    assert changes([(once, once)])["aes1"] == 0 and changes([(once, once)])["aes1_interval"] is None
+
+
+def spread_loss(draw, questions, checkpoints, loss):
+    skill = draw.beta(1.6, 0.4, questions)
+    return (draw.binomial(16, skill * (1 - loss / 0.8), (checkpoints, questions)) - draw.binomial(16, skill)) / 16
+
+
+def rare_loss(draw, questions, checkpoints, loss):
+    return -1.0 * (draw.random((checkpoints, questions)) < loss)
+
+
+def share_chosen(model, questions, checkpoints, loss, trials=2000):
+    draw, lengths = np.random.default_rng(0), list(range(checkpoints))
+    choices = [choose(model(draw, questions, checkpoints, loss)[:, None], lengths, Rule())[0] for _ in range(trials)]
+    return np.mean([choice is not None for choice in choices])
+
+
+@pytest.mark.parametrize("model", [spread_loss, rare_loss])
+@pytest.mark.parametrize(("questions", "checkpoints"), [(30, 1), (200, 1), (200, 12), (1000, 12)])
+def test_select_passes_a_loss_just_over_the_margin_at_most_5_percent_of_the_time(model, questions, checkpoints):
+    share = share_chosen(model, questions, checkpoints, 0.0201, trials=600)
+    print(share)
+    assert share <= 0.05
+
+
+def test_select_is_not_needlessly_cautious():
+    assert share_chosen(spread_loss, 1000, 12, 0.0, trials=200) > 0.9
+    assert 0.02 < share_chosen(rare_loss, 20_000, 1, 0.0201) <= 0.05
