@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEMO := runs/demo-$(shell date +%Y-%m-%d_%H-%M-%S)
 
 .PHONY: install demo test test-vllm lint
 
@@ -11,7 +12,9 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/python -m crt_lightning fit --config configs/demo.yaml
+	$(BIN)/python -m crt_lightning fit --config configs/demo.yaml --trainer.default_root_dir $(DEMO)
+	$(BIN)/python -m crt_lightning evaluate $(DEMO) --steps all --limit 32 --samples 2 --max_tokens 192 --out $(DEMO)/evaluation
+	$(BIN)/python -m crt_lightning report $(DEMO)/evaluation --out $(DEMO)/report.html
 
 test: install
 	$(BIN)/pytest -n 2

@@ -4,6 +4,7 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from crt_lightning._errors import require
+from crt_lightning.grpo import group_advantages
 from crt_lightning.rollouts import Rollouts
 
 
@@ -14,14 +15,21 @@ class RewardCallback(Callback, ABC):
     def rewards(self, batch: Rollouts) -> Tensor:
         """One reward for each response, [problems, samples]."""
 
+    def advantages(self, rewards: Tensor, batch: Rollouts) -> Tensor:
+        """The weight of each response's tokens in the update. Override it to replace GRPO's."""
+        return group_advantages(rewards)
+
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Rollouts, batch_idx: int
     ) -> None:
-        name, shape = type(self).__name__, batch.lengths.shape
-        rewards = self.rewards(batch)
+        batch.rewards = self._checked("rewards", self.rewards(batch), batch)
+        batch.advantages = self._checked("advantages", self.advantages(batch.rewards, batch), batch)
+
+    def _checked(self, method: str, values: Tensor, batch: Rollouts) -> Tensor:
+        name, shape = f"{type(self).__name__}.{method}", batch.lengths.shape
         require(
-            isinstance(rewards, Tensor) and rewards.shape == shape,
-            f"{name}.rewards must return a tensor of shape {list(shape)}, one reward for each response",
+            isinstance(values, Tensor) and values.shape == shape,
+            f"{name} must return a tensor of shape {list(shape)}, one value for each response",
         )
-        require(rewards.isfinite().all(), f"{name}.rewards returned a reward that is not finite")
-        batch.rewards = rewards.detach().cpu()
+        require(values.isfinite().all(), f"{name} returned a value that is not finite")
+        return values.detach().cpu()

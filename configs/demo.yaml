@@ -27,4 +27,4 @@ trainer:
       init_args: {min_deviation: 0.1}
 samples: {every_n_steps: 1}
 checkpoints: {keep: 1}
-export: {dtype: float32}
+export: {every_n_steps: 4, dtype: float32}

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -24,7 +25,7 @@ from crt_lightning._optimizer import OptimizerSettings, UpdateSettings
 from crt_lightning._ranks import on_every_rank, on_first_rank
 from crt_lightning._sharding import ShardedModel, Snapshot, kept_by_first_rank, named_dtype, whole
 from crt_lightning.grading import Grader, MathGrader
-from crt_lightning.grpo import LossSettings, group_advantages
+from crt_lightning.grpo import LossSettings
 from crt_lightning.grpo._update import MiniBatch, Objective
 from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.sampling import Sampler, SamplingSettings, TorchSampler, VLLMSampler, VLLMServer
@@ -42,6 +43,7 @@ class GRPOModule(LightningModule):
         name: A Hub id or a folder.
         group_size: Responses that the policy gives to each problem.
         reference_samples: Responses that the reference gives to each problem. null is the group size.
+        budget: Cut responses off at this many tokens in training. Held-out ones keep sampling.max_tokens.
         val_samples: Responses to each held-out problem.
         compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
         reference_cache: Keep the Stage I reference's responses for later runs: true for the user's cache folder,
@@ -56,6 +58,7 @@ class GRPOModule(LightningModule):
         name: str,
         group_size: int = 16,
         reference_samples: int | None = None,
+        budget: int | None = None,
         val_samples: int = 4,
         reference_cache: bool | str = True,
         compute_dtype: Literal["auto", "bfloat16", "float32"] = "auto",
@@ -71,6 +74,7 @@ class GRPOModule(LightningModule):
         super().__init__()
         require(group_size >= 2, "model.group_size must be at least 2: GRPO learns by comparing a problem's responses")
         require(reference_samples is None or reference_samples >= 1, "model.reference_samples must be at least 1")
+        require(budget is None or budget >= 1, "model.budget must be at least 1, or null")
         require(val_samples >= 1, "model.val_samples must be at least 1")
         require(
             sampling.top_p == 1 or not loss.importance_cap,
@@ -85,6 +89,7 @@ class GRPOModule(LightningModule):
         self.automatic_optimization = False
         self.source = ModelSource(name)
         self.sampling = sampling
+        self.training_sampling = replace(sampling, max_tokens=min(sampling.max_tokens, budget or sampling.max_tokens))
         self.sampler = sampler or TorchSampler()
         self.reference_sampler = reference_sampler
         self._samplers = [*filter(None, [reference_sampler]), self.sampler]
@@ -95,7 +100,7 @@ class GRPOModule(LightningModule):
 
     def roll_out(self, problems: Sequence[Problem]) -> Rollouts:
         """Sample the current policy on held-out problems, with the same random numbers each time."""
-        return self._draw_policy(problems, self._val_samples, "held-out", step=0)
+        return self._draw_policy(problems, self._val_samples, self.sampling, "held-out", step=0)
 
     def freeze_reference(self) -> None:
         """Make the current policy the frozen reference."""
@@ -152,17 +157,18 @@ class GRPOModule(LightningModule):
         self._step_began = time.perf_counter()
         metrics: dict[str, float] = {}
         with _timed(metrics, "time/policy"):
-            rollouts = self._draw_policy(batch, self._group_size, "policy", self.global_step + 1)
+            rollouts = self._draw_policy(
+                batch, self._group_size, self.training_sampling, "policy", self.global_step + 1
+            )
         rollouts.metrics = metrics | describe(rollouts, "policy")
         rollouts._draw_reference = partial(self._draw_reference, batch, rollouts.metrics, self.global_step + 1)
         return rollouts
 
     def training_step(self, batch: Rollouts, batch_idx: int) -> None:
-        if batch.rewards is None:
+        if batch.rewards is None or batch.advantages is None:
             raise CRTError("no callback set this step's rewards: add a RewardCallback to trainer.callbacks")
         # The ranks must plan the same update, even if a callback's rewards are random.
-        batch.rewards = cast(Tensor, on_first_rank(lambda: batch.rewards))
-        advantages = group_advantages(batch.rewards)
+        advantages = cast(Tensor, on_first_rank(lambda: batch.advantages)).float()
         self.sampler.sleep()
         with _timed(batch.metrics, "time/update"):
             *earlier, last = self._objective.plan(
@@ -206,16 +212,20 @@ class GRPOModule(LightningModule):
         if self._kl_model:
             self._kl_model.load(self._sharded.weights(snapshot=snapshot))
 
-    def _draw_policy(self, problems: Sequence[Problem], samples: int, purpose: str, step: int) -> Rollouts:
+    def _draw_policy(
+        self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, purpose: str, step: int
+    ) -> Rollouts:
         self.sampler.load_weights(self._sharded.weights())
         requests = requests_for(problems, samples, purpose, step)
-        groups = sample_in_shares(self.sampler, requests, self.sampling, show_progress(requests, purpose, step))
+        groups = sample_in_shares(self.sampler, requests, settings, show_progress(requests, purpose, step))
         return grade_completions(problems, groups, self.source.tokenizer, self.grader)
 
     def _draw_reference(self, problems: Sequence[Problem], metrics: dict[str, float], step: int) -> Rollouts:
         with _timed(metrics, "time/reference"):
             requests = requests_for(problems, self._reference_samples, "reference", step)
-            groups, cached = self._reference.sample(requests, self.sampling, show_progress(requests, "reference", step))
+            groups, cached = self._reference.sample(
+                requests, self.training_sampling, show_progress(requests, "reference", step)
+            )
             rollouts = grade_completions(problems, groups, self.source.tokenizer, self.grader)
         metrics |= describe(rollouts, "reference") | {"reference/cached": int(cached)}
         return rollouts

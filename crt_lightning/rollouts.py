@@ -48,6 +48,7 @@ class Rollouts:
     problems: list[Problem]
     responses: list[list[Response]]
     rewards: Tensor | None = None
+    advantages: Tensor | None = None
     metrics: dict[str, float] = field(default_factory=dict)
     _draw_reference: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
 
@@ -66,6 +67,11 @@ class Rollouts:
     @cached_property
     def correct(self) -> Tensor:
         return self._table(lambda response: response.verdict is Verdict.CORRECT)
+
+    @cached_property
+    def answered(self) -> Tensor:
+        """Whether the grader found an answer to judge."""
+        return self._table(lambda response: response.verdict is not Verdict.NO_ANSWER)
 
     @cached_property
     def truncated(self) -> Tensor:

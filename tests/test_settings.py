@@ -74,7 +74,7 @@ def test_a_reward_that_is_not_finite_is_refused(fit):
 
 def test_a_folder_takes_one_run_at_a_time(fit, run):
     with RunFolder(run).claimed(continuing=False):
-        assert "another process is training" in fit(status=1)
+        assert "another process is writing" in fit(status=1)
 
 
 def test_a_run_too_short_to_switch_is_told_so(fit):

@@ -47,7 +47,10 @@ class Progress(Upkeep):
         self._durations = [*self._durations, metrics["time/step"]][-_STEPS_IN_ESTIMATE:]
         if is_due(step, self._every_n_steps):
             say(_step_line(step, trainer.estimated_stepping_batches, metrics, fmean(self._durations)))
-        for kind, message in _warnings(metrics, self.module.sampling.max_tokens).items():
+        warnings = _warnings(metrics, self.module.sampling.max_tokens)
+        if self.module.training_sampling != self.module.sampling:  # a budget is meant to cut
+            warnings.pop("truncated", None)
+        for kind, message in warnings.items():
             if step - self._warned_at.get(kind, -_STEPS_BETWEEN_WARNINGS) >= _STEPS_BETWEEN_WARNINGS:
                 self._warned_at[kind] = step
                 warn(message)

@@ -17,6 +17,7 @@ _COMMANDS = {
     "report": "compare evaluated models in tables and a page",
     "select": "name the shortest checkpoint that keeps the base's accuracy",
     "judge": "have another model score evaluated responses",
+    "study": "train and compare several methods over several seeds",
     "export": "turn a checkpoint into a Hugging Face folder",
     "grade": "grade a file of responses as training would",
 }

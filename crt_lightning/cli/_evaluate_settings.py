@@ -64,7 +64,14 @@ def _parser() -> ArgumentParser:
     add("--temperature", type=PositiveFloat, default=0.6, help="Divides the logits.")
     add("--top_p", type=PositiveFloat, default=0.95, help="Sample from the likeliest tokens that have this mass.")
     add("--seed", type=int, default=0, help="Sets every sample.")
-    add("--allow_code_execution", action="store_true", help="Run the model's code, which mbpp needs.")
+    add(
+        "--allow_code_execution",
+        type=bool,
+        nargs="?",
+        const=True,
+        default=False,
+        help="Run the model's code, which mbpp needs.",
+    )
     add("--system_prompt", type=str | None, default=DEFAULT_SYSTEM_PROMPT, help="null sends none.")
     add("--user_prompt", type=str, default=DEFAULT_USER_PROMPT, help="Multiple choice and code have their own.")
     add("--chat_template_kwargs", type=dict[str, Any] | None, help="Passed to the chat template.")

@@ -23,7 +23,7 @@ from crt_lightning.callbacks._upkeep.summary import Summary
 from crt_lightning.callbacks._upkeep.validation import Validation
 from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, new_trainer, supervising
 from crt_lightning.cli._resume import Resumption, find_resumption
-from crt_lightning.cli._settings import Settings
+from crt_lightning.cli._settings import Settings, as_list
 
 # How the first rank tells those that Lightning launches for it which folder it has named.
 _FOLDER_VARIABLE = "CRT_LIGHTNING_RUN_FOLDER"
@@ -54,7 +54,7 @@ def run(args: list[str]) -> None:
 def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption | None) -> Trainer:
     given = settings.config_init
     arguments = dict(vars(given.trainer))
-    method = _as_list(arguments["callbacks"])
+    method = as_list(arguments["callbacks"])
     _require_one_reward(method)
     # The step's line comes before what the method says about it; the files come after, with all that it added.
     upkeep = [Interruptions(), _EpochsAsSteps(), _ConfigRecord(settings, folder, resumption), given.progress]
@@ -70,7 +70,7 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
         given.checkpoints,
     ]
     dashboard = Dashboard(folder.path, first_step=resumption.step + 1 if resumption else 1)
-    loggers = arguments["logger"] is not False and [dashboard, *_as_list(arguments["logger"])]
+    loggers = arguments["logger"] is not False and [dashboard, *as_list(arguments["logger"])]
     if arguments["max_epochs"] is None and arguments["max_steps"] == -1:
         arguments["max_epochs"] = 1
     interval = arguments["val_check_interval"]
@@ -79,12 +79,6 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
     )
     arguments |= {"limit_val_batches": 1.0 if interval else 0, "check_val_every_n_epoch": None if interval else 1}
     return new_trainer(arguments | {"callbacks": callbacks, "logger": loggers, "default_root_dir": folder.path})
-
-
-def _as_list(value: Any) -> list[Any]:
-    if value is None or isinstance(value, bool):
-        return []
-    return list(value) if isinstance(value, list) else [value]
 
 
 def _require_one_reward(method: list[Callback]) -> None:

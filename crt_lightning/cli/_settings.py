@@ -1,18 +1,19 @@
 """Parses config files and flags with LightningCLI, and builds the module, the data and the callbacks."""
 
 import inspect
+import re
 from argparse import ArgumentError
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import lazy_instance
+from jsonargparse import get_loader, lazy_instance
 from lightning import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from crt_lightning._errors import CRTError, require
 from crt_lightning._run_folder import RunFolder
+from crt_lightning._shipped import SHIPPED, with_shipped_configs
 from crt_lightning.callbacks._upkeep.checkpoints import Checkpoints
 from crt_lightning.callbacks._upkeep.export import Export
 from crt_lightning.callbacks._upkeep.progress import Progress
@@ -23,7 +24,6 @@ from crt_lightning.grading import MathGrader
 from crt_lightning.module import GRPOModule
 from crt_lightning.sampling import TorchSampler
 
-_SHIPPED = Path(str(files("crt_lightning"))) / "configs"
 _UPKEEP = {"checkpoints": Checkpoints, "export": Export, "samples": Samples, "progress": Progress}
 _PATH_KEYS = [("model", "name"), ("data", "root"), ("data", "train_files"), ("data", "val_files")]
 # Lightning's other arguments are fixed by this way of training, and are refused rather than ignored.
@@ -35,11 +35,12 @@ _TRAINER_KEYS = {
 
 class Settings(LightningCLI):
     def __init__(self, args: list[str], command: str = "fit", description: str | None = "Train a model.") -> None:
+        args, self._callback_flags = _split_callback_flags(args)
         try:
             super().__init__(
                 GRPOModule,
                 ProblemDataModule,
-                args=_with_shipped_configs(args),
+                args=with_shipped_configs(args, "--config", "-c"),
                 run=False,
                 seed_everything_default=0,
                 save_config_callback=None,
@@ -81,11 +82,36 @@ class Settings(LightningCLI):
 
     def before_instantiate_classes(self) -> None:
         if not self.config.trainer.callbacks:
-            crt = self.parser.parse_path(_SHIPPED / "methods" / "crt.yaml", defaults=False, _skip_validation=True)
+            crt = self.parser.parse_path(SHIPPED / "methods" / "crt.yaml", defaults=False, _skip_validation=True)
             self.config.trainer.callbacks = crt.trainer.callbacks
+        for flag, name, argument, value in self._callback_flags:
+            callbacks = self.config.trainer.callbacks
+            by_name = {entry.class_path.rpartition(".")[2]: entry for entry in as_list(callbacks)}
+            require(name in by_name, f"{flag}: the method has no {name}. It has {', '.join(by_name)}")
+            by_name[name][f"init_args.{argument}"] = get_loader("yaml")(value)
+        if self._callback_flags:
+            self.config = self.parser.parse_object(self.config)
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         """The trainer waits until the run's folder and checkpoint are known."""
+
+
+def as_list(value: Any) -> list[Any]:
+    """Lightning takes one callback or logger, a list of them, or a switch."""
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list) else [value]
+
+
+def _split_callback_flags(args: list[str]) -> tuple[list[str], list[tuple[str, str, str, str]]]:
+    """Take out flags that name a callback by its class, which jsonargparse cannot reach."""
+    others, flags, remaining = [], [], iter(args)
+    for arg in remaining:
+        if found := re.fullmatch(r"(--trainer\.callbacks\.([A-Z]\w*)\.([\w.]+))(?:=(.*))?", arg, re.DOTALL):
+            flags.append((found[1], found[2], found[3], next(remaining, "") if found[4] is None else found[4]))
+        else:
+            others.append(arg)
+    return others, flags
 
 
 def _absolute(name: Any) -> Any:
@@ -93,34 +119,3 @@ def _absolute(name: Any) -> Any:
     if isinstance(name, list):
         return [_absolute(each) for each in name]
     return str(Path(name).resolve()) if name and Path(name).exists() else name
-
-
-def _with_shipped_configs(args: list[str]) -> list[str]:
-    """Let `--config demo` and `--config methods/crt` name the shipped files from any folder."""
-    args = [part for arg in args for part in (arg.split("=", 1) if arg.startswith("--config=") else [arg])]
-    return [
-        _find_config(arg) if index and args[index - 1] in ("--config", "-c") else arg for index, arg in enumerate(args)
-    ]
-
-
-def _find_config(name: str) -> str:
-    if Path(name).exists() and not Path(name).is_dir():
-        return _checked(Path(name))
-    shipped = {str(path.relative_to(_SHIPPED).with_suffix("")): path for path in sorted(_SHIPPED.rglob("*.yaml"))}
-    if found := shipped.get(name.removeprefix("configs/").removesuffix(".yaml")):
-        return str(found)
-    raise CRTError(f"--config: there is no file {name}. The shipped configs are {', '.join(shipped)}")
-
-
-def _checked(path: Path) -> str:
-    """jsonargparse would report a broken file without naming it."""
-    if path.is_file():  # a pipe can be read only once
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                contents = yaml.safe_load(file)
-        except UnicodeDecodeError as error:
-            raise CRTError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-        except (OSError, yaml.YAMLError) as error:
-            raise CRTError(f"--config: {explain(str(error))}") from error
-        require(isinstance(contents, dict), f"{path} holds no settings: expected keys such as model, data and trainer")
-    return str(path)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -38,6 +39,7 @@ class ProblemDataModule(LightningDataModule):
         batch_size: Problems in each step.
         max_prompt_tokens: A row with a longer prompt is skipped and reported.
         system_prompt: null sends no system message.
+        budget_prompt: Added to the system message in training alone. {budget} stands for the training cap.
         user_prompt: The user's message, in which {question} stands for the question.
         chat_template_kwargs: Passed to the chat template, such as enable_thinking.
     """
@@ -53,6 +55,7 @@ class ProblemDataModule(LightningDataModule):
         batch_size: int = 128,
         max_prompt_tokens: int = 2048,
         system_prompt: str | None = DEFAULT_SYSTEM_PROMPT,
+        budget_prompt: str | None = None,
         user_prompt: str = DEFAULT_USER_PROMPT,
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> None:
@@ -69,6 +72,7 @@ class ProblemDataModule(LightningDataModule):
         self._val_fraction = val_fraction or (_DEFAULT_VAL_FRACTION if needs_default else None)
         self._val_size, self._batch_size, self._max_prompt_tokens = val_size, batch_size, max_prompt_tokens
         self._prompts = PromptFormat(system_prompt, user_prompt, chat_template_kwargs or {})
+        self._budget_prompt = budget_prompt
         self._check_datasets()
         self.held_out: list[Problem] = []
 
@@ -77,9 +81,9 @@ class ProblemDataModule(LightningDataModule):
         require(all(state == states[0] for state in states), "the ranks have read different data")
 
     def _read_all(self) -> dict[str, Any]:
-        self._table = self._read("Training data", self._train_rows())
+        self._table = self._read("Training data", self._train_rows(), self._training_prompts())
         if self._val_size:
-            pool = self._read("Held-out data", self._held_out_rows())
+            pool = self._read("Held-out data", self._held_out_rows(), self._prompts)
             require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
             # The choice ignores the run's seed, so that runs can be compared on the same problems.
             self.held_out = pool.take(np.random.default_rng(0).permutation(len(pool))[: self._val_size].tolist())
@@ -106,6 +110,13 @@ class ProblemDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         require(state_dict == self.state_dict(), "cannot resume: the data has changed since the checkpoint was saved")
 
+    def _training_prompts(self) -> PromptFormat:
+        if not self._budget_prompt:
+            return self._prompts
+        module: Any = self.trainer and self.trainer.lightning_module
+        sentence = self._budget_prompt.replace("{budget}", str(module.training_sampling.max_tokens))
+        return replace(self._prompts, system_prompt=" ".join(filter(None, [self._prompts.system_prompt, sentence])))
+
     def _train_rows(self) -> Iterator[Row]:
         return (row for row in self._rows(self._train_files, "train") if not self._is_aside(row))
 
@@ -129,11 +140,11 @@ class ProblemDataModule(LightningDataModule):
             return chain.from_iterable(file_rows(path, path.name) for path in files)
         return chain.from_iterable(named_rows(name, split, self._root) for name in self._datasets)
 
-    def _read(self, title: str, rows: Iterable[Row]) -> ProblemTable:
+    def _read(self, title: str, rows: Iterable[Row], prompts: PromptFormat) -> ProblemTable:
         module: Any = self.trainer and self.trainer.lightning_module
         model, max_tokens = module.source, module.sampling.max_tokens
         require(model.tokenizer.chat_template, f"model.name: {model.name} has no chat template; name a chat model")
-        screening = Screening(self._prompts, model.tokenizer, module.grader, self._max_prompt_tokens)
+        screening = Screening(prompts, model.tokenizer, module.grader, self._max_prompt_tokens)
         table = ProblemTable(screening.problems(rows))
         say(f"{title}: {screening.report()}")
         require(

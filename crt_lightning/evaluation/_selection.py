@@ -81,24 +81,31 @@ def choose(
     return min(qualified, key=lambda index: lengths[index], default=None), bounds
 
 
+def every_question(results: Results) -> Subset:
+    return {name: np.ones(len(outcomes.correct), bool) for name, outcomes in results.base.outcomes.items()}
+
+
+def accuracy_changes(base: Evaluated, model: Evaluated, subset: Subset) -> list[np.ndarray]:
+    return [
+        model.outcomes[name].correct[members].mean(1) - base.outcomes[name].correct[members].mean(1)
+        for name, members in subset.items()
+    ]
+
+
 def select(results: Results, rule: Rule) -> Selection:
     require(results.others, "there is only the base model: give a run's results, or further folders")
     # With one candidate nothing is chosen, so nothing need be kept back.
-    reserved = _reserved(results, rule.reserve) if len(results.others) > 1 else None
-    seen = {name: ~reserved[name] if reserved else slice(None) for name in results.benchmarks}
-
-    def accuracies(model: Evaluated) -> list[np.ndarray]:
-        return [model.outcomes[name].correct[questions].mean(1) for name, questions in seen.items()]
+    reserved = hashed_share(results, "reserve", rule.reserve) if len(results.others) > 1 else None
+    seen = {name: ~members for name, members in reserved.items()} if reserved else every_question(results)
 
     def length(model: Evaluated) -> float:
         return fmean(model.outcomes[name].lengths[questions].mean() for name, questions in seen.items())
 
-    before = accuracies(results.base)
-    changes = [[new - old for new, old in zip(accuracies(model), before, strict=True)] for model in results.others]
+    changes = [accuracy_changes(results.base, model, seen) for model in results.others]
     lengths = [length(model) for model in results.others]
     index, bounds = choose(changes, lengths, rule)
     claim = f"within {rule.margin * 100:g} points of the base's accuracy at {rule.confidence * 100:g}% confidence"
-    questions = sum(map(len, before))
+    questions = sum(map(len, changes[0]))
     if index is None:
         return Selection(None, _why_none(bounds, rule, claim, questions), bounds, lengths, reserved)
     model, saving = results.others[index], 1 - lengths[index] / length(results.base)
@@ -123,12 +130,15 @@ def _why_none(bounds: list[Bound], rule: Rule, claim: str, questions: int) -> st
     return f"No checkpoint is shown to be {claim}. {within} may be, but too narrowly to rule out chance."
 
 
-def _reserved(results: Results, share: float) -> Subset | None:
-    """By the questions' own hashes, so that the split is the same each time, and repeats stay together."""
+def hashed_share(results: Results, purpose: str, share: float) -> Subset | None:
+    """By the questions' own hashes, so that the split is the same each time, and repeats stay together.
+
+    None if it would leave a benchmark with no question on one side.
+    """
     subset = {}
     for name in results.benchmarks:
         questions = results.base.outcomes[name].folder.questions
-        keys = np.array([digest("reserve", question["id"]) for question in questions])
+        keys = np.array([digest(purpose, question["id"]) for question in questions])
         distinct = np.unique(keys)
         subset[name] = np.isin(keys, distinct[: round(share * len(distinct))])
     return subset if all(0 < members.sum() < len(members) for members in subset.values()) else None

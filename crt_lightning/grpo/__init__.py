@@ -1,6 +1,6 @@
 """GRPO's arithmetic, as functions on tensors."""
 
-from crt_lightning.grpo._advantages import group_advantages
+from crt_lightning.grpo._advantages import centred, group_advantages, leave_one_out, standardised
 from crt_lightning.grpo._loss import LossSettings
 
-__all__ = ["LossSettings", "group_advantages"]
+__all__ = ["LossSettings", "centred", "group_advantages", "leave_one_out", "standardised"]

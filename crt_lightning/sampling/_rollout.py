@@ -61,6 +61,8 @@ def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
     values = {
         "accuracy": verdicts.count(Verdict.CORRECT) / len(responses),
         "length": tokens / len(responses),
+        "responses": len(responses),
+        "tokens": tokens,
         "truncated": sum(response.truncated for response in responses) / len(responses),
         "no_answer": verdicts.count(Verdict.NO_ANSWER) / len(responses),
         "grader_timeouts": verdicts.count(Verdict.TIMEOUT),

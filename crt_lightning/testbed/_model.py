@@ -19,9 +19,10 @@ from crt_lightning.testbed import _task
 MODEL_NAME = "testbed:digit_sums"
 
 # Raise the version with any change to the task, the model or the teaching.
-_CACHE_NAME = "digit-sums-v1"
+_CACHE_NAME = "digit-sums-v2"
 _END = "<|end|>"
-_CHAT_TEMPLATE = "{% for message in messages %} {{ message.content }}{% endfor %}{{ '?' if add_generation_prompt }}"
+# The model knows no words, so a system message could only derail it.
+_CHAT_TEMPLATE = " {{ messages[-1].content }}{{ '?' if add_generation_prompt }}"
 _STEPS = 1000
 _BATCH_SIZE = 32
 _PEAK_LEARNING_RATE = 3e-3

@@ -21,7 +21,7 @@ def test_every_gold_passes_its_own_grader_and_few_pass_the_next_ones(shared, nam
     golds = [row.gold for row in benchmark_rows(name, shared / "data")]
     with closing(ChoiceGrader() if BENCHMARKS[name].kind == "choice" else MathGrader()) as grader:
         own = grader.grade([Attempt(gold, f"\\boxed{{{re.sub(DELIMITER, '', gold)}}}") for gold in golds])
-        pairs = [(a, b) for a, b in pairwise(golds[:200]) if a.strip("$") != b.strip("$")]
+        pairs = [(a, b) for a, b in pairwise(golds[:200]) if a.strip("$x=") != b.strip("$x=")]
         others = grader.grade([Attempt(a, f"\\boxed{{{b}}}") for a, b in pairs])
     assert len(golds) == size
     assert {gold for gold, verdict in zip(golds, own, strict=True) if verdict != "correct"} <= {"$221,$8$"}

@@ -95,7 +95,7 @@ class CheckSwaps(Callback):
         for name, (model, rollouts) in pairs.items():
             batch.metrics[f"check/{name}"] = gap(model, prompts, [group[:1] for group in rollouts.responses])
         # Responses this short are all cut off and wrong, and equal rewards would leave the weights as they were.
-        batch.rewards = torch.arange(3.0).expand_as(batch.lengths)
+        batch.advantages = torch.tensor([-1.0, 0.0, 1.0]).expand_as(batch.lengths)
 
     def _current(self, module):
         """In the engine's precision and back, since rounding can hide much of a small step."""

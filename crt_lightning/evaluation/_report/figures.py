@@ -59,10 +59,13 @@ def paths(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]]) 
 def _path(axes: Axes, base: Record, records: list[Record]) -> Any:
     points = [base, *records] if records[0]["step"] is not None else records
     lengths, accuracies = [point["length"] for point in points], [100 * point["accuracy"] for point in points]
-    for record in records:
-        if record["step"] is not None:
-            place = record["length"], 100 * record["accuracy"]
-            axes.annotate(str(record["step"]), place, (0, 5), textcoords="offset points", ha="center", fontsize=7)
+    places = np.array([lengths, accuracies]).T
+    labelled: list[np.ndarray] = []
+    room = 0.04 * np.ptp(places, axis=0)  # a label that would cover a later one is left out
+    for point, place in zip(points[:0:-1], places[:0:-1], strict=True):
+        if all((abs(place - other) > room).any() for other in labelled):
+            labelled.append(place)
+            axes.annotate(str(point["step"]), tuple(place), (0, 5), textcoords="offset points", ha="center", fontsize=7)
     return axes.plot(lengths, accuracies, marker="o", markersize=4, linewidth=1.2)[0]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from crt_lightning.evaluation._comparison import Scores, changes, mean_of, paired_table
 from crt_lightning.evaluation._measures import stability_counts
 from crt_lightning.evaluation._results import IN_DOMAIN, OUT_OF_DOMAIN, Evaluated, Outcomes, Results
+from crt_lightning.evaluation._selection import Subset
 
 Record = dict[str, Any]
 
@@ -45,6 +46,16 @@ def comparison_record(pairs: Sequence[tuple[Scores, Scores]], is_base: bool) -> 
     record: Record = {"questions": sum(len(benchmark["accuracy"]) for benchmark in scores)}
     record |= {name: mean_of(scores, name) for name in ("accuracy", "length", "truncated")}
     return record if is_base else record | _flat(changes(pairs))
+
+
+def subset_records(base: Evaluated, model: Evaluated, subset: Subset) -> tuple[Record, Record]:
+    """The base's and the model's, on the average of these questions."""
+    pairs = [
+        (base.outcomes[name].scores(members), model.outcomes[name].scores(members))
+        for name, members in subset.items()
+        if members.any()
+    ]
+    return comparison_record([(old, old) for old, _ in pairs], True), comparison_record(pairs, False)
 
 
 def _record(base: Evaluated, model: Evaluated, scope: str, members: list[str]) -> Record:

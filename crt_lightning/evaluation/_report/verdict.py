@@ -8,10 +8,10 @@ import numpy as np
 from crt_lightning._errors import require
 from crt_lightning.evaluation._report.examples import side_by_side
 from crt_lightning.evaluation._report.page import Section, SideBySide, Table
-from crt_lightning.evaluation._report.records import Record, comparison_record
+from crt_lightning.evaluation._report.records import Record, subset_records
 from crt_lightning.evaluation._report.tables import CHANGE_HEADER, change_cells
 from crt_lightning.evaluation._results import Evaluated, Results
-from crt_lightning.evaluation._selection import Rule, Subset, select
+from crt_lightning.evaluation._selection import Rule, Subset, accuracy_changes, every_question, lower_bound, select
 
 _REGRESSIONS = 3
 _MOST_GROUPS = 100
@@ -20,18 +20,17 @@ _MOST_GROUPS = 100
 def verdict(results: Results, rule: Rule, columns: Sequence[str]) -> Section:
     selection, base = select(results, rule), results.base
     model = selection.chosen or results.others[-1]
-    subset = selection.reserved or {
-        name: np.ones(len(base.outcomes[name].correct), bool) for name in results.benchmarks
-    }
-    before, after = _records(base, model, subset)
+    subset = selection.reserved or every_question(results)
+    before, after = subset_records(base, model, subset)
     questions = f"{after['questions']:,} questions"
     basis = f"{questions} that had no part in the choice" if selection.reserved else f"all {questions}"
     tails = [_percentile_95(evaluated, subset) for evaluated in (base, model)]
+    worst = lower_bound(accuracy_changes(base, model, subset), 1 - rule.confidence).worst
     paragraphs = [
-        f"{model.label} {_in_words(after, rule.margin)} On {basis}, accuracy goes from {before['accuracy']:.1%} to "
-        f"{after['accuracy']:.1%}, a change of {change_cells(after)[0]} points. Mean tokens go from "
-        f"{before['length']:,.1f} to {after['length']:,.1f}, and the 95th percentile from {tails[0]:,.0f} to "
-        f"{tails[1]:,.0f}.",
+        f"{model.label} {_in_words(after, worst, rule.margin)} On {basis}, accuracy goes from "
+        f"{before['accuracy']:.1%} to {after['accuracy']:.1%}, a change of {change_cells(after)[0]} points. "
+        f"Mean tokens go from {before['length']:,.1f} to {after['length']:,.1f}, and the 95th percentile from "
+        f"{tails[0]:,.0f} to {tails[1]:,.0f}.",
         selection.explanation
         + ("" if selection.chosen or len(results.others) == 1 else " This verdict is on the last."),
     ]
@@ -39,25 +38,15 @@ def verdict(results: Results, rule: Rule, columns: Sequence[str]) -> Section:
     return Section("Verdict", [*paragraphs, *results.notes], tables, examples=_regressions(base, model, subset))
 
 
-def _in_words(record: Record, margin: float) -> str:
+def _in_words(record: Record, worst: float, margin: float) -> str:
     length = f"is {abs(record['length_change']):.0%} {'shorter' if record['length_change'] < 0 else 'longer'}"
-    low, high = record["accuracy_change_low"], record["accuracy_change_high"]
-    if low is not None and low > 0:
+    if worst > 0:
         return f"{length} and more accurate."
-    if high is not None and high < 0:
+    if worst >= -margin:
+        return f"{length}, and loses at most {-worst * 100:z.1f} points of accuracy."
+    if (record["accuracy_change_high"] or 0) < 0:
         return f"{length} and less accurate."
-    if low is not None and -margin <= low < high:
-        return f"{length}, and loses at most {-low * 100:z.1f} points of accuracy."
     return f"{length}. These questions cannot show whether it is as accurate."
-
-
-def _records(base: Evaluated, model: Evaluated, subset: Subset) -> tuple[Record, Record]:
-    pairs = [
-        (base.outcomes[name].scores(members), model.outcomes[name].scores(members))
-        for name, members in subset.items()
-        if members.any()
-    ]
-    return comparison_record([(old, old) for old, _ in pairs], True), comparison_record(pairs, False)
 
 
 def _percentile_95(model: Evaluated, subset: Subset) -> float:
@@ -76,7 +65,7 @@ def _breakdown(base: Evaluated, model: Evaluated, subset: Subset, column: str) -
     require(len(groups) <= _MOST_GROUPS, f"--by: {column} has {len(groups):,} values; the most is {_MOST_GROUPS}")
     rows = []
     for group in groups:
-        old, new = _records(base, model, {name: subset[name] & (values[name] == group) for name in subset})
+        old, new = subset_records(base, model, {name: subset[name] & (values[name] == group) for name in subset})
         accuracy = f"{old['accuracy'] * 100:.1f} → {new['accuracy'] * 100:.1f}"
         rows.append(
             [group, f"{new['questions']:,}", accuracy, f"{old['length']:.1f} → {new['length']:.1f}", *change_cells(new)]

@@ -1,0 +1,7 @@
+# CRT without frozen length statistics: in Stage II each group is scaled by its own.
+trainer:
+  callbacks:
+    - class_path: crt_lightning.callbacks.RectificationController
+      init_args: {epsilon: 0.0, delta: 0.0, tau: 0.0}
+    - class_path: crt_lightning.callbacks.StageSwitch
+      init_args: {window: 20, at_latest: null}

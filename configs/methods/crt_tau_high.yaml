@@ -1,0 +1,9 @@
+# CRT with the margin of the paper's Tables 14 and 15 that rectifies late.
+trainer:
+  callbacks:
+    - class_path: crt_lightning.callbacks.RectificationController
+      init_args: {epsilon: 0.0, delta: 0.0, tau: 0.125}
+    - class_path: crt_lightning.callbacks.StageSwitch
+      init_args: {window: 20, at_latest: null}
+    - class_path: crt_lightning.callbacks.FreezeLengthStats
+      init_args: {min_deviation: 0.1}

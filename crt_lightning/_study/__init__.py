@@ -1,0 +1,1 @@
+"""Trains several methods over several seeds, and compares them on equal terms."""
