@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: install demo test test-vllm lint
+.PHONY: install demo test test-vllm bench lint
 
 install: .venv/.installed
 
@@ -29,6 +29,10 @@ test: install
 
 test-vllm: .venv-vllm/.installed
 	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -n 2 --dist loadfile tests/vllm_engine
+
+bench: .venv-vllm/.installed
+	.venv-vllm/bin/pip install --quiet --constraint constraints.txt trl==1.20.0
+	.venv-vllm/bin/python benchmarks/against_trl.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,7 +1,5 @@
 """Each method against values worked out from its authors' definitions, and each overlay from the command line."""
 
-import inspect
-import pkgutil
 import re
 import subprocess
 import sys

@@ -82,7 +82,9 @@ def test_a_run_too_short_to_switch_is_told_so(fit):
     assert "too short for Stage II" in output and "The run ended in Stage I" in output
 
 
-@pytest.mark.parametrize("path", sorted(CONFIGS.rglob("*.yaml")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", sorted([*CONFIGS.glob("*.yaml"), *CONFIGS.glob("methods/*.yaml")]), ids=lambda path: path.stem
+)
 def test_shipped_callbacks_state_every_argument(path):
     """Otherwise a value from an earlier config could carry over."""
     for callback in yaml.safe_load(path.read_text())["trainer"].get("callbacks", []):

@@ -1,0 +1,64 @@
+"""Times `crt-lightning fit`, for against_trl.py."""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+from lightning import Callback
+
+from crt_lightning.cli import main
+from crt_lightning.grading import Grader, Verdict
+from workloads import LEARNING_RATE, TEMPERATURE, coin, job, peak_gib
+
+workload, given = job()
+
+
+class Coin(Grader):
+    def grade(self, attempts):
+        return [Verdict.CORRECT if coin(attempt.response) else Verdict.WRONG for attempt in attempts]
+
+
+class Clock(Callback):
+    """A step lasts from the end of the one before, so that logging and the data count too."""
+
+    def on_train_epoch_start(self, trainer, pl_module):
+        if not trainer.global_step:
+            self.steps, self.began = [], time.perf_counter()
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        metrics, seconds, self.began = batch.metrics, time.perf_counter() - self.began, time.perf_counter()
+        phases = {"sampling": metrics["time/policy"], "update": metrics["time/update"]}
+        step = {"seconds": seconds, "reference": metrics.get("time/reference", 0), "peak_gib": peak_gib(), **phases}
+        self.steps.append(step | {"tokens": metrics["policy/tokens"], "longest": batch.lengths.max().item()})
+        if trainer.global_step == given["steps"]:
+            Path(given["result"]).write_text(json.dumps(self.steps))
+            sys.exit()  # a checkpoint and an export are no part of a step
+
+
+if __name__ == "__main__":
+    # With this margin the controller always picks the coin, which varies in nearly every group.
+    controller = {"class_path": "crt_lightning.callbacks.RectificationController", "init_args": {"tau": -2}}
+    method = controller if given["method"] == "crt" else "crt_lightning.callbacks.baselines.AccuracyOnly"
+    flags = {
+        "model.name": given["model"],
+        "model.group_size": workload.group_size,
+        "model.compute_dtype": given["precision"],
+        "model.sampling": {"max_tokens": workload.max_tokens, "temperature": TEMPERATURE},
+        "model.optimizer.lr": LEARNING_RATE,
+        "model.update.token_budget": workload.token_budget,
+        "model.update.activation_checkpointing": workload.activation_checkpointing,
+        "model.sampler": "VLLMSampler" if workload.vllm else "TorchSampler",
+        "model.grader": "run_crt.Coin",
+        "model.reference_cache": False,
+        "data.datasets": ["word_problems"],
+        "data.batch_size": workload.problems,
+        "data.val_size": 0,
+        "trainer.max_steps": given["steps"],
+        "trainer.callbacks": [method, "run_crt.Clock"],
+        "trainer.default_root_dir": given["folder"],
+        "checkpoints.every_n_steps": None,
+        "export.every_n_steps": None,
+    }
+    texts = {flag: value if isinstance(value, str) else json.dumps(value) for flag, value in flags.items()}
+    sys.exit(main(["fit", *(f"--{flag}={text}" for flag, text in texts.items())]))

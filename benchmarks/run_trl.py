@@ -1,0 +1,68 @@
+"""Times TRL's GRPOTrainer, for against_trl.py."""
+
+import json
+import time
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from workloads import LEARNING_RATE, TEMPERATURE, chats, coin, job, peak_gib
+
+workload, given = job()
+steps = []
+
+
+def now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def reward(completions, completion_ids, **_):
+    steps[-1] |= {"sampling": now() - steps[-1]["began"], "tokens": sum(map(len, completion_ids))}
+    return [float(coin(completion[0]["content"])) for completion in completions]
+
+
+class Clock(TrainerCallback):
+    def on_step_begin(self, *args, **kwargs):
+        steps.append({"began": now()})
+
+    def on_step_end(self, *args, **kwargs):
+        seconds = now() - steps[-1].pop("began")
+        steps[-1] |= {"seconds": seconds, "update": seconds - steps[-1]["sampling"], "peak_gib": peak_gib()}
+
+
+settings = {
+    "max_steps": given["steps"],
+    "num_generations": workload.group_size,
+    "max_completion_length": workload.max_tokens,
+    "temperature": TEMPERATURE,
+    "learning_rate": LEARNING_RATE,
+    "gradient_accumulation_steps": workload.problems
+    * workload.group_size
+    // workload.trl["per_device_train_batch_size"],
+    "gradient_checkpointing": workload.activation_checkpointing,
+    "bf16": given["precision"] == "bfloat16",
+    "model_init_kwargs": {"dtype": "float32"},
+    "optim": "adamw_torch_fused",
+    "use_cpu": not torch.cuda.is_available(),
+    "use_vllm": workload.vllm,
+    "save_strategy": "no",
+    "report_to": "none",
+}
+if workload.vllm:
+    import vllm
+    from trl.generation import vllm_generation
+
+    # TRL has no setting for these, and gets the same engine as we do.
+    engine = {"dtype": given["precision"], "kv_cache_memory_bytes": 2 << 30, "enforce_eager": settings["use_cpu"]}
+    vllm_generation.LLM = lambda **arguments: vllm.LLM(**arguments | engine)
+    settings |= {"vllm_mode": "colocate", "vllm_max_model_length": 1024, "vllm_importance_sampling_correction": False}
+
+problems = Dataset.from_dict({"prompt": chats(workload.problems * given["steps"])})
+config = GRPOConfig(given["folder"], **settings | workload.trl)
+GRPOTrainer(given["model"], reward, config, problems, callbacks=[Clock()]).train()
+Path(given["result"]).write_text(json.dumps(steps))

@@ -1,0 +1,119 @@
+"""What both trainers are given: the model, the prompts, the reward and the size of a step."""
+
+import json
+import os
+import resource
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+TEMPERATURE, LEARNING_RATE = 0.6, 1e-6
+_SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """`model` is a Hub id, or the shape of a random model whose responses would average `mean_length` uncapped."""
+
+    model: str | dict[str, Any]
+    max_tokens: int
+    token_budget: int
+    trl: dict[str, Any] = field(default_factory=dict)
+    problems: int = 4
+    group_size: int = 8
+    mean_length: int = 800
+    vllm: bool = False
+    activation_checkpointing: bool = False
+
+
+def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, heads: int, shared: int) -> dict[str, Any]:
+    sizes = {"vocab_size": vocabulary, "hidden_size": hidden, "intermediate_size": inner, "num_hidden_layers": layers}
+    return {"model_type": kind, "num_attention_heads": heads, "num_key_value_heads": shared, **sizes}
+
+
+# `trl` has the fastest settings that were found for it; docs/performance.md lists the others.
+WORKLOADS = {
+    "a": Workload(_SMOL, 128, 1024, {"per_device_train_batch_size": 4}),
+    "b": Workload(_shape("llama", 8192, 256, 768, 2, 4, 2), 4096, 4096, {"per_device_train_batch_size": 1}),
+    "c": Workload(_SMOL, 128, 1024, {"per_device_train_batch_size": 4}, vllm=True),
+    "gpu": Workload(
+        _shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
+        1024,
+        12288,
+        {"per_device_train_batch_size": 8},
+        problems=16,
+        group_size=16,
+        mean_length=400,
+    ),
+}
+
+
+def chats(count: int) -> list[list[dict[str, str]]]:
+    """Word problems, in the shipped prompts."""
+    from crt_lightning.data._prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION
+    from crt_lightning.data._word_problems import rows
+
+    questions = [row["question"] for row in rows("train")]
+    return [
+        [
+            {"role": "system", "content": DEFAULT_SYSTEM_PROMPT},
+            {"role": "user", "content": DEFAULT_USER_PROMPT.replace(QUESTION, questions[index % len(questions)])},
+        ]
+        for index in range(count)
+    ]
+
+
+def coin(response: str) -> bool:
+    """The reward. Under a real one most groups here would be all wrong, and we would skip them."""
+    return zlib.crc32(response.encode()) % 2 == 0
+
+
+def model_name(workload: Workload, scratch: Path) -> str:
+    if isinstance(workload.model, str):
+        return workload.model
+    if not (folder := scratch / f"model-{zlib.crc32(repr(workload.model).encode())}").exists():
+        _write_random_model(workload, folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def _write_random_model(workload: Workload, folder: Path) -> None:
+    """Any token is the last with the same probability, so lengths are geometric."""
+    config = AutoConfig.for_model(**workload.model, eos_token_id=0, bos_token_id=None, tie_word_embeddings=False)
+    config.max_position_embeddings = 8192
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config)
+        # One coordinate is the same for every token, and only the end token reads it.
+        model.model.embed_tokens.weight[:, 0] = 100
+        model.lm_head.weight[:, 0] = model.lm_head.weight[0] = 0
+        output = model(torch.randint(config.vocab_size, (4, 64)), output_hidden_states=True)
+        others = (output.logits / TEMPERATURE).logsumexp(2).mean()
+        wanted = TEMPERATURE * (others - torch.tensor(workload.mean_length).log())
+        model.lm_head.weight[0, 0] = wanted / output.hidden_states[-1][..., 0].mean()
+    model.bfloat16().save_pretrained(folder)
+    words = dict.fromkeys(word for chat in chats(2048) for message in chat for word in message["content"].split())
+    words = ["</s>", "<unk>", *words, *(f"w{index}" for index in range(config.vocab_size))][: config.vocab_size]
+    backend = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<unk>"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", pad_token="</s>")
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+
+def peak_gib() -> float:
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+
+
+def job() -> tuple[Workload, dict[str, Any]]:
+    """What against_trl.py asks of this process."""
+    given = json.loads(os.environ["BENCHMARK_JOB"])
+    return Workload(**given["workload"]), given
