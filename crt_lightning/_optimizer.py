@@ -39,7 +39,7 @@ class UpdateSettings:
 
     Args:
         mini_batch_size: Problems in each optimiser step, with all their responses. null makes one update a step.
-        token_budget: Tokens in each forward pass, padding included. It sets the memory, not the gradient.
+        token_budget: Tokens in each forward pass. It sets the memory, not the gradient.
         activation_checkpointing: Recompute activations in the backward pass to save memory.
     """
 

@@ -1,15 +1,16 @@
 """A model under FSDP, and the ways in which whole weights get into and out of it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
+from crt_lightning._attention import use_packed_attention
 from crt_lightning._lora import LoraSettings, add_adapters, merged
 from crt_lightning._models import Weights, fingerprint, tied_weights
 from crt_lightning._ranks import rank
@@ -29,6 +30,7 @@ class ShardedModel:
         self.fingerprint = fingerprint(model)
         self._repeats = set(tied_weights(model))
         _disable_dropout(model)
+        use_packed_attention(model)
         add_adapters(model, lora)
         self._trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
         # Casting the blocks' inputs would round rotary tables that some models keep in float32.
@@ -36,7 +38,15 @@ class ShardedModel:
         blocks = [layer for layer in model.modules() if type(layer).__name__ in (model._no_split_modules or ())]
         # What is left after the blocks is one unit, which keeps a tied embedding and output head together.
         for unit in (*reversed(blocks), model):
-            fully_shard(unit, mesh=mesh, mp_policy=precision)
+            fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=None if mesh.size() > 1 else False)
+        self._is_alone = mesh.size() == 1
+
+    def prepare_backward(self, is_last: bool) -> None:
+        """On one device, gathering and scattering are only copies, so they are done once for all the passes."""
+        if self._is_alone:
+            model = cast(FSDPModule, self.model)
+            model.set_requires_gradient_sync(is_last)
+            model.set_reshard_after_backward(is_last)
 
     def weights(
         self, dtype: torch.dtype | None = None, snapshot: Snapshot | None = None

@@ -1,15 +1,19 @@
 """The GRPO loss against published values, and against a naive version on one padded batch."""
 
+import copy
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import toys
+from crt_lightning._attention import is_packed, use_packed_attention
 from crt_lightning.grading import Verdict
 from crt_lightning.grpo import LossSettings, _log_probs, group_advantages
 from crt_lightning.grpo._loss import clipped_loss, importance_weights, k3_divergence
-from crt_lightning.grpo._packing import Trajectory, collate, split_by_budget
+from crt_lightning.grpo._micro_batches import Trajectory, deal
+from crt_lightning.grpo._packing import collate
 from crt_lightning.grpo._update import Objective
 from crt_lightning.rollouts import Problem, Response, Rollouts
 
@@ -43,12 +47,13 @@ def scores(model, prompt, tokens):
 
 @torch.no_grad()
 def random_rollouts(sampler):
-    """Uneven prompts and responses, which end on the token that also pads."""
+    """Uneven prompts and responses, which end on the token that also pads. Many begin alike, and some are equal."""
     torch.manual_seed(1)
-    problems = [Problem(str(n), "", "", "", "", torch.randint(10, (n,)).tolist()) for n in (1, 6, 3)]
+    problems = [Problem(str(n), "", "", "", "", [7, *torch.randint(10, (n,)).tolist()]) for n in (0, 5, 2)]
 
     def response(problem):
-        tokens = torch.cat([torch.randint(10, (int(torch.randint(14, ())),)), torch.tensor([toys.EOS])])
+        stem, rest = torch.arange(3, 3 + torch.randint(3, ())), torch.randint(10, (int(torch.randint(4, ())) ** 2,))
+        tokens = torch.cat([stem, rest, torch.tensor([toys.EOS])])
         return Response(tokens, scores(sampler, problem.prompt_ids, tokens)[0], "", False, Verdict.WRONG)
 
     return Rollouts(problems, [[response(problem) for _ in range(4)] for problem in problems])
@@ -77,11 +82,16 @@ def naive_loss(policy, old_policy, reference, rollouts, rewards, settings):
     return (loss * mask[:, 1:]).sum() / mask.sum()
 
 
-def assert_same_loss_and_gradient(objective, mini_batch, expected):
+def packed(model):
+    use_packed_attention(model := copy.deepcopy(model))
+    return model
+
+
+def assert_same_loss_and_gradient(objective, mini_batch, expected, plain=None):
     parameters = list(objective.policy.parameters())
-    metrics = objective.accumulate_gradient(mini_batch, torch.Tensor.backward)
+    metrics = objective.accumulate_gradient(mini_batch, lambda loss, _: loss.backward())
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
-    gradient = torch.autograd.grad(expected, parameters)
+    gradient = torch.autograd.grad(expected, list(plain.parameters()) if plain else parameters)
     assert max(part.abs().max() for part in gradient) > 1e-2
     torch.testing.assert_close([parameter.grad for parameter in parameters], list(gradient), rtol=1e-3, atol=1e-5)
     return metrics
@@ -91,13 +101,15 @@ def assert_same_loss_and_gradient(objective, mini_batch, expected):
 @pytest.mark.parametrize("token_budget", [1, 40, 10_000])
 @pytest.mark.parametrize("settings", [LossSettings(), LossSettings(kl_weight=0.3, entropy_weight=0.2)])
 def test_loss_and_gradient_are_the_naive_ones_for_any_token_budget(kind, token_budget, settings, monkeypatch):
-    monkeypatch.setitem(_log_probs._LOGITS_PER_CHUNK, "cpu", 70)
+    monkeypatch.setitem(_log_probs._LOGITS_PER_SLICE, "cpu", 70)
+    monkeypatch.setattr(_log_probs, "_WORDS_A_MULTIPLE_OF", 3)
     policy, reference = toys.model(kind), toys.model(kind, seed=1)
     rollouts = random_rollouts(policy)
-    objective = Objective(policy, reference if settings.kl_weight else None, settings, TEMPERATURE)
+    objective = Objective(packed(policy), packed(reference) if settings.kl_weight else None, settings, TEMPERATURE)
+    assert is_packed(objective.policy) == (kind in ("llama", "qwen2", "qwen3"))
     (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, token_budget)
     expected = naive_loss(policy, policy, reference, rollouts, REWARDS.double(), settings)
-    assert assert_same_loss_and_gradient(objective, mini_batch, expected)["sampler_gap"] < 1e-5
+    assert assert_same_loss_and_gradient(objective, mini_batch, expected, policy)["sampler_gap"] < 1e-5
 
 
 def test_a_sampler_that_is_off_is_measured_and_corrected_for():
@@ -124,20 +136,37 @@ def test_a_later_mini_batch_is_clipped_against_the_policy_that_was_sampled():
     assert 0 < assert_same_loss_and_gradient(objective, later, expected)["clipped"] < 1
 
 
-def test_every_sampled_token_has_weight_and_no_row_sees_its_neighbour():
+def trajectory(prompt, response):
+    return Trajectory(torch.tensor(prompt), torch.tensor(response), torch.zeros(len(response)), 1.0)
+
+
+# Two words, so that sequences often share a beginning, contain one another or are equal.
+words = st.lists(st.sampled_from([toys.EOS, 5]), min_size=1, max_size=8)
+trajectories = st.lists(st.builds(trajectory, words, words), min_size=1, max_size=12)
+
+
+@given(trajectories, st.booleans())
+def test_every_sampled_token_is_scored_and_no_sequence_sees_its_neighbour(rows, packs):
     policy = toys.model()
-    rollouts = random_rollouts(policy)
-    pairs = [(p.prompt_ids, group[0]) for p, group in zip(rollouts.problems, rollouts.responses, strict=True)]
-    rows = [Trajectory(torch.tensor(prompt), r.token_ids, r.log_probs, 1.0) for prompt, r in pairs]
-    batch = collate(rows, policy.device)
-    assert batch.predicts_response.sum(1).tolist() == [len(row.response_ids) for row in rows]
-    together = _log_probs.response_log_probs(policy, batch, TEMPERATURE)[0]
-    torch.testing.assert_close(together, torch.cat([row.sampler_log_probs for row in rows]))
+    batch = collate(rows, packs, policy.device)
+    together = _log_probs.response_log_probs(packed(policy) if packs else policy, batch, TEMPERATURE)[0]
+    alone = [scores(policy, row.prompt_ids.tolist(), row.response_ids)[0] for row in rows]
+    torch.testing.assert_close(together, torch.cat(alone))
 
 
-@given(st.lists(st.integers(1, 50), min_size=1, max_size=30), st.integers(1, 200))
-def test_micro_batches_keep_to_the_budget_and_lose_nothing(widths, budget):
-    rows = [Trajectory(torch.zeros(1), torch.zeros(width), torch.zeros(width), 1.0) for width in widths]
-    groups = [[row.width for row in group] for group in split_by_budget(rows, budget)]
-    assert sorted(width for group in groups for width in group) == sorted(widths)
-    assert all(len(group) == 1 or len(group) * max(group) <= budget for group in groups)
+@given(trajectories)
+def test_packing_computes_each_distinct_beginning_once(rows):
+    ((part,),) = deal(rows, 1000, 1, packed=True)
+    beginnings = {tuple(row.input_ids[: end + 1]) for row in rows for end in range(row.width)}
+    assert collate(part, True, "cpu").inputs["input_ids"].numel() == len(beginnings)
+
+
+@given(trajectories, st.integers(1, 60), st.integers(1, 4), st.booleans())
+def test_micro_batches_keep_to_the_budget_lose_nothing_and_are_shared_evenly(rows, budget, ranks, packs):
+    shares = deal(rows, budget, ranks, packs)
+    parts = [part for share in shares for part in share]
+    assert sorted(id(row) for part in parts for row in part) == sorted(map(id, rows))
+    assert all(len(part) <= 1 or collate(part, packs, "cpu").inputs["input_ids"].numel() <= budget for part in parts)
+    assert len(set(map(len, shares))) == 1
+    tokens = [sum(row.width for part in share for row in part) for share in shares]
+    assert max(tokens) - min(tokens) <= 2 * max(row.width for row in rows)

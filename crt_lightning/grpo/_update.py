@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from crt_lightning._attention import is_packed
 from crt_lightning._ranks import on_every_rank, rank, world_size
 from crt_lightning.grpo._log_probs import response_log_probs
 from crt_lightning.grpo._loss import LossSettings, clipped_loss, importance_weights, k3_divergence
-from crt_lightning.grpo._packing import MicroBatch, Trajectory, collate, deal
+from crt_lightning.grpo._micro_batches import Trajectory, deal
+from crt_lightning.grpo._packing import MicroBatch, collate
 from crt_lightning.rollouts import Rollouts
 
 
@@ -19,7 +21,7 @@ from crt_lightning.rollouts import Rollouts
 class MiniBatch:
     """This rank's part in one optimiser step. `tokens` counts every rank's responses, skipped ones too."""
 
-    micro_batches: list[MicroBatch]
+    micro_batches: list[list[Trajectory]]
     tokens: int
     old_log_probs: list[Tensor] | None = None
 
@@ -44,16 +46,16 @@ class Objective:
         ]
         # The first mini-batch meets the weights that were sampled from, so it is its own old policy.
         for later in mini_batches[1:]:
-            later.old_log_probs = [self._score(self.policy, batch) for batch in later.micro_batches]
+            later.old_log_probs = [self._score(self.policy, self._collate(rows)) for rows in later.micro_batches]
         return mini_batches
 
-    def accumulate_gradient(self, mini_batch: MiniBatch, backward: Callable[[Tensor], None]) -> dict[str, float]:
-        """Call `backward` on each micro-batch's share of the loss, and return means over the tokens."""
+    def accumulate_gradient(self, mini_batch: MiniBatch, backward: Callable[[Tensor, bool], None]) -> dict[str, float]:
+        """Call `backward` with each micro-batch's share of the loss and whether it is the last. Return token means."""
         own: Counter[str] = Counter()
-        for index, batch in enumerate(mini_batch.micro_batches):
+        for index, batch in enumerate(map(self._collate, mini_batch.micro_batches)):
             terms = self._token_terms(batch, mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None)
             # FSDP averages the ranks' gradients, where we want their sum.
-            backward(terms["loss"].sum() * world_size() / mini_batch.tokens)
+            backward(terms["loss"].sum() * world_size() / mini_batch.tokens, index + 1 == len(mini_batch.micro_batches))
             own.update({name: values.sum().item() for name, values in terms.items()}, scored=len(batch.targets))
         shares = on_every_rank(lambda: own)
         totals = {name: sum(share[name] for share in shares) for name in own}
@@ -82,8 +84,10 @@ class Objective:
         tokens = sum(len(row.response_ids) for row in rows)
         if not (self.settings.kl_weight or self.settings.entropy_weight):
             rows = [row for row in rows if row.advantage]
-        parts = deal(rows, token_budget, world_size())[rank()]
-        return MiniBatch([collate(part, self.policy.device) for part in parts], tokens)
+        return MiniBatch(deal(rows, token_budget, world_size(), is_packed(self.policy))[rank()], tokens)
+
+    def _collate(self, rows: list[Trajectory]) -> MicroBatch:
+        return collate(rows, is_packed(self.policy), self.policy.device)
 
     @torch.no_grad()
     def _score(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:

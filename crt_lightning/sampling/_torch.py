@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
+from crt_lightning._attention import use_grouped_attention
 from crt_lightning._errors import require
 from crt_lightning._models import ModelSource, Weights
-from crt_lightning.sampling._attention import use_grouped_attention
 from crt_lightning.sampling._draw import draw_tokens
 from crt_lightning.sampling._kv_cache import bytes_per_position, preallocated_cache
 from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings

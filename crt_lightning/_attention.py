@@ -1,0 +1,76 @@
+"""Attention for the architectures that we have tested it on. Others keep their own, on the plain path.
+
+In the update it lets one row hold many sequences, which share their common beginnings. In decoding it reads each key
+and value once, where the stock one copies them for every query head.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+_PACKED, _GROUPED = "crt_packed_sdpa", "crt_grouped_sdpa"
+_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How packed tokens make up whole sequences: as blocks of rows of like length, padded on the right."""
+
+    blocks: list[tuple[int, int]]  # the rows and the width of each
+    tokens: Tensor  # [cells]; which packed token stands in each cell of the blocks
+    cells: Tensor  # [packed tokens]; the cell that gives each its output
+
+
+def use_packed_attention(model: PreTrainedModel) -> None:
+    """If the model can be packed, every call to it must from now on give a `layout`."""
+    config = model.config
+    # These rotary tables depend on the longest position in the pass.
+    rope_varies = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
+    if config.model_type in _MODEL_TYPES and not getattr(config, "sliding_window", None) and not rope_varies:
+        AttentionInterface.register(_PACKED, _attend_packed)
+        model.set_attn_implementation(_PACKED)
+
+
+def is_packed(model: PreTrainedModel) -> bool:
+    return model.config._attn_implementation == _PACKED
+
+
+def use_grouped_attention(model: PreTrainedModel) -> None:
+    if model.config.model_type in _MODEL_TYPES:
+        AttentionInterface.register(_GROUPED, _attend_grouped)
+        AttentionMaskInterface.register(_GROUPED, sdpa_mask)
+        model.set_attn_implementation(_GROUPED)
+
+
+def _attend_packed(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, scaling: float, **_: Any
+) -> tuple[Tensor, None]:
+    def in_blocks(states: Tensor) -> list[Tensor]:  # [1, heads, tokens, size] to [rows, heads, width, size] each
+        cells = states[0].transpose(0, 1).index_select(0, layout.tokens)
+        parts = cells.split([rows * width for rows, width in layout.blocks])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, layout.blocks, strict=True)]
+
+    outputs = [
+        scaled_dot_product_attention(*block, is_causal=True, scale=scaling, enable_gqa=True)
+        for block in zip(in_blocks(query), in_blocks(key), in_blocks(value), strict=True)
+    ]
+    cells = torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
+    return cells.index_select(0, layout.cells)[None], None
+
+
+def _attend_grouped(
+    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **arguments: Any
+) -> tuple[Tensor, None]:
+    rows, heads, positions, size = query.shape
+    if positions > 1:
+        return sdpa_attention_forward(layer, query, key, value, mask, **arguments)
+    # The heads that share a key stand where further query positions would.
+    grouped = query.reshape(rows, key.shape[1], -1, size)
+    output = scaled_dot_product_attention(grouped, key, value, mask, scale=arguments["scaling"])
+    return output.reshape(rows, 1, heads, size), None
