@@ -22,22 +22,22 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from crt_lightning import testbed
 from crt_lightning._errors import CRTError, require
+from crt_lightning.testbed import _model as testbed
 
 Weights = Iterable[tuple[str, Tensor]]
 
 
 class ModelSource:
-    """A Hub id, a folder or the testbed's name. The config and the tokenizer are read without loading weights."""
+    """A Hub id, a folder or a testbed model's name. The config and the tokenizer are read without loading weights."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     @cached_property
     def location(self) -> str:
-        if self.name == testbed.MODEL_NAME:
-            return str(testbed.model_folder())
+        if self.name in testbed.MODELS:
+            return str(testbed.model_folder(testbed.MODELS[self.name]))
         folder = Path(self.name).expanduser()
         if folder.is_dir():
             require((folder / "config.json").is_file(), f"model.name: the folder {folder} holds no config.json")
@@ -87,8 +87,8 @@ class ModelSource:
             return AutoModelForCausalLM.from_pretrained(location, dtype=dtype, trust_remote_code=False)
 
     def location_with_weights(self) -> str:
-        if self.name == testbed.MODEL_NAME:
-            testbed.teach_once()
+        if self.name in testbed.MODELS:
+            testbed.teach_once(testbed.MODELS[self.name])
         return self.location
 
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:

@@ -82,7 +82,7 @@ def test_a_template_that_cannot_serve_is_named(template, message, tmp_path):
         loaded(toys.tokenizer(template), train_files=numbered(tmp_path, 1))
 
 
-@pytest.mark.parametrize("name", ["word_problems", "digit_sums"])
+@pytest.mark.parametrize("name", ["word_problems", "digit_sums", "chains"])
 def test_generated_splits_share_no_question(name):
     train, test = ({row.question for row in named_rows(name, split, None)} for split in ("train", "test"))
     assert len(test) > 200 and not train & test

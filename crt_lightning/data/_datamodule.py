@@ -30,7 +30,7 @@ class ProblemDataModule(LightningDataModule):
     """Streams problems with gold answers, and keeps some aside.
 
     Args:
-        datasets: Any of gsm8k, math, word_problems and digit_sums. Their test splits are held out.
+        datasets: Any of gsm8k, math, word_problems, digit_sums and chains. Their test splits are held out.
         root: Read gsm8k and math from ROOT/NAME/SPLIT.jsonl in place of the Hub.
         train_files: JSON Lines files with a question and an answer column, used in place of the datasets.
         val_files: Files of held-out problems.

@@ -9,7 +9,8 @@ from crt_lightning._errors import CRTError, require
 from crt_lightning._jsonl import read_rows
 from crt_lightning.data import _word_problems
 from crt_lightning.grading._extract import gold_answer, last_box
-from crt_lightning.testbed import _task as digit_sums
+from crt_lightning.testbed._chains import CHAINS
+from crt_lightning.testbed._digit_sums import DIGIT_SUMS
 
 _QUESTION_COLUMNS = ("question", "problem", "prompt")
 _ANSWER_COLUMNS = ("answer", "solution")
@@ -31,7 +32,8 @@ class Row:
 HUB_DATASETS = {"gsm8k": ("openai/gsm8k", "main"), "math": ("DigitalLearningGmbH/MATH-lighteval", "default")}
 GENERATED_DATASETS: dict[str, Callable[[str], Iterable[Mapping[str, Any]]]] = {
     "word_problems": _word_problems.rows,
-    "digit_sums": digit_sums.rows,
+    "digit_sums": DIGIT_SUMS.rows,
+    "chains": CHAINS.rows,
 }
 
 

@@ -1,5 +1,1 @@
-"""A small task and a tiny model on which whole runs take minutes."""
-
-from crt_lightning.testbed._model import MODEL_NAME, model_folder, teach_once
-
-__all__ = ["MODEL_NAME", "model_folder", "teach_once"]
+"""Two small tasks, each with a tiny model, on which whole runs take minutes."""

@@ -14,12 +14,12 @@ from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM, PreTraine
 
 from crt_lightning._console import say, status
 from crt_lightning._files import atomic_folder, cache_folder
-from crt_lightning.testbed import _task
+from crt_lightning.testbed._chains import CHAINS
+from crt_lightning.testbed._digit_sums import DIGIT_SUMS
+from crt_lightning.testbed._task import LABELS, Task
 
-MODEL_NAME = "testbed:digit_sums"
+MODELS = {f"testbed:{task.name}": task for task in (DIGIT_SUMS, CHAINS)}
 
-# Raise the version with any change to the task, the model or the teaching.
-_CACHE_NAME = "digit-sums-v2"
 _END = "<|end|>"
 # The model knows no words, so a system message could only derail it.
 _CHAT_TEMPLATE = " {{ messages[-1].content }}{{ '?' if add_generation_prompt }}"
@@ -28,9 +28,9 @@ _BATCH_SIZE = 32
 _PEAK_LEARNING_RATE = 3e-3
 
 
-def model_folder() -> Path:
+def model_folder(task: Task) -> Path:
     """The cached folder. It holds the config and the tokenizer at once, and the weights after `teach_once`."""
-    folder = cache_folder() / _CACHE_NAME
+    folder = cache_folder() / f"{task.name.replace('_', '-')}-v{task.version}"
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
@@ -41,15 +41,16 @@ def model_folder() -> Path:
     return folder
 
 
-def teach_once() -> None:
-    folder = model_folder()
+def teach_once(task: Task) -> None:
+    folder = model_folder(task)
     weights, partial = folder / "model.safetensors", folder / ".model.partial"
     with FileLock(folder.with_suffix(".lock")):
         if not weights.exists():
             say(f"Teaching the testbed model. This happens once; it is kept in {folder}")
             with torch.random.fork_rng(devices=[]), _one_thread():
                 torch.default_generator.manual_seed(0)
-                save_model(_teach(AutoTokenizer.from_pretrained(folder)), str(partial), metadata={"format": "pt"})
+                model = _teach(task, AutoTokenizer.from_pretrained(folder))
+            save_model(model, str(partial), metadata={"format": "pt"})
             partial.replace(weights)
 
 
@@ -59,7 +60,7 @@ def build_tokenizer() -> PreTrainedTokenizerBase:
     backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
-    labels, totals = [f" {label}" for label in _task.LABELS], [f"={digit}" for digit in range(10)]
+    labels, totals = [f" {label}" for label in LABELS], [f"={digit}" for digit in range(10)]
     backend.add_tokens(["<think>", "</think>", "\\boxed{", " wait", *labels, *totals])
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_CHAT_TEMPLATE)
 
@@ -92,7 +93,7 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _teach(tokenizer: PreTrainedTokenizerBase) -> LlamaForCausalLM:
+def _teach(task: Task, tokenizer: PreTrainedTokenizerBase) -> LlamaForCausalLM:
     model = LlamaForCausalLM(_config(tokenizer))
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.98), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -100,7 +101,8 @@ def _teach(tokenizer: PreTrainedTokenizerBase) -> LlamaForCausalLM:
     )
     generator = random.Random(0)
     for step in range(_STEPS):
-        examples = sorted((_example(tokenizer, generator) for _ in range(_BATCH_SIZE)), key=lambda pair: len(pair[0]))
+        examples = [_example(task, tokenizer, generator) for _ in range(_BATCH_SIZE)]
+        examples.sort(key=lambda pair: len(pair[0]))
         tokens = sum(int((labels >= 0).sum()) for _, labels in examples)
         # The short and the long half go separately, which spares a third of the work on padding.
         for half in (examples[: _BATCH_SIZE // 2], examples[_BATCH_SIZE // 2 :]):
@@ -115,9 +117,9 @@ def _teach(tokenizer: PreTrainedTokenizerBase) -> LlamaForCausalLM:
     return model
 
 
-def _example(tokenizer: PreTrainedTokenizerBase, generator: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
-    digits = _task.draw_digits(generator, "train")
-    messages = [{"role": "user", "content": _task.question(digits)}]
+def _example(task: Task, tokenizer: PreTrainedTokenizerBase, generator: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
+    row = task.draw(generator, "train")
+    messages = [{"role": "user", "content": row["question"]}]
     prompt = tokenizer.encode(str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)))
-    response = tokenizer.encode(_task.teacher_response(digits, generator) + _END)
+    response = tokenizer.encode(task.teacher(row, generator) + _END)
     return torch.tensor(prompt + response), torch.tensor([-100] * len(prompt) + response)

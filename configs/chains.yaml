@@ -1,0 +1,3 @@
+# The testbed's second task. Put it on tiny: --config tiny --config chains
+model: {name: "testbed:chains"}
+data: {datasets: [chains]}
