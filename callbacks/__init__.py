@@ -1,9 +1,21 @@
 """The callbacks that make up a training method. They go in `trainer.callbacks`, in any order."""
 
 from crt_lightning.callbacks._controller import RectificationController
+from crt_lightning.callbacks._correct_first import CorrectFirst
 from crt_lightning.callbacks._freeze_length_stats import FreezeLengthStats
+from crt_lightning.callbacks._guard import Guard
+from crt_lightning.callbacks._plateau_switch import PlateauSwitch
 from crt_lightning.callbacks._reward import RewardCallback
 from crt_lightning.callbacks._rules import normalised_lengths
 from crt_lightning.callbacks._stage_switch import StageSwitch
 
-__all__ = ["FreezeLengthStats", "RectificationController", "RewardCallback", "StageSwitch", "normalised_lengths"]
+__all__ = [
+    "CorrectFirst",
+    "FreezeLengthStats",
+    "Guard",
+    "PlateauSwitch",
+    "RectificationController",
+    "RewardCallback",
+    "StageSwitch",
+    "normalised_lengths",
+]

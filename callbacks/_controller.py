@@ -1,8 +1,10 @@
 import math
 from collections.abc import Callable
-from statistics import fmean
+from fractions import Fraction
+from statistics import fmean, median_low
 from typing import Any
 
+import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
@@ -19,6 +21,10 @@ Normaliser = Callable[[Rollouts], tuple[Tensor, Tensor]]
 
 def _by_own_statistics(batch: Rollouts) -> tuple[Tensor, Tensor]:
     return normalised_lengths(batch.lengths), normalised_lengths(batch.reference.lengths)
+
+
+def _shorter_is_better(batch: Rollouts, normalised_lengths: Tensor) -> Tensor:
+    return -normalised_lengths
 
 
 class RectificationController(RewardCallback):
@@ -41,25 +47,37 @@ class RectificationController(RewardCallback):
         self.stage = 1
         self.violations: list[bool] = []  # one for each step of this stage
         self._rate_window = DEFAULT_WINDOW
+        # Other callbacks put their own in these places.
         self._normaliser: Normaliser = _by_own_statistics
+        self._length_reward: Callable[[Rollouts, Tensor], Tensor] = _shorter_is_better
+        self._guard: Callable[[Rollouts], list[float]] | None = None
+        self._further_reward: Callable[[Rollouts], Tensor | None] | None = None
 
     def rewards(self, batch: Rollouts) -> Tensor:
         lengths, reference_lengths = self._normaliser(batch)
-        if self.stage == 1:
-            gap = accuracy_gap(batch.correct, batch.reference.correct, self.epsilon)
-        else:
-            gap = length_gap(lengths, reference_lengths, self.delta)
+        gaps = self._accuracy_gaps(batch)
+        behind = torch.tensor([gap > exact(self.tau) for gap in gaps])[:, None]
+        gap = median_low(gaps) if self.stage == 1 else length_gap(lengths, reference_lengths, self.delta)
         violated = gap > exact(self.tau)
-        reward_length = not violated if self.stage == 1 else violated
         self.violations.append(violated)
+        further = self._further_reward(batch) if self._further_reward else None
+        reward_length = ~behind & (further is None and (self.stage == 1 or violated))
         batch.metrics |= {
             "crt/stage": self.stage,
             "crt/gap": float(gap),
             "crt/violated": int(violated),
             "crt/violation_rate": fmean(self.violations[-self._rate_window :]),
-            "crt/length_reward": int(reward_length),
+            "crt/length_reward": reward_length.double().mean().item(),
         }
-        return -lengths if reward_length else batch.correct.double()
+        rewards = torch.where(reward_length, self._length_reward(batch, lengths), batch.correct.double())
+        return rewards if further is None else rewards.where(behind, further)
+
+    def _accuracy_gaps(self, batch: Rollouts) -> list[Fraction]:
+        """For each problem, how far accuracy is under its floor. The paper's Stage II has no floor."""
+        if self._guard:
+            return [exact(shortfall) - exact(self.epsilon) for shortfall in self._guard(batch)]
+        gap = accuracy_gap(batch.correct, batch.reference.correct, self.epsilon) if self.stage == 1 else exact(self.tau)
+        return [gap] * len(batch.problems)
 
     def on_stage_switch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stage, self.violations = 2, []

@@ -1,27 +1,26 @@
 import csv
 import shutil
-import subprocess
 
 import pytest
 import yaml
 
 import toys
+from crt_lightning._study.processes import run_command
 from crt_lightning._study.trials import Runner
-from crt_lightning.cli import main
 
 RATE = "model.optimizer.lr"
 
 
 @pytest.fixture
 def ran(monkeypatch):
-    """The commands that the study starts. They run in this process, which spares each the imports."""
+    """The commands that the study starts."""
     commands = []
 
-    def call(program, **_):
-        commands.append(program[3:])
-        return main(program[3:])
+    def call(command, *rest):
+        commands.append(command)
+        return run_command(command, *rest)
 
-    monkeypatch.setattr(subprocess, "call", call)
+    monkeypatch.setattr("crt_lightning._study.trials.run_command", call)
     return commands
 
 
@@ -60,6 +59,11 @@ def test_it_tunes_on_other_problems_counts_the_tokens_and_restarts(study, ran, t
     assert [(words[0], "--ckpt_path=last" in words) for words in ran] == [("fit", True), ("evaluate", False)]
     assert (out / "report.csv").read_text() == report
     assert "trainer.max_steps: 3 against 4" in study("--fit={trainer.max_steps: 4}", status=1)
+
+
+def test_a_trial_can_have_two_ranks(study, tmp_path):
+    study("--methods=crt_1s", "--seeds=1", "--fit={trainer.max_steps: 1, trainer.devices: 2, data.val_size: 0}")
+    assert "on 2 x cpu" in (tmp_path / "out/crt_1s/seed-1/log.txt").read_text()
 
 
 def test_a_failed_run_is_quoted(study):

@@ -3,8 +3,6 @@
 import hashlib
 import json
 import shutil
-import subprocess
-import sys
 import threading
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -16,6 +14,7 @@ import yaml
 
 from crt_lightning._errors import CRTError, require
 from crt_lightning._run_folder import RunFolder
+from crt_lightning._study.processes import run_command
 from crt_lightning.evaluation._store import FORMAT_VERSION, differences, read_json, write_json
 
 _LOG_LINES_SHOWN = 8
@@ -91,10 +90,7 @@ class Runner:
         for command in trial.commands():
             if self._stopping.is_set():
                 return
-            with log.open("ab") as output:
-                program = [sys.executable, "-m", "crt_lightning", *command]
-                status = subprocess.call(program, stdout=output, stderr=output, env=self._environment)
-            if status:
+            if run_command(command, log, self._environment):
                 self._stopping.set()
                 ending = log.read_text(encoding="utf-8", errors="replace").splitlines()[-_LOG_LINES_SHOWN:]
                 raise CRTError("\n  ".join([f"{command[0]} failed. {log} ends:", *ending]))

@@ -41,7 +41,7 @@ def response_log_probs(
 
 
 class _LogProbs(torch.autograd.Function):
-    """The logits are `states` times `weight`, or with no weight `states` itself. The backward pass works them out again."""
+    """The logits are `states` times `weight`, or else `states` itself. The backward pass works them out again."""
 
     @staticmethod
     def forward(

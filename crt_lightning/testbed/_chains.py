@@ -31,7 +31,7 @@ def _draw(generator: random.Random, split: str) -> Row:
 
 
 def _teacher(row: Row, generator: random.Random) -> str:
-    holds = {label: value for label, value in row["question"].split()}
+    holds = {pair[0]: pair[1] for pair in row["question"].split()}
     links, label = "", LABELS[0]
     while label in holds:
         links, label = f"{links} {label}{holds[label]}", holds[label]

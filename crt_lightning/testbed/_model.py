@@ -117,7 +117,9 @@ def _teach(task: Task, tokenizer: PreTrainedTokenizerBase) -> LlamaForCausalLM:
     return model
 
 
-def _example(task: Task, tokenizer: PreTrainedTokenizerBase, generator: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
+def _example(
+    task: Task, tokenizer: PreTrainedTokenizerBase, generator: random.Random
+) -> tuple[torch.Tensor, torch.Tensor]:
     row = task.draw(generator, "train")
     messages = [{"role": "user", "content": row["question"]}]
     prompt = tokenizer.encode(str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)))
