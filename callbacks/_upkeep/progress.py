@@ -65,12 +65,18 @@ def _step_line(step: int, total: float, metrics: Mapping[str, float], seconds_a_
     parts = [f"step {step:>{len(str(total))}}/{total}" if ends else f"step {step}"]
     if "crt/stage" in metrics:
         parts.append(f"stage {'I' * int(metrics['crt/stage']):<2}")
-        parts.append(f"reward {'length' if metrics['crt/length_reward'] else 'accuracy':<8}")
+        parts.append(f"reward {_active_reward(metrics):<8}")
     parts += [with_reference("accuracy", "6.1%"), with_reference("length", "5.1f")]
     parts += [f"cut off {metrics['policy/truncated']:3.0%}", f"{metrics['time/step']:.1f} s"]
     if ends and step < total:
         parts.append(f"{timedelta(seconds=round((total - step) * seconds_a_step))} left")
     return "  ".join(parts)
+
+
+def _active_reward(metrics: Mapping[str, float]) -> str:
+    if (share := metrics["crt/length_reward"]) == 0:
+        return "score" if metrics.get("constraints/rectifying") else "accuracy"
+    return "length" if share == 1 else f"{share:.0%} len."
 
 
 def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:

@@ -2,17 +2,23 @@
 # The 1.5B model's responses in training are some 50 times the testbed's, so token constants are scaled by about that.
 config: [tiny]
 seeds: [1, 2, 3]
-fit: {data.val_size: 0, export.every_n_steps: null, checkpoints.every_n_steps: 30, checkpoints.keep: 1}
+fit:
+  trainer.max_steps: 60
+  model.optimizer.lr: 2.0e-4
+  data.val_size: 0
+  export.every_n_steps: null
+  checkpoints.every_n_steps: 30
+  checkpoints.keep: 1
 # As in training. At the default temperature and top-p the base model makes no mistakes.
-evaluate: {samples: 8, temperature: 1.0, top_p: 1.0, max_tokens: 128}
+evaluate: {samples: 4, temperature: 1.0, top_p: 1.0, max_tokens: 128}
 variants:
   crt: &window
-    tune: [{trainer.callbacks.StageSwitch.window: 20}, {trainer.callbacks.StageSwitch.window: 15}]
+    tune: [{trainer.callbacks.StageSwitch.window: 10}, {trainer.callbacks.StageSwitch.window: 20}]
   crt_tau_low: *window
   crt_tau_high: *window
   crt_no_freeze: *window
   crt_1s: &rate
-    tune: [{model.optimizer.lr: 1.0e-4}, {model.optimizer.lr: 2.0e-4}]
+    tune: [{model.optimizer.lr: 2.0e-4}, {model.optimizer.lr: 1.0e-4}]
   accuracy_only: *rate
   length_only: *rate
   pd:
