@@ -7,15 +7,15 @@ from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
 
 from crt_lightning._errors import require
+from crt_lightning._records.rows import short_columns
 from crt_lightning.callbacks._controller import RectificationController
 from crt_lightning.callbacks._evidence import Evidence
 from crt_lightning.callbacks._lookup import needed_by
-from crt_lightning.data._sources import short_columns
+from crt_lightning.callbacks._rules import GAP_DECIMALS
 from crt_lightning.rollouts import Problem, Rollouts
 
 _MEASURED = "success_rate"
 _MOST_SLICES_LOGGED = 16
-_GAP_DECIMALS = 12  # a tie is no violation, whatever the rounding
 
 
 class Guard(Callback):
@@ -57,7 +57,7 @@ class Guard(Callback):
             own = differences[torch.tensor([name == other for other in names])]
             evidence = self._evidence[name] = self._evidence.get(name, Evidence()).updated(own, self.memory)
             if len(own):
-                shortfalls[name] = round(caution * evidence.standard_error - evidence.mean, _GAP_DECIMALS)
+                shortfalls[name] = round(caution * evidence.standard_error - evidence.mean, GAP_DECIMALS)
         if len(self._evidence) <= _MOST_SLICES_LOGGED:
             batch.metrics |= {f"guard/shortfall/{name}": shortfall for name, shortfall in shortfalls.items()}
         return [shortfalls[name] for name in names]

@@ -6,8 +6,8 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-# Equal means of sigmoids can differ by rounding. No real gap is this small.
-_LENGTH_GAP_DECIMALS = 12
+# Equal means can differ by rounding. No real gap is this small.
+GAP_DECIMALS = 12
 
 
 def length_statistics(lengths: Tensor) -> Tensor:
@@ -40,7 +40,12 @@ def accuracy_gap(correct: Tensor, reference_correct: Tensor, epsilon: float) -> 
 
 def length_gap(normalised: Tensor, reference_normalised: Tensor, delta: float) -> Fraction:
     """How far the policy is over the length budget."""
-    return exact(round((normalised.mean() - reference_normalised.mean()).item(), _LENGTH_GAP_DECIMALS)) - exact(delta)
+    return score_gap(-normalised, -reference_normalised, delta)
+
+
+def score_gap(scores: Tensor, reference_scores: Tensor, margin: float) -> Fraction:
+    """How far the policy's mean score is under the reference's, beyond the margin."""
+    return exact(round((reference_scores.mean() - scores.mean()).item(), GAP_DECIMALS)) - exact(margin)
 
 
 def window_counts(violations: Sequence[bool], window: int) -> tuple[int, int]:

@@ -20,8 +20,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from crt_lightning._errors import CRTError, require
+from crt_lightning._errors import DISK_ADVICE, CRTError, require
 from crt_lightning._models import ModelSource
+from crt_lightning._pickles import require_only_data
 
 FORMAT_VERSION = 1
 _METADATA = "meta.pt"
@@ -38,7 +39,7 @@ def write_extras(folder: Path, source: ModelSource, reference: dict[str, Tensor]
 
 
 def read_metadata(folder: Path) -> dict[str, Any]:
-    """Everything in a checkpoint but the tensors."""
+    """Everything in a checkpoint but the tensors. Call it before reading those: it checks that they run no code."""
     require((folder / _METADATA).is_file(), f"{folder} is not a checkpoint: expected a folder that holds {_METADATA}")
     try:
         metadata = torch.load(folder / _METADATA, weights_only=True)
@@ -46,6 +47,8 @@ def read_metadata(folder: Path) -> dict[str, Any]:
         raise CRTError(f"the checkpoint {folder} is damaged: {_METADATA} cannot be read") from error
     version = metadata.get("format_version")
     require(version == FORMAT_VERSION, f"{folder} has checkpoint format {version}; this release reads only 1")
+    with reading(folder):
+        require_only_data(folder)
     return metadata
 
 
@@ -53,7 +56,7 @@ def read_reference(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / _REFERENCE)
 
 
-def read_policy(folder: Path) -> tuple[ModelSource, dict[str, Tensor]]:
+def read_policy(folder: Path, trust_remote_code: bool) -> tuple[ModelSource, dict[str, Tensor]]:
     """The whole policy in one process, from any number of shards, without the optimiser's state."""
     with reading(folder), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message="torch.distributed is disabled")
@@ -64,15 +67,17 @@ def read_policy(folder: Path) -> tuple[ModelSource, dict[str, Tensor]]:
             if key.startswith(_POLICY_PREFIX)
         }
         dcp.load(state, checkpoint_id=folder, no_dist=True)
-    return ModelSource(str(folder / _MODEL)), {key.removeprefix(_POLICY_PREFIX): value for key, value in state.items()}
+    weights = {key.removeprefix(_POLICY_PREFIX): value for key, value in state.items()}
+    return ModelSource(str(folder / _MODEL), trust_remote_code), weights
 
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
     try:
         yield
-    except _FAILURES as error:
-        raise CRTError(f"cannot write {folder}; earlier checkpoints are intact. {_cause(error)}") from error
+    except (*_FAILURES, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
+        cause = _cause(error)
+        raise CRTError(f"cannot write {folder}; earlier checkpoints are intact. {cause}\n{DISK_ADVICE}") from error
 
 
 @contextmanager

@@ -31,8 +31,8 @@ Weights = Iterable[tuple[str, Tensor]]
 class ModelSource:
     """A Hub id, a folder or a testbed model's name. The config and the tokenizer are read without loading weights."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, trust_remote_code: bool = False) -> None:
+        self.name, self.trust_remote_code = name, trust_remote_code
 
     @cached_property
     def location(self) -> str:
@@ -49,13 +49,13 @@ class ModelSource:
     @cached_property
     def config(self) -> PreTrainedConfig:
         with self._explaining_failure():
-            return AutoConfig.from_pretrained(self.location, trust_remote_code=False)
+            return AutoConfig.from_pretrained(self.location, trust_remote_code=self.trust_remote_code)
 
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         config = self.config
         with self._explaining_failure():
-            return AutoTokenizer.from_pretrained(self.location, config=config, trust_remote_code=False)
+            return AutoTokenizer.from_pretrained(self.location, config=config, trust_remote_code=self.trust_remote_code)
 
     @property
     def context_length(self) -> int | None:
@@ -84,7 +84,7 @@ class ModelSource:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         location = self.location_with_weights()
         with self._explaining_failure():
-            return AutoModelForCausalLM.from_pretrained(location, dtype=dtype, trust_remote_code=False)
+            return AutoModelForCausalLM.from_pretrained(location, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
     def location_with_weights(self) -> str:
         if self.name in testbed.MODELS:
@@ -94,7 +94,9 @@ class ModelSource:
     def skeleton(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model with no memory behind its weights."""
         with torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+            return AutoModelForCausalLM.from_config(
+                copy.deepcopy(self.config), dtype=dtype, trust_remote_code=self.trust_remote_code
+            )
 
     def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
         """This model with other weights, which it shares rather than copies."""
@@ -125,6 +127,11 @@ class ModelSource:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
+            require(
+                self.trust_remote_code or "trust_remote_code" not in str(error),
+                f"{self.name} comes with code of its own. If you trust it, set model.trust_remote_code to true "
+                "(--trust_remote_code in evaluate and export)",
+            )
             cause = str(error).strip().partition("\n")[0]
             raise CRTError(f"model.name: cannot load {self.name!r}: {cause}") from error
 

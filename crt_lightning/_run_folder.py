@@ -1,6 +1,7 @@
 """The layout of a run's folder, and the rule that a new run never overwrites an old one."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -28,6 +29,10 @@ class RunFolder:
     @property
     def summary(self) -> Path:
         return self.path / "summary.json"
+
+    @property
+    def how_to_resume(self) -> str:
+        return f"To go on:\n  crt-lightning fit --config {shlex.quote(str(self.config))} --ckpt_path last"
 
     def samples(self, step: int) -> Path:
         return self.path / "samples" / f"step-{step}.jsonl"

@@ -51,6 +51,7 @@ class GRPOModule(LightningModule):
         sampler: Draws the responses.
         reference_sampler: Draws the reference's responses. With null the two models take turns in one sampler.
         grader: Judges them.
+        trust_remote_code: Run the Python that comes with the model, if it needs any.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class GRPOModule(LightningModule):
         sampler: Sampler | None = None,
         reference_sampler: Sampler | None = None,
         grader: Grader | None = None,
+        trust_remote_code: bool = False,
     ) -> None:
         super().__init__()
         require(group_size >= 2, "model.group_size must be at least 2: GRPO learns by comparing a problem's responses")
@@ -87,7 +89,7 @@ class GRPOModule(LightningModule):
             "model.reference_sampler: to sample the reference with vLLM, make it model.sampler and leave this null",
         )
         self.automatic_optimization = False
-        self.source = ModelSource(name)
+        self.source = ModelSource(name, trust_remote_code)
         self.sampling = sampling
         self.training_sampling = replace(sampling, max_tokens=min(sampling.max_tokens, budget or sampling.max_tokens))
         self.sampler = sampler or TorchSampler()

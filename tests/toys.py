@@ -252,6 +252,19 @@ class PoisonGradient(Callback):
             next(pl_module.parameters()).grad.to_local().fill_(torch.nan)
 
 
+class Fault(Callback):
+    """In the third step, meets the fault that $FAULT names."""
+
+    def on_after_backward(self, trainer, pl_module):
+        fault = os.environ.get("FAULT") if trainer.global_step == 2 else None
+        if fault == "disk":
+            Path("/dev/full").write_text("so")
+        if fault == "memory":
+            torch.empty(2**55)
+        if fault == "interrupt":
+            raise KeyboardInterrupt
+
+
 class Signal(Callback):
     """Sends the signal that $SIGNAL names, such as "SIGTERM 2", to the last rank in the middle of that step."""
 

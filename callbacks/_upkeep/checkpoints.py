@@ -1,6 +1,5 @@
 """Saves between steps, and ends the run there if it has been interrupted."""
 
-import shlex
 import shutil
 import sys
 from typing import Any
@@ -46,8 +45,7 @@ class Checkpoints(Upkeep, Checkpoint):
             self._remove_old()
         if stop_signal:
             leave_to_first_rank()
-            config = shlex.quote(str(self.run.config))
-            say(f"Stopped after step {step}. To go on:\n  crt-lightning fit --config {config} --ckpt_path last")
+            say(f"Stopped after step {step}. {self.run.how_to_resume}")
             sys.exit(128 + stop_signal)
 
     @rank_zero_only

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from lightning import LightningModule, Trainer
 
+from crt_lightning._checkpoint import writing
 from crt_lightning._console import status
 from crt_lightning._errors import require
 from crt_lightning._sharding import DtypeName
@@ -35,5 +36,6 @@ class Export(Upkeep):
 
     def _export(self, step: int) -> None:
         status(f"exporting step {step}")
-        self.module.export(self.run.export(step), self._dtype)
+        with writing(self.run.export(step)):
+            self.module.export(self.run.export(step), self._dtype)
         self._last_step = step

@@ -1,16 +1,18 @@
 """Picks the subcommand and imports only that one, so that `--help` and `grade` load no torch."""
 
 import argparse
+import errno
 import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from crt_lightning._errors import CRTError
+from crt_lightning._errors import DISK_ADVICE, CRTError
 
 __all__ = ["main"]
 
 _COMMANDS = {
+    "check": "say whether a run is worth starting, and what it will cost",
     "fit": "train a model",
     "validate": "score a checkpoint on its run's held-out problems",
     "evaluate": "sample and grade a model, or a run's exports, on benchmarks",
@@ -37,8 +39,16 @@ def main(args: Sequence[str] | None = None) -> int:
     try:
         importlib.import_module(f"{__name__}._{command}").run(list(args[1:]))
     except CRTError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
+        return _fail(f"error: {error}", error)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        return _fail(f"error: the disk is full: {error}. {DISK_ADVICE}", error)
+    except KeyboardInterrupt as error:
+        return _fail("Interrupted.", error, status=130)
     return 0
+
+
+def _fail(message: str, error: BaseException, status: int = 1) -> int:
+    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    return status

@@ -3,6 +3,7 @@
 import shlex
 from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +15,24 @@ from crt_lightning._errors import CRTError, require
 from crt_lightning._files import locked_folder, write_text
 from crt_lightning._models import ModelSource
 from crt_lightning._ranks import on_every_rank, on_first_rank
+from crt_lightning._records.rows import Row, RowReader
+from crt_lightning._records.sources import is_on_hub
 from crt_lightning._sharding import named_dtype
 from crt_lightning._strategy import PATIENCE
 from crt_lightning.cli._evaluate_settings import HELD_OUT, EvaluateSettings
 from crt_lightning.cli._launch import chosen_accelerator, supervising
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data._prompts import QUESTION, PromptFormat
-from crt_lightning.data._sources import GENERATED_DATASETS, Row, file_rows, named_rows
+from crt_lightning.data._sources import GENERATED_DATASETS, named_rows, own_rows
 from crt_lightning.evaluation._benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
 from crt_lightning.evaluation._evaluator import Evaluator, Subject
 from crt_lightning.evaluation._store import BASE, TIMELINE, ModelFolder
 from crt_lightning.evaluation._tasks import Task, usable_problems
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
 from crt_lightning.sampling import SamplingSettings
+
+# What a benchmark's own grader takes over from the run's.
+_READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
 
 
 def run(args: list[str]) -> None:
@@ -68,19 +74,20 @@ def _launch(accelerator: str, devices: int) -> Fabric:
 
 def _subjects(settings: EvaluateSettings, out: Path) -> list[Subject]:
     run, steps = settings.run, settings.given.steps
+    source = partial(ModelSource, trust_remote_code=settings.given.trust_remote_code)
     other_layout = out / ("model.json" if run else BASE)
     require(not other_layout.exists(), f"{out} holds another model's results. Name another --out")
     if run is None:
         require(steps == ["last"], f"--steps needs a run's folder, and {settings.given.model} holds no config.yaml")
-        return [Subject(ModelSource(settings.given.model), ModelFolder(out), _short(settings.given.model))]
+        return [Subject(source(settings.given.model), ModelFolder(out), _short(settings.given.model))]
     exports = run.saved("exports")
     require(exports, f"{run.path} has no exports yet. `crt-lightning export` makes a model's folder of a checkpoint")
     known = {"last": list(exports)[-1:], "all": list(exports)} | {str(step): [step] for step in exports}
     for step in steps:
         require(step in known, f"--steps: there is no export {step}. Choose from {', '.join(known)}")
     base, name = settings.run_config["model"]["name"], run.path.resolve().name
-    return [Subject(ModelSource(base), ModelFolder(out / BASE), _short(base), is_base=True)] + [
-        Subject(ModelSource(str(exports[step].resolve())), ModelFolder(out / f"step-{step}"), name, step)
+    return [Subject(source(base), ModelFolder(out / BASE), _short(base), is_base=True)] + [
+        Subject(source(str(exports[step].resolve())), ModelFolder(out / f"step-{step}"), name, step)
         for step in sorted({step for choice in steps for step in known[choice]})
     ]
 
@@ -101,17 +108,23 @@ def _rows_by_benchmark(settings: EvaluateSettings) -> dict[str, list[Row]]:
         if entry in BENCHMARKS:
             rows = benchmark_rows(entry, root)
         elif entry in GENERATED_DATASETS:
-            rows = list(named_rows(entry, "test", None))
+            rows = list(named_rows(entry, "test", None, RowReader(grader=given.grader)))
         elif entry == HELD_OUT:
             require(settings.run, f"give --benchmarks: any of {', '.join(BENCHMARKS)}, or a file")
-            rows = list(ProblemDataModule(**settings.run_config["data"])._held_out_rows())
+            data = ProblemDataModule(**settings.run_config["data"])
+            data._read_for(given.grader)
+            rows = list(data._held_out_rows())
         else:
             path = Path(entry).expanduser()
-            require(path.is_file(), f"--benchmarks: {entry} is no file, and none of {', '.join(BENCHMARKS)}")
+            require(
+                path.is_file() or is_on_hub(entry),
+                f"--benchmarks: {entry} is no file, and none of {', '.join(BENCHMARKS)}",
+            )
             # The whole name keeps gsm8k.jsonl out of the paper's averages, and its own prompts and grader.
             name = path.name if path.stem in BENCHMARKS else path.stem
+            name = entry.replace("/", "--") if is_on_hub(entry) else name
             require(name not in BENCHMARKS, f"--benchmarks: rename {entry}, which has the name of a benchmark")
-            rows = list(file_rows(path, path.name))
+            rows = list(own_rows(entry, "test", RowReader(given.question_column, given.answer_column, given.grader)))
         require(name not in found, f"--benchmarks: two are named {name}; rename one of the files")
         found[name] = limited(rows, given.limit)
     return found
@@ -124,9 +137,9 @@ def _task(name: str, rows: list[Row], model: ModelSource, settings: EvaluateSett
     described = _without_incidentals(settings.plain["grader"])
     if benchmark and benchmark.kind in USER_PROMPTS:
         prompts = replace(prompts, user_prompt=USER_PROMPTS[benchmark.kind])
-        unclosed = getattr(grader, "allow_unclosed_reasoning", False)
-        grader = ChoiceGrader(unclosed) if benchmark.kind == "choice" else CodeGrader(True, unclosed)
-        described = {"class": type(grader).__name__, "allow_unclosed_reasoning": unclosed}
+        reading = {name: getattr(grader, name) for name in _READING_SETTINGS if hasattr(grader, name)}
+        grader = ChoiceGrader(**reading) if benchmark.kind == "choice" else CodeGrader(True, **reading)
+        described = {"class": type(grader).__name__} | reading
     problems, max_tokens = usable_problems(name, rows, prompts, grader, model, given.max_tokens)
     samples = given.samples or (benchmark.samples if benchmark else DEFAULT_SAMPLES)
     sampling = SamplingSettings(int(max_tokens), float(given.temperature), float(given.top_p))

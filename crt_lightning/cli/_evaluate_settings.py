@@ -20,7 +20,7 @@ from crt_lightning.sampling import Sampler, TorchSampler
 HELD_OUT = "held_out"
 _CARRIED_OVER = {
     "model": ("sampler", "grader"),
-    "data": ("system_prompt", "user_prompt", "chat_template_kwargs"),
+    "data": ("system_prompt", "user_prompt", "chat_template_kwargs", "question_column", "answer_column"),
 }
 
 
@@ -54,7 +54,9 @@ def _parser() -> ArgumentParser:
     add("model", help="A Hub id, a model's folder, or a run's folder for its base model and exports.")
     add("--config", action="config", help="A YAML file of these settings.")
     add("--out", type=str, required=True, help="The folder for the results.")
-    names = f"{', '.join(BENCHMARKS)}, a generated dataset, a file, or {HELD_OUT} for a run's held-out problems"
+    names = (
+        f"{', '.join(BENCHMARKS)}, a generated dataset, a file, a Hub id, or {HELD_OUT} for a run's held-out problems"
+    )
     add("--benchmarks", nargs="+", default=[HELD_OUT], help=f"Any of {names}.")
     add("--steps", nargs="+", default=["last"], help="A run's exports: last, all, or step numbers.")
     add("--data_root", type=str | None, help="Read benchmarks from DIR/NAME/SPLIT.jsonl in place of the Hub.")
@@ -64,14 +66,11 @@ def _parser() -> ArgumentParser:
     add("--temperature", type=PositiveFloat, default=0.6, help="Divides the logits.")
     add("--top_p", type=PositiveFloat, default=0.95, help="Sample from the likeliest tokens that have this mass.")
     add("--seed", type=int, default=0, help="Sets every sample.")
-    add(
-        "--allow_code_execution",
-        type=bool,
-        nargs="?",
-        const=True,
-        default=False,
-        help="Run the model's code, which mbpp needs.",
-    )
+    switch: dict[str, Any] = {"type": bool, "nargs": "?", "const": True, "default": False}
+    add("--allow_code_execution", **switch, help="Run the code in the responses, which mbpp needs.")
+    add("--trust_remote_code", **switch, help="Run the Python that comes with the model, if it needs any.")
+    add("--question_column", type=str | None, help="In your files, if it is not question, problem or prompt.")
+    add("--answer_column", type=str | None, help="In your files, if it is not answer, solution or ground_truth.")
     add("--system_prompt", type=str | None, default=DEFAULT_SYSTEM_PROMPT, help="null sends none.")
     add("--user_prompt", type=str, default=DEFAULT_USER_PROMPT, help="Multiple choice and code have their own.")
     add("--chat_template_kwargs", type=dict[str, Any] | None, help="Passed to the chat template.")

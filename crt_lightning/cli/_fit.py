@@ -1,7 +1,8 @@
 """`fit`: checks the settings, claims the run's folder and trains."""
 
 import os
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,6 @@ from crt_lightning._console import quieten_libraries, say
 from crt_lightning._errors import require
 from crt_lightning._files import write_text
 from crt_lightning._run_folder import RunFolder
-from crt_lightning.callbacks import RewardCallback
 from crt_lightning.callbacks._upkeep.dashboard import Dashboard
 from crt_lightning.callbacks._upkeep.interruptions import Interruptions
 from crt_lightning.callbacks._upkeep.metrics_log import MetricsLog
@@ -47,15 +47,28 @@ def run(args: list[str]) -> None:
     checkpoint = resumption.checkpoint if resumption else None
     continuing = resumption is not None and resumption.in_place
     claim = folder.claimed(continuing) if trainer.is_global_zero else nullcontext()
-    with claim, supervising(trainer.strategy, partial(settings.model.teardown, "fit"), TRAINING_MEMORY_ADVICE):
+    with (
+        claim,
+        _naming_last_checkpoint(folder),
+        supervising(trainer.strategy, partial(settings.model.teardown, "fit"), TRAINING_MEMORY_ADVICE),
+    ):
         trainer.fit(settings.model, datamodule=settings.datamodule, ckpt_path=checkpoint)
+
+
+@contextmanager
+def _naming_last_checkpoint(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if checkpoint := folder.last_checkpoint():
+            error.add_note(f"The last checkpoint is {checkpoint.name}. {folder.how_to_resume}")
+        raise
 
 
 def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption | None) -> Trainer:
     given = settings.config_init
     arguments = dict(vars(given.trainer))
-    method = as_list(arguments["callbacks"])
-    _require_one_reward(method)
+    method = settings.method()
     # The step's line comes before what the method says about it; the files come after, with all that it added.
     upkeep = [Interruptions(), _EpochsAsSteps(), _ConfigRecord(settings, folder, resumption), given.progress]
     log, summary = MetricsLog(), Summary()
@@ -79,12 +92,6 @@ def _build_trainer(settings: Settings, folder: RunFolder, resumption: Resumption
     )
     arguments |= {"limit_val_batches": 1.0 if interval else 0, "check_val_every_n_epoch": None if interval else 1}
     return new_trainer(arguments | {"callbacks": callbacks, "logger": loggers, "default_root_dir": folder.path})
-
-
-def _require_one_reward(method: list[Callback]) -> None:
-    names = [type(callback).__name__ for callback in method if isinstance(callback, RewardCallback)]
-    require(names, "trainer.callbacks has no callback that sets rewards: add RectificationController or your own")
-    require(len(names) == 1, f"trainer.callbacks: {' and '.join(names)} each set the rewards; keep one")
 
 
 class _EpochsAsSteps(Callback):

@@ -1,72 +1,78 @@
-"""Grade a file of responses as training would."""
+"""Grade files of responses as training would. Each row is printed as JSON, with its verdict."""
 
-import argparse
 import os
 import sys
+from argparse import ArgumentError
 from collections import Counter
+from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
-from typing import Any
+from typing import Literal
+
+from jsonargparse import ArgumentParser, Namespace
 
 from crt_lightning._errors import CRTError, require
-from crt_lightning._jsonl import read_rows, to_json
-from crt_lightning.grading import Attempt, GoldStatus, MathGrader, Verdict
+from crt_lightning._records.json_text import to_json
+from crt_lightning._records.rows import RowReader, cell_text, find_column
+from crt_lightning._records.sources import records_of, source_name
+from crt_lightning._records.text import Record
+from crt_lightning.cli._parser_errors import explain
+from crt_lightning.grading import Attempt, GoldStatus, Grader, MathGrader, Verdict
+from crt_lightning.grading._by_source import gold_statuses
+
+_MATH_FLAGS = ("answer_format", "allow_unclosed_reasoning", "timeout", "workers")
 
 
 def run(args: list[str]) -> None:
-    settings = vars(_parser().parse_args(args))
-    path = settings.pop("file")
-    with closing(MathGrader(**settings)) as grader:
-        rows = dict(read_rows(path))
-        require(rows, f"{path} has no rows")
-        attempts = [_attempt(row, f"{path}, line {line}") for line, row in rows.items()]
-        statuses = grader.check_golds([attempt.gold for attempt in attempts])
+    given = _parse(args)
+    for_maths = {name: given[name] for name in _MATH_FLAGS if given[name] is not None}
+    require(not (given.grader and for_maths), "with --grader, give its arguments as --grader.NAME")
+    with closing(given.grader or MathGrader(**for_maths)) as grader:
+        reader = RowReader(given.question_column, given.answer_column, grader, needs_question=False)
+        rows = [row for entry in given.files for row in _read(entry, reader, given.response_column.lower())]
+        attempts = [attempt for *_, attempt in rows]
+        statuses = gold_statuses(grader, [(attempt.source, attempt.gold) for attempt in attempts])
         verdicts = grader.grade(attempts)
     try:
-        for row, attempt, verdict in zip(rows.values(), attempts, verdicts, strict=True):
+        for (_, record, attempt), verdict in zip(rows, verdicts, strict=True):
             result = {"correct": verdict is Verdict.CORRECT, "verdict": verdict, "extracted": grader.extract(attempt)}
-            print(to_json(row | result))
+            print(to_json(record | result))
         sys.stdout.flush()
     except BrokenPipeError:
         # Python flushes once more at exit, and would complain there.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
-    if unusable := [line for line, status in zip(rows, statuses, strict=True) if status is GoldStatus.UNUSABLE]:
-        print(f"warning: `answer` is empty in {len(unusable)} row(s), first on line {unusable[0]}", file=sys.stderr)
+    if unusable := [where for (where, *_), status in zip(rows, statuses, strict=True) if status is GoldStatus.UNUSABLE]:
+        print(f"warning: {len(unusable)} row(s) have no usable gold answer, first {unusable[0]}", file=sys.stderr)
     print(_tally(verdicts), file=sys.stderr)
 
 
-def _parser() -> argparse.ArgumentParser:
-    # Flags that are left out stay out of the result, so the defaults are the grader's own.
-    parser = argparse.ArgumentParser("crt-lightning grade", description=__doc__, argument_default=argparse.SUPPRESS)
-    parser.add_argument("file", type=Path, help="JSON Lines with `answer`, `response` and optionally `prompt`")
-    parser.add_argument(
-        "--answer_format",
-        choices=["boxed", "last_number"],
-        help="boxed (the default) takes the last box; last_number falls back on the last number",
-    )
-    parser.add_argument(
-        "--allow_unclosed_reasoning", action="store_true", help="look for an answer in reasoning that never closes"
-    )
-    parser.add_argument("--timeout", type=float, help="seconds for one symbolic comparison (default: 5)")
-    parser.add_argument("--workers", type=int, help="most worker processes (default: one per core, up to four)")
-    return parser
+def _parse(args: list[str]) -> Namespace:
+    parser = ArgumentParser(prog="crt-lightning grade", description=__doc__, exit_on_error=False)
+    add = parser.add_argument
+    add("files", nargs="+", help="Files or Hub ids, with a gold answer and a response in each row.")
+    add("--answer_column", type=str | None, help="If it is not answer, solution or ground_truth.")
+    add("--question_column", type=str | None, help="For a verifier, if it is not question, problem or prompt.")
+    add("--response_column", default="response", help="The column of responses.")
+    add("--grader", type=Grader | None, help="Another grader, such as ExactGrader or Verifier. The rest is for maths.")
+    add("--answer_format", type=Literal["boxed", "last_number"] | None, help="last_number is for unboxed answers.")
+    add("--allow_unclosed_reasoning", action="store_const", const=True, help="Look in reasoning that never closes.")
+    add("--timeout", type=float | None, help="Seconds for one symbolic comparison. null is 5.")
+    add("--workers", type=int | None, help="The most worker processes. null is one per core, up to four.")
+    try:
+        return parser.instantiate(parser.parse_args(args))
+    except (ArgumentError, ValueError) as error:
+        raise CRTError(explain(str(error))) from error
 
 
-def _attempt(row: dict[str, Any], where: str) -> Attempt:
-    prompt = "" if row.get("prompt") is None else _text(row, "prompt", where)
-    return Attempt(_text(row, "answer", where), _text(row, "response", where), prompt)
-
-
-def _text(row: dict[str, Any], column: str, where: str) -> str:
-    if column not in row:
-        raise CRTError(f"{where}: no `{column}` column; found {', '.join(map(repr, row)) or 'none'}")
-    if not isinstance(row[column], str):
-        raise CRTError(f"{where}: `{column}` must be text or a number, not {to_json(row[column]):.60}")
-    # JSON reads a lone \b or \f as a control character, which would make a right answer wrong in silence.
-    if "\boxed{" in row[column] or "\frac{" in row[column]:
-        raise CRTError(rf"{where}: `{column}` holds \boxed or \frac with one backslash; JSON needs two")
-    return row[column]
+def _read(entry: str, reader: RowReader, response_column: str) -> Iterator[tuple[str, Record, Attempt]]:
+    records = list(records_of(entry, "test", [*reader.expected, response_column]))
+    require(records, f"{entry} has no rows")
+    for (where, record), row in zip(records, reader.rows(iter(records), source_name(entry)), strict=True):
+        column, response = find_column(record, [response_column], where)
+        require(column, f"{where}: no `{response_column}` column; found {', '.join(map(repr, record)) or 'none'}")
+        prompt = find_column(record, ["prompt"], where)[1]
+        text, rendered = cell_text(response, column, where), prompt if isinstance(prompt, str) else ""
+        yield where, record, Attempt(row.gold, text, rendered, row.question, row.source, row.columns)
 
 
 def _tally(verdicts: list[Verdict]) -> str:

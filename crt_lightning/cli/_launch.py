@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from crt_lightning._errors import CRTError
 from crt_lightning._ranks import settle
 from crt_lightning._strategy import ShardedStrategy
+from crt_lightning.cli._settings import Settings
 
+_HARDWARE_KEYS = ("accelerator", "devices", "num_nodes", "plugins", "deterministic")
 TRAINING_MEMORY_ADVICE = (
     "Lower model.update.token_budget or the sampler's cache_gib, or turn on model.update.activation_checkpointing"
 )
@@ -40,6 +42,12 @@ def new_trainer(arguments: dict[str, Any]) -> Trainer:
         raise CRTError(f"trainer: {error}") from error
 
 
+def bare_trainer(settings: Settings, callbacks: list[Callback], **arguments: Any) -> Trainer:
+    """One on the run's devices that writes nothing."""
+    hardware = {key: settings.config_init.trainer[key] for key in _HARDWARE_KEYS}
+    return new_trainer(hardware | {"callbacks": callbacks, "logger": False, "enable_checkpointing": False} | arguments)
+
+
 @contextmanager
 def supervising(strategy: Any, close: Callable[[], None], memory_advice: str) -> Iterator[None]:
     """Leave no rank or worker behind, and explain the failures that a user can put right."""
@@ -52,6 +60,10 @@ def supervising(strategy: Any, close: Callable[[], None], memory_advice: str) ->
             process.send_signal(signal.SIGKILL)
         if isinstance(error, MisconfigurationException):
             raise CRTError(str(error)) from error
+        if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):
+            raise error.__context__ from None  # Lightning has turned it into a silent failure
+        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+            raise CRTError(f"the host is out of memory. {memory_advice}") from error
         if isinstance(error, torch.OutOfMemoryError):
             raise CRTError(f"{str(error).partition('. ')[0]}. {memory_advice}") from error
         raise

@@ -13,7 +13,7 @@ from crt_lightning._run_folder import RunFolder
 _CHANGEABLE = (
     "checkpoints", "export", "samples", "progress",
     "model.optimizer", "model.update", "model.sampler", "model.reference_sampler", "model.reference_cache",
-    "model.grader.init_args.timeout",
+    "model.grader.init_args.timeout", "model.grader.init_args.max_error_share", "model.trust_remote_code",
     "model.grader.init_args.workers", "data.root", "data.train_files", "data.val_files",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.logger", "trainer.max_steps",
     "trainer.max_epochs", "trainer.max_time", "trainer.deterministic", "trainer.detect_anomaly", "trainer.profiler",

@@ -8,12 +8,13 @@ from typing import Any
 
 import yaml
 from jsonargparse import get_loader, lazy_instance
-from lightning import Trainer
+from lightning import Callback, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from crt_lightning._errors import CRTError, require
 from crt_lightning._run_folder import RunFolder
 from crt_lightning._shipped import SHIPPED, with_shipped_configs
+from crt_lightning.callbacks import RewardCallback
 from crt_lightning.callbacks._upkeep.checkpoints import Checkpoints
 from crt_lightning.callbacks._upkeep.export import Export
 from crt_lightning.callbacks._upkeep.progress import Progress
@@ -51,6 +52,14 @@ class Settings(LightningCLI):
         except (ArgumentError, ValueError) as error:  # ValueError wraps whatever a callback's constructor raises
             raise CRTError(explain(str(error))) from error
 
+    def method(self) -> list[Callback]:
+        """The callbacks of `trainer.callbacks`, of which exactly one must set the rewards."""
+        method = as_list(self.config_init.trainer.callbacks)
+        names = [type(callback).__name__ for callback in method if isinstance(callback, RewardCallback)]
+        require(names, "trainer.callbacks has no callback that sets rewards: add RectificationController or your own")
+        require(len(names) == 1, f"trainer.callbacks: {' and '.join(names)} each set the rewards; keep one")
+        return method
+
     def record(self, folder: RunFolder) -> dict[str, Any]:
         """Every setting as plain data, in the form of a config file that continues or repeats this run."""
         settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
@@ -58,6 +67,8 @@ class Settings(LightningCLI):
         del settings["ckpt_path"]
         for group, key in _PATH_KEYS:
             settings[group][key] = _absolute(settings[group][key])
+        for group, key in (("model", "grader"), ("trainer", "callbacks")):
+            settings[group][key] = _with_absolute_functions(settings[group][key])
         return settings
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
@@ -119,3 +130,13 @@ def _absolute(name: Any) -> Any:
     if isinstance(name, list):
         return [_absolute(each) for each in name]
     return str(Path(name).resolve()) if name and Path(name).exists() else name
+
+
+def _with_absolute_functions(value: Any) -> Any:
+    """The same for each FILE.py:FUNCTION, however deep it lies."""
+    if isinstance(value, dict):
+        return {key: _with_absolute_functions(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_absolute_functions(inner) for inner in value]
+    found = isinstance(value, str) and re.fullmatch(r"(.+\.py)(:\w+)", value)
+    return _absolute(found[1]) + found[2] if found else value

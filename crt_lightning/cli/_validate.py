@@ -9,11 +9,9 @@ from crt_lightning._console import quieten_libraries, say
 from crt_lightning._run_folder import RunFolder
 from crt_lightning.callbacks._upkeep.summary import Summary
 from crt_lightning.callbacks._upkeep.validation import Validation
-from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, new_trainer, supervising
+from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, bare_trainer, supervising
 from crt_lightning.cli._resume import allowed_changes, find_checkpoint
 from crt_lightning.cli._settings import Settings
-
-_TRAINER_KEYS = ("accelerator", "devices", "num_nodes", "plugins", "deterministic")
 
 
 def run(args: list[str]) -> None:
@@ -27,10 +25,7 @@ def run(args: list[str]) -> None:
         metadata = read_metadata(checkpoint)
         allowed_changes(metadata["config"], settings.record(folder))  # or the base's score would not be comparable
         summary.load_state_dict(metadata["callbacks"][summary.state_key])
-    arguments = {key: settings.config_init.trainer[key] for key in _TRAINER_KEYS}
-    trainer = new_trainer(
-        arguments | {"callbacks": [Validation(summary, log=None)], "logger": False, "enable_checkpointing": False}
-    )
+    trainer = bare_trainer(settings, [Validation(summary, log=None)])
     settings.model.check_samplers()
     with supervising(trainer.strategy, partial(settings.model.teardown, "validate"), TRAINING_MEMORY_ADVICE):
         trainer.validate(settings.model, ckpt_path=checkpoint, datamodule=settings.datamodule, verbose=False)

@@ -15,12 +15,15 @@ from torch.utils.data import DataLoader
 from crt_lightning._console import say, warn
 from crt_lightning._errors import require
 from crt_lightning._ranks import on_every_rank
+from crt_lightning._records.rows import Row, RowReader
+from crt_lightning._records.sources import require_source
 from crt_lightning._seeds import digest
 from crt_lightning.data._order import StepBatches
 from crt_lightning.data._prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat
 from crt_lightning.data._screening import Screening
-from crt_lightning.data._sources import GENERATED_DATASETS, HUB_DATASETS, Row, dataset_file, file_rows, named_rows
+from crt_lightning.data._sources import GENERATED_DATASETS, HUB_DATASETS, dataset_file, named_rows, own_rows
 from crt_lightning.data._table import ProblemTable
+from crt_lightning.grading import Grader
 from crt_lightning.rollouts import Problem
 
 _DEFAULT_VAL_FRACTION = 0.05
@@ -32,8 +35,11 @@ class ProblemDataModule(LightningDataModule):
     Args:
         datasets: Any of gsm8k, math, word_problems, digit_sums and chains. Their test splits are held out.
         root: Read gsm8k and math from ROOT/NAME/SPLIT.jsonl in place of the Hub.
-        train_files: JSON Lines files with a question and an answer column, used in place of the datasets.
-        val_files: Files of held-out problems.
+        train_files: JSON Lines, JSON, CSV, TSV or Parquet files, or Hub ids as OWNER/NAME[:CONFIG][@SPLIT]. They
+            are used in place of the datasets.
+        val_files: The same, for held-out problems.
+        question_column: In those files, if it is not question, problem or prompt. A dot reaches inside a column.
+        answer_column: If it is not answer, solution, ground_truth or reward_model.ground_truth.
         val_fraction: Hold out this share of the training rows. With train_files and no val_files, null is 0.05.
         val_size: The most held-out problems to score before and after training. 0 scores none.
         batch_size: Problems in each step.
@@ -50,6 +56,8 @@ class ProblemDataModule(LightningDataModule):
         root: str | None = None,
         train_files: list[str] | str | None = None,
         val_files: list[str] | str | None = None,
+        question_column: str | None = None,
+        answer_column: str | None = None,
         val_fraction: float | None = None,
         val_size: int = 256,
         batch_size: int = 128,
@@ -73,12 +81,21 @@ class ProblemDataModule(LightningDataModule):
         self._val_size, self._batch_size, self._max_prompt_tokens = val_size, batch_size, max_prompt_tokens
         self._prompts = PromptFormat(system_prompt, user_prompt, chat_template_kwargs or {})
         self._budget_prompt = budget_prompt
+        self._reader = RowReader(question_column, answer_column)
         self._check_datasets()
         self.held_out: list[Problem] = []
 
     def setup(self, stage: str) -> None:
+        self._read_for(self._module.grader)
         states = on_every_rank(self._read_all)
         require(all(state == states[0] for state in states), "the ranks have read different data")
+
+    @property
+    def _module(self) -> Any:
+        return self.trainer and self.trainer.lightning_module
+
+    def _read_for(self, grader: Grader) -> None:
+        self._reader = replace(self._reader, grader=grader)
 
     def _read_all(self) -> dict[str, Any]:
         self._table = self._read("Training data", self._train_rows(), self._training_prompts())
@@ -113,8 +130,7 @@ class ProblemDataModule(LightningDataModule):
     def _training_prompts(self) -> PromptFormat:
         if not self._budget_prompt:
             return self._prompts
-        module: Any = self.trainer and self.trainer.lightning_module
-        sentence = self._budget_prompt.replace("{budget}", str(module.training_sampling.max_tokens))
+        sentence = self._budget_prompt.replace("{budget}", str(self._module.training_sampling.max_tokens))
         return replace(self._prompts, system_prompt=" ".join(filter(None, [self._prompts.system_prompt, sentence])))
 
     def _train_rows(self) -> Iterator[Row]:
@@ -135,16 +151,15 @@ class ProblemDataModule(LightningDataModule):
         hashes = np.unique(np.fromiter(map(_hash, self._rows(self._train_files, "train")), np.uint64))
         return int(hashes[: math.ceil((self._val_fraction or 0) * len(hashes))].max(initial=0))
 
-    def _rows(self, files: Sequence[Path], split: str) -> Iterator[Row]:
+    def _rows(self, files: Sequence[str], split: str) -> Iterator[Row]:
         if files:
-            return chain.from_iterable(file_rows(path, path.name) for path in files)
-        return chain.from_iterable(named_rows(name, split, self._root) for name in self._datasets)
+            return chain.from_iterable(own_rows(entry, split, self._reader) for entry in files)
+        reader = RowReader(grader=self._reader.grader)
+        return chain.from_iterable(named_rows(name, split, self._root, reader) for name in self._datasets)
 
     def _read(self, title: str, rows: Iterable[Row], prompts: PromptFormat) -> ProblemTable:
-        module: Any = self.trainer and self.trainer.lightning_module
-        model, max_tokens = module.source, module.sampling.max_tokens
-        require(model.tokenizer.chat_template, f"model.name: {model.name} has no chat template; name a chat model")
-        screening = Screening(prompts, model.tokenizer, module.grader, self._max_prompt_tokens)
+        model, max_tokens = self._module.source, self._module.sampling.max_tokens
+        screening = Screening(prompts, model.tokenizer, self._module.grader, self._max_prompt_tokens)
         table = ProblemTable(screening.problems(rows))
         say(f"{title}: {screening.report()}")
         require(
@@ -177,8 +192,8 @@ def _hash(row: Row) -> int:
     return int(digest(row.question), 16)
 
 
-def _files(names: list[str] | str | None, key: str) -> list[Path]:
-    paths = [Path(name).expanduser() for name in ([names] if isinstance(names, str) else names or [])]
-    for path in paths:
-        require(path.is_file(), f"data.{key}: there is no file {path}")
-    return paths
+def _files(names: list[str] | str | None, key: str) -> list[str]:
+    entries = [names] if isinstance(names, str) else names or []
+    for entry in entries:
+        require_source(entry, f"data.{key}")
+    return entries

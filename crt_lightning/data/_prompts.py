@@ -7,7 +7,8 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from crt_lightning._errors import CRTError
+from crt_lightning._errors import CRTError, require
+from crt_lightning._records.rows import Messages, Row
 
 QUESTION = "{question}"
 DEFAULT_SYSTEM_PROMPT = (
@@ -23,17 +24,26 @@ class PromptFormat:
     user_prompt: str
     chat_template_kwargs: Mapping[str, Any]
 
-    def render(self, questions: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, list[int]]]:
-        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
-        # Not str.format: prompts hold braces of their own.
-        chats = [[*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, text)}] for text in questions]
+    def render(self, rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, list[int]]]:
+        """A row that brings its own messages is sent as it is."""
+        require(
+            tokenizer.chat_template or "chat_template" in self.chat_template_kwargs,
+            "the model has no chat template. Name a chat model, or give a template as the chat_template of "
+            "data.chat_template_kwargs (--chat_template_kwargs in evaluate); docs/data.md has one",
+        )
+        chats = [row.messages or self._chat(row.question) for row in rows]
         try:
             prompts: Any = tokenizer.apply_chat_template(
                 chats, add_generation_prompt=True, tokenize=False, **self.chat_template_kwargs
             )
         except TemplateError as error:
-            hint = " If it takes no system message, set data.system_prompt to null." if system else ""
+            hint = " If it takes no system message, set data.system_prompt to null." if self.system_prompt else ""
             raise CRTError(f"the model's chat template refuses the prompt: {error}.{hint}") from error
         # The template has written any BOS already.
         ids = tokenizer(prompts, add_special_tokens=False, verbose=False)["input_ids"]
         return list(zip(prompts, ids, strict=True))
+
+    def _chat(self, question: str) -> Messages:
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        # Not str.format: prompts hold braces of their own.
+        return [*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, question)}]

@@ -7,14 +7,16 @@ from itertools import islice
 from transformers import PreTrainedTokenizerBase
 
 from crt_lightning._console import status
+from crt_lightning._records.rows import Row
 from crt_lightning._seeds import digest
 from crt_lightning.data._prompts import PromptFormat
-from crt_lightning.data._sources import Row
 from crt_lightning.grading import GoldStatus, Grader
+from crt_lightning.grading._by_source import gold_statuses
 from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
 _EXAMPLES_SHOWN = 3
+_SOURCES_SHOWN = 12
 
 
 class Screening:
@@ -39,12 +41,12 @@ class Screening:
         remaining = iter(rows)
         while chunk := list(islice(remaining, _CHUNK_ROWS)):
             status(f"reading {chunk[-1].where}")
-            prompts = self._prompts.render([row.question for row in chunk], self._tokenizer)
-            golds = self._grader.check_golds([row.gold for row in chunk])
+            prompts = self._prompts.render(chunk, self._tokenizer)
+            golds = gold_statuses(self._grader, [(row.source, row.gold) for row in chunk])
             for row, (prompt, prompt_ids), gold in zip(chunk, prompts, golds, strict=True):
                 if not row.question:
                     self._note("skipped, with no question", row)
-                elif not row.gold or gold is GoldStatus.UNUSABLE:
+                elif gold is GoldStatus.UNUSABLE:
                     self._note("skipped, with no usable gold answer", row)
                 elif len(prompt_ids) > self._max_prompt_tokens:
                     self._note(f"skipped, with a prompt over {self._limit_name} ({self._max_prompt_tokens})", row)
@@ -58,7 +60,8 @@ class Screening:
 
     def report(self) -> str:
         """The count by source, then an indented line for each kind of row that deserves a look."""
-        sources = ", ".join(f"{name} {count:,}" for name, count in self.kept.items())
+        sources = ", ".join(f"{name} {count:,}" for name, count in islice(self.kept.items(), _SOURCES_SHOWN))
+        sources += ", ..." if len(self.kept) > _SOURCES_SHOWN else ""
         lines = [f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"]
         for kind, count in self._counts.items():
             more = "; ..." if count > _EXAMPLES_SHOWN else ""

@@ -40,6 +40,11 @@ class ProblemTable:
         return [Problem(**row | {"columns": json.loads(row["columns"])}) for row in rows]
 
     def count_among(self, problems: Sequence[Problem]) -> int:
-        """How many of `problems` also stand here."""
-        ids = pa.array([problem.id for problem in problems], pa.string())
-        return int(pc.is_in(ids, self._table["id"]).true_count)
+        """How many of `problems` have a question that also stands here, whatever its answer."""
+        asked = pa.array([problem.question for problem in problems], pa.string())
+        shared = {
+            text
+            for chunk in self._table["question"].chunks
+            for text in chunk.filter(pc.is_in(chunk, asked)).to_pylist()
+        }
+        return sum(problem.question in shared for problem in problems)

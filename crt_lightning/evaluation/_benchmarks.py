@@ -10,8 +10,8 @@ from string import ascii_uppercase
 from typing import Any, Literal
 
 from crt_lightning._errors import CRTError
-from crt_lightning._jsonl import read_rows
-from crt_lightning.data._sources import Row, dataset_file, hub_records
+from crt_lightning._records.rows import Row
+from crt_lightning.data._sources import stored_records
 from crt_lightning.grading._extract import gold_answer
 
 Kind = Literal["maths", "choice", "code"]
@@ -96,10 +96,7 @@ BENCHMARKS = {
 
 def benchmark_rows(name: str, root: Path | None) -> list[Row]:
     benchmark = BENCHMARKS[name]
-    if root is None:
-        records = hub_records(benchmark.hub, name, benchmark.split, "--data_root")
-    else:
-        records = (record for _, record in read_rows(dataset_file(root, name, benchmark.split)))
+    records = (record for _, record in stored_records(benchmark.hub, name, benchmark.split, root, "--data_root"))
     rows: list[Row] = []
     try:
         for record in benchmark.subset(records):

@@ -8,9 +8,9 @@ from typing import Any
 from crt_lightning._console import say
 from crt_lightning._errors import require
 from crt_lightning._models import ModelSource
+from crt_lightning._records.rows import Row, short_columns
 from crt_lightning.data._prompts import PromptFormat
 from crt_lightning.data._screening import Screening
-from crt_lightning.data._sources import Row, short_columns
 from crt_lightning.grading import Grader
 from crt_lightning.rollouts import Problem
 from crt_lightning.sampling import SamplingSettings
@@ -52,7 +52,6 @@ def usable_problems(
     name: str, rows: list[Row], prompts: PromptFormat, grader: Grader, model: ModelSource, max_tokens: int | None
 ) -> tuple[list[Problem], int]:
     """The problems and the cap. By default that is all that the context leaves, up to 32,768 tokens."""
-    require(model.tokenizer.chat_template, f"{model.name} has no chat template; name a chat model")
     context = model.context_length or 2 * (max_tokens or DEFAULT_MAX_TOKENS)
     screening = Screening(prompts, model.tokenizer, grader, context // 2, "half the model's context")
     problems = list(screening.problems(rows))

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from crt_lightning.grading._extract import final_part, last_box
-from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading._extract import last_box
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
+from crt_lightning.grading._reasoning import THINK_TAGS, AfterReasoning
 
 _STYLING = re.compile(r"\\(?:text\w*|math\w+|mbox|bf|rm|left|right)(?![a-zA-Z])|[{}$*]")
 _SPACING = re.compile(r"\\[ ,;!]|\\q?quad|~")
@@ -12,15 +13,19 @@ _CHOICE = re.compile(r"(?i)(?:(?:option|choice|answer):?\s+)?[(\[]?(?P<letter>[a
 _SECOND_CHOICE = re.compile(r"^\s*(?:,|/|or|and)\s*\(?[A-J]\b|(?:,|\bor|\band)\s*\(?[A-J]\)")
 
 
-class ChoiceGrader(Grader):
+class ChoiceGrader(AfterReasoning):
     """Marks a response correct when its last box holds the gold letter, alone or before the option's wording.
 
     Args:
         allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
+        reasoning_tags: What opens and what closes the model's reasoning.
     """
 
-    def __init__(self, allow_unclosed_reasoning: bool = False) -> None:
-        self.allow_unclosed_reasoning = allow_unclosed_reasoning
+    def __init__(self, allow_unclosed_reasoning: bool = False, reasoning_tags: tuple[str, str] = THINK_TAGS) -> None:
+        super().__init__(allow_unclosed_reasoning, reasoning_tags)
+
+    def extract(self, attempt: Attempt) -> str | None:
+        return last_box(self._final_part(attempt))
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [self._verdict(attempt) for attempt in attempts]
@@ -29,7 +34,7 @@ class ChoiceGrader(Grader):
         return [GoldStatus.PARSED if _letter(gold) else GoldStatus.UNUSABLE for gold in golds]
 
     def _verdict(self, attempt: Attempt) -> Verdict:
-        box = last_box(final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning))
+        box = self.extract(attempt)
         if box is None:
             return Verdict.NO_ANSWER
         letter = _letter(box)

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from crt_lightning._errors import require
-from crt_lightning.grading._extract import final_part
-from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
+from crt_lightning.grading._reasoning import THINK_TAGS, AfterReasoning
 from crt_lightning.grading._sandbox import Sandbox
 
 _FENCED = re.compile(r"```[\w+]*[ \t]*\r?\n(.*?)```", re.DOTALL)
@@ -16,7 +16,7 @@ _DEFINITION = re.compile(r"^[ \t]*(?:def |class |\w+ *= *lambda\b)", re.MULTILIN
 _ANSWER_TAGS = re.compile(r"</?answer>")
 
 
-class CodeGrader(Grader):
+class CodeGrader(AfterReasoning):
     """Marks a response correct when its code passes the gold answer, which is Python that asserts.
 
     Args:
@@ -25,7 +25,10 @@ class CodeGrader(Grader):
         timeout: Seconds that the code and its tests may take.
         memory_gib: Address space that they may use.
         workers: Programs to run at once. By default one per core, up to 16.
+        reasoning_tags: What opens and what closes the model's reasoning.
     """
+
+    gold_form = "text"
 
     def __init__(
         self,
@@ -34,18 +37,19 @@ class CodeGrader(Grader):
         timeout: float = 20.0,
         memory_gib: float = 1.0,
         workers: int | None = None,
+        reasoning_tags: tuple[str, str] = THINK_TAGS,
     ) -> None:
         require(allow_code_execution, "CodeGrader runs code that the model wrote: set allow_code_execution to agree")
         require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
         require(memory_gib >= 0.1, "memory_gib must be at least 0.1")
         require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
-        self.allow_unclosed_reasoning = allow_unclosed_reasoning
+        super().__init__(allow_unclosed_reasoning, reasoning_tags)
         self._sandbox = Sandbox(timeout, int(memory_gib * 2**30))
         self._workers = workers or min(16, os.cpu_count() or 1)
 
     def extract(self, attempt: Attempt) -> str | None:
         """The last block that defines something, since an example of its use often follows."""
-        text = final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning)
+        text = self._final_part(attempt)
         blocks = _FENCED.findall(text) or [_ANSWER_TAGS.sub("", text)]
         code = next(filter(_DEFINITION.search, reversed(blocks)), None)
         return code and textwrap.dedent(code)

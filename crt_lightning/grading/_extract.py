@@ -3,7 +3,6 @@
 import re
 from collections import deque
 
-_OPEN, _CLOSE = "<think>", "</think>"
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])\s*")
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]", re.DOTALL)
 _UNBRACED_ARGUMENT = re.compile(r"-?\d+(?:\.\d+)?|[a-zA-Z](?![a-zA-Z])|\\pi\b")
@@ -57,22 +56,6 @@ def gold_answer(text: str) -> str:
     if _BOX.search(text):
         return last_box(text) or ""
     return text.strip()
-
-
-def final_part(prompt: str, response: str, allow_unclosed_reasoning: bool) -> str:
-    """The part of a response in which an answer counts."""
-    return "" if ends_in_reasoning(prompt, response) and not allow_unclosed_reasoning else conclusion(response)
-
-
-def conclusion(response: str) -> str:
-    """What follows the last closing tag, or the whole of a response that has none."""
-    return response.rpartition(_CLOSE)[2]
-
-
-def ends_in_reasoning(prompt: str, response: str) -> bool:
-    """Whether reasoning is still open. Only the prompt's end counts, since a system prompt may mention the tags."""
-    opened_by_prompt = prompt.rstrip().endswith(_OPEN) and _CLOSE not in response
-    return opened_by_prompt or _OPEN in conclusion(response)
 
 
 def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:

@@ -6,9 +6,10 @@ from typing import Literal, NoReturn
 
 from crt_lightning._errors import require
 from crt_lightning.grading._compare import is_correct, is_understood
-from crt_lightning.grading._extract import final_part, gold_answer, last_box, last_number
+from crt_lightning.grading._extract import gold_answer, last_box, last_number
 from crt_lightning.grading._pool import Failure, WorkerPool
-from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
+from crt_lightning.grading._reasoning import THINK_TAGS, AfterReasoning
 
 _Outcomes = dict[tuple[str, ...], bool | Failure]
 
@@ -22,7 +23,7 @@ _VERDICTS = {
 }
 
 
-class MathGrader(Grader):
+class MathGrader(AfterReasoning):
     """Marks a response correct when its final answer has exactly the value of the gold answer.
 
     Args:
@@ -31,6 +32,7 @@ class MathGrader(Grader):
         allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
         timeout: Seconds that one symbolic comparison may take.
         workers: Most processes to use for symbolic comparisons. By default one per core, up to four.
+        reasoning_tags: What opens and what closes the model's reasoning.
     """
 
     def __init__(
@@ -39,18 +41,18 @@ class MathGrader(Grader):
         allow_unclosed_reasoning: bool = False,
         timeout: float = 5.0,
         workers: int | None = None,
+        reasoning_tags: tuple[str, str] = THINK_TAGS,
     ) -> None:
         require(answer_format in _EXTRACTORS, f"answer_format must be boxed or last_number, not {answer_format!r}")
         require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
         require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
         self.answer_format = answer_format
-        self.allow_unclosed_reasoning = allow_unclosed_reasoning
+        super().__init__(allow_unclosed_reasoning, reasoning_tags)
         self._pool = WorkerPool(_SYMBOLIC, workers or min(4, os.cpu_count() or 1), timeout)
 
     def extract(self, attempt: Attempt) -> str | None:
         """The answer that `grade` judges, or None if the response gives none."""
-        text = final_part(attempt.prompt, attempt.response, self.allow_unclosed_reasoning)
-        return _EXTRACTORS[self.answer_format](text)
+        return _EXTRACTORS[self.answer_format](self._final_part(attempt))
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         pairs = [(gold_answer(attempt.gold), self.extract(attempt)) for attempt in attempts]

@@ -26,7 +26,7 @@ class WorkerPool:
     """Starts workers as calls need them. Any thread may use it.
 
     A function is named as "module:function", so that only the workers import it. `preload` is imported while a worker
-    starts, which does not count against `timeout`.
+    starts, which does not count against `timeout`. A `memory_bytes` of -1 is no limit.
     """
 
     def __init__(self, preload: str, workers: int, timeout: float, memory_bytes: int = 2 << 30) -> None:

@@ -2,17 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """One response to be judged. `prompt` is the rendered prompt, whose end may open the reasoning."""
+    """One response to be judged. `prompt` is the rendered prompt, whose end may open the reasoning.
+
+    `columns` is the problem's data row.
+    """
 
     gold: str
     response: str
     prompt: str = ""
+    question: str = ""
+    source: str = ""
+    columns: dict[str, Any] = field(default_factory=dict)
+    token_ids: Sequence[int] = ()
 
 
 class Verdict(StrEnum):
@@ -34,13 +42,27 @@ class GoldStatus(StrEnum):
 
 
 class Grader(ABC):
-    """Judges responses against gold answers. Results come in the order of the input."""
+    """Judges responses against gold answers. Results come in the order of the input.
+
+    `gold_form` says what it wants of a row's answer column: the final_answer of what may be a worked solution, the
+    text as it stands, or any value or none.
+    """
+
+    gold_form: Literal["final_answer", "text", "any"] = "final_answer"
 
     @abstractmethod
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]: ...
 
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
         return [GoldStatus.PARSED] * len(golds)
+
+    def extract(self, attempt: Attempt) -> str | None:
+        """The part of the response that is judged, for `grade` to show."""
+        return None
+
+    def for_source(self, source: str) -> "Grader":
+        """The grader that judges this source's problems."""
+        return self
 
     def close(self) -> None:  # noqa: B027  (most graders hold nothing)
         """Release any worker processes. A later call starts new ones."""

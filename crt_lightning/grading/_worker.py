@@ -2,13 +2,12 @@
 
 import contextlib
 import ctypes
-import importlib
-import pkgutil
 import resource
 import signal
 import sys
 from multiprocessing.connection import Connection
 
+from crt_lightning.grading._callables import resolve
 from crt_lightning.grading._pool import Failure
 
 _PR_SET_PDEATHSIG = 1
@@ -18,7 +17,7 @@ def _serve(preload: str, parent: Connection, memory_bytes: int) -> None:
     """Send None once ready, or the reason why not. Then answer calls until the parent hangs up."""
     _confine(memory_bytes)
     try:
-        importlib.import_module(preload)
+        resolve(preload)
     except Exception as error:
         parent.send(f"{type(error).__name__}: {error}")
         return
@@ -26,7 +25,7 @@ def _serve(preload: str, parent: Connection, memory_bytes: int) -> None:
     while True:
         function, arguments = parent.recv()
         try:
-            result = pkgutil.resolve_name(function)(*arguments)
+            result = resolve(function)(*arguments)
         except Exception:
             result = Failure.ERROR
         parent.send(result)

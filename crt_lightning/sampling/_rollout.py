@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from itertools import islice
 
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from crt_lightning._console import status
@@ -42,7 +43,7 @@ def grade_completions(
     problems: Sequence[Problem], groups: list[list[Completion]], tokenizer: PreTrainedTokenizerBase, grader: Grader
 ) -> Rollouts:
     def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
-        attempts = [Attempt(problem.gold, _decode(tokenizer, drawn), problem.prompt) for problem, drawn in share]
+        attempts = [attempt_at(problem, _decode(tokenizer, drawn), drawn.token_ids) for problem, drawn in share]
         return list(zip((attempt.response for attempt in attempts), grader.grade(attempts), strict=True))
 
     pairs = [(problem, completion) for problem, group in zip(problems, groups, strict=True) for completion in group]
@@ -51,6 +52,12 @@ def grade_completions(
         for (_, completion), (text, verdict) in zip(pairs, in_shares(grade, pairs), strict=True)
     )
     return Rollouts(list(problems), [list(islice(responses, len(group))) for group in groups])
+
+
+def attempt_at(problem: Problem, response: str, token_ids: Tensor) -> Attempt:
+    return Attempt(
+        problem.gold, response, problem.prompt, problem.question, problem.source, problem.columns, token_ids.tolist()
+    )
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

@@ -65,7 +65,7 @@ class VLLMSampler(Sampler):
                     model.location,
                     dtype=str(dtype).removeprefix("torch."),
                     distributed_executor_backend="external_launcher" if dist.is_initialized() else "uni",
-                    **self._arguments,
+                    **{"trust_remote_code": model.trust_remote_code} | self._arguments,
                 )
         except (TypeError, ValueError) as error:
             raise CRTError(f"vLLM cannot start: {error}") from error

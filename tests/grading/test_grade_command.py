@@ -44,7 +44,7 @@ def test_files_saved_on_windows_are_read(grade):
 
 
 def test_an_empty_gold_is_reported(grade):
-    assert "first on line 2" in grade(ROW + '{"answer": "", "response": "x"}')[2]
+    assert "rows.jsonl, line 2" in grade(ROW + '{"answer": "", "response": "x"}')[2]
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_an_empty_gold_is_reported(grade):
         (ROW + "[1]\n", "line 2"),
         pytest.param(ROW + "[" * 100_000, "line 2", id="deep nesting"),
         (ROW + '{"answer": "4"}', "line 2: no `response` column; found 'answer'"),
-        ('{"answer": null, "response": ""}', "line 1: `answer` must be text or a number"),
+        ('{"answer": [], "response": ""}', "line 1: `answer` must be text or a number"),
         ('{"answer": "4", "response": ["4"]}', "line 1: `response` must be"),
         (r'{"answer": "4", "response": "\boxed{4}"}', "line 1: `response` holds"),
         (ROW.encode("utf-16"), "not UTF-8"),

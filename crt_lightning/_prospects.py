@@ -1,0 +1,65 @@
+"""What a few steps' responses say about a run that has yet to start."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from crt_lightning.rollouts import Rollouts
+
+_LOWEST_ACCURACY = 0.05
+_MOST_CUT_OFF = 0.1
+_MOST_UNANSWERED = 0.3
+_LEAST_LENGTH_SPREAD = 0.05
+_MOST_GUARD_NOISE = 0.05
+
+
+@dataclass(frozen=True)
+class Prospects:
+    """Shares are fractions. `guard_noise` is the standard deviation of a step's accuracy gap when nothing has changed."""
+
+    problems: int
+    accuracy: float
+    length: float
+    cut_off: float
+    unanswered: float  # finished, with no answer that the grader can find
+    length_spread: float  # within a problem, over the mean
+    mixed: float  # problems with both right and wrong responses
+    guard_noise: float
+
+    @classmethod
+    def of(cls, batches: Sequence[Rollouts], batch_size: int, reference_samples: int) -> "Prospects":
+        correct, lengths, truncated, answered = (
+            torch.cat([getattr(batch, name) for batch in batches]).double()
+            for name in ("correct", "lengths", "truncated", "answered")
+        )
+        variance = correct.var(1).mean().item() * (1 / correct.shape[1] + 1 / reference_samples)
+        return cls(
+            problems=len(correct),
+            accuracy=correct.mean().item(),
+            length=lengths.mean().item(),
+            cut_off=truncated.mean().item(),
+            unanswered=((1 - answered) * (1 - truncated)).mean().item(),
+            length_spread=(lengths.std(1) / lengths.mean(1)).mean().item(),
+            mixed=(correct.var(1) > 0).double().mean().item(),
+            guard_noise=math.sqrt(variance / batch_size),
+        )
+
+    def concerns(self, cut_on_purpose: bool) -> list[str]:
+        found = {
+            "the model gets almost nothing right, so there is no accuracy to guard. Check the grader with `grade`, "
+            "or take easier problems": self.accuracy < _LOWEST_ACCURACY,
+            "many responses hit the cap, which hides their length and their answer. Raise "
+            "model.sampling.max_tokens": self.cut_off > _MOST_CUT_OFF and not cut_on_purpose,
+            "many finished responses have no answer that the grader can find. See data.user_prompt, and the grader's "
+            "answer_format and reasoning_tags": self.unanswered > _MOST_UNANSWERED,
+            "a problem's responses hardly differ in length, so the length reward has nothing to choose between. A "
+            "higher model.sampling.temperature may help": self.length_spread < _LEAST_LENGTH_SPREAD,
+            "no problem got both right and wrong responses, so the accuracy reward could not mend a loss": self.mixed
+            == 0
+            and self.accuracy >= _LOWEST_ACCURACY,
+            "chance will decide most of the guard's steps. Raise data.batch_size or model.group_size": self.guard_noise
+            > _MOST_GUARD_NOISE,
+        }
+        return [concern for concern, holds in found.items() if holds]

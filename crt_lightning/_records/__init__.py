@@ -1,0 +1,1 @@
+"""Reads tables of problems without retyping their answers. It loads no torch, so that `grade` starts at once."""
