@@ -17,7 +17,7 @@ _MOST_GUARD_NOISE = 0.05
 
 @dataclass(frozen=True)
 class Prospects:
-    """Shares are fractions. `guard_noise` is the standard deviation of a step's accuracy gap when nothing has changed."""
+    """Shares are fractions. `guard_noise` is the deviation of a step's accuracy gap while nothing has changed."""
 
     problems: int
     accuracy: float

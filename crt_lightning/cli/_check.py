@@ -72,13 +72,13 @@ def _report(settings: Settings, probe: _Probe) -> None:
     say(f"A response, graded {response.verdict}:\n{_quoted(response.text)}")
     say(
         f"The base model, on {prospects.problems} problems with {module._group_size} responses each:\n"
-        f"  accuracy     {prospects.accuracy:.1%}; {prospects.mixed:.0%} of problems get both right and wrong responses\n"
+        f"  accuracy     {prospects.accuracy:.1%}; {prospects.mixed:.0%} of problems get both right and wrong ones\n"
         f"  length       {prospects.length:,.1f} tokens, varying by {prospects.length_spread:.0%} within a problem\n"
         f"  cut off      {prospects.cut_off:.1%}, at {module.training_sampling.max_tokens:,} tokens\n"
         f"  no answer    {prospects.unanswered:.1%} finish with none that the grader can find\n"
         f"The run, {steps:,} steps of {config.data.batch_size} problems:\n"
         f"  guard noise  {100 * prospects.guard_noise:.1f} points of accuracy in each step's comparison\n"
-        f"  time         up to {timedelta(seconds=round(steps * seconds))}; full batches and shorter responses take less\n"
+        f"  time         up to {timedelta(seconds=round(steps * seconds))}; full batches and brevity make it less\n"
         f"  disk         {needed / 2**30:,.2f} GiB at most, of {free / 2**30:,.0f} free"
     )
     concerns = prospects.concerns(cut_on_purpose=module.training_sampling != module.sampling)
