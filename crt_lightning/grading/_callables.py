@@ -106,6 +106,6 @@ def _trl_arguments(attempt: Attempt, chat: bool | None) -> dict[str, Any]:
     own = {
         "prompts": messages if chat else attempt.question,
         "completions": [{"role": "assistant", "content": attempt.response}] if chat else attempt.response,
-        "completion_ids": list(attempt.token_ids),
+        "completion_ids": list(map(int, attempt.token_ids)),
     }
     return dict.fromkeys(GOLD_NAMES, attempt.gold) | attempt.columns | own

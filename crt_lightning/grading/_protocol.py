@@ -1,7 +1,7 @@
 """What training and evaluation ask of a grader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Literal
@@ -20,7 +20,7 @@ class Attempt:
     question: str = ""
     source: str = ""
     columns: dict[str, Any] = field(default_factory=dict)
-    token_ids: Sequence[int] = ()
+    token_ids: Iterable[int] = ()
 
 
 class Verdict(StrEnum):

@@ -56,7 +56,7 @@ def grade_completions(
 
 def attempt_at(problem: Problem, response: str, token_ids: Tensor) -> Attempt:
     return Attempt(
-        problem.gold, response, problem.prompt, problem.question, problem.source, problem.columns, token_ids.tolist()
+        problem.gold, response, problem.prompt, problem.question, problem.source, problem.columns, token_ids.numpy()
     )
 
 

@@ -17,6 +17,7 @@ from crt_lightning._models import ModelSource, Weights
 from crt_lightning.sampling._draw import draw_tokens
 from crt_lightning.sampling._kv_cache import bytes_per_position, preallocated_cache
 from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
+from crt_lightning.sampling._thin_products import prepack_linear_layers
 
 _CPU_CACHE_GIB = 2.0
 _GPU_CACHE_SHARE = 0.25
@@ -50,6 +51,7 @@ class TorchSampler(Sampler):
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         self._model = model.load(dtype).requires_grad_(False).eval().to(device)
         use_grouped_attention(self._model)
+        prepack_linear_layers(self._model)
         self._end_tokens = torch.tensor(model.end_tokens, device=device)
         cache_bytes = (self._cache_gib or _default_cache_gib(device)) * 2**30
         self._cache_positions = int(cache_bytes / bytes_per_position(self._model.config, dtype))
@@ -58,6 +60,7 @@ class TorchSampler(Sampler):
         targets = self._model.state_dict()
         for name, weight in weights:
             targets[name].copy_(weight)
+        prepack_linear_layers(self._model)
 
     def sleep(self) -> None:
         """The KV cache is gone already, and the weights stay."""
