@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: install demo test test-vllm bench lint
+.PHONY: install demo test test-wheel test-vllm bench lint
 
 install: .venv/.installed
 
@@ -18,6 +18,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest -n 2
+
+# An sdist, a wheel from that, and a run of it from outside the checkout. It borrows .venv's dependencies.
+test-wheel: install
+	$(BIN)/pytest tests/wheel
 
 # The makers' wheel has only CUDA kernels, so the tests use a third party's CPU build, in an environment of its own.
 # The packages that are then removed fail to load beside the CPU build of torch, or go unused.

@@ -26,7 +26,8 @@ def tokens(groups):
 
 
 @pytest.mark.parametrize("kind", toys.ARCHITECTURES)
-def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, tmp_path):
+def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("crt_lightning.sampling._thin_products._FEWEST_WEIGHTS", 0)
     sampler, model = started(toys.save(tmp_path, toys.model(kind, seed=5))), toys.model(kind)
     sampler.load_weights(model.named_parameters())
     groups = sample(sampler, temperature=2.0)

@@ -1,11 +1,11 @@
 """Samples and grades groups of responses."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from crt_lightning._console import status
 from crt_lightning._ranks import in_shares, world_size
@@ -13,6 +13,8 @@ from crt_lightning._seeds import derive_seed
 from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.rollouts import Problem, Response, Rollouts
 from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
+
+_DECODED_AT_ONCE = 256
 
 
 def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:
@@ -43,7 +45,8 @@ def grade_completions(
     problems: Sequence[Problem], groups: list[list[Completion]], tokenizer: PreTrainedTokenizerBase, grader: Grader
 ) -> Rollouts:
     def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
-        attempts = [attempt_at(problem, _decode(tokenizer, drawn), drawn.token_ids) for problem, drawn in share]
+        texts = _decode(tokenizer, [drawn for _, drawn in share])
+        attempts = [attempt_at(problem, next(texts), drawn.token_ids) for problem, drawn in share]
         return list(zip((attempt.response for attempt in attempts), grader.grade(attempts), strict=True))
 
     pairs = [(problem, completion) for problem, group in zip(problems, groups, strict=True) for completion in group]
@@ -79,7 +82,12 @@ def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
     return {f"{role}/{name}": value for name, value in values.items()}
 
 
-def _decode(tokenizer: PreTrainedTokenizerBase, completion: Completion) -> str:
+def _decode(tokenizer: PreTrainedTokenizerBase, completions: Sequence[Completion]) -> Iterator[str]:
     """Only the end token goes: some models mark `</think>` as special, and the grader must see it."""
-    ids = completion.token_ids if completion.truncated else completion.token_ids[:-1]
-    return str(tokenizer.decode(ids.tolist(), skip_special_tokens=False, clean_up_tokenization_spaces=False))
+    for start in range(0, len(completions), _DECODED_AT_ONCE):
+        chunk = completions[start : start + _DECODED_AT_ONCE]
+        ids = [(each.token_ids if each.truncated else each.token_ids[:-1]).tolist() for each in chunk]
+        if type(tokenizer)._decode is PreTrainedTokenizerFast._decode:  # its own batches are a loop on one core
+            yield from tokenizer.backend_tokenizer.decode_batch(ids, skip_special_tokens=False)
+        else:
+            yield from tokenizer.batch_decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
