@@ -28,7 +28,10 @@ def ran(monkeypatch):
 def study(command, toy_config, tmp_path):
     plan = {"config": [str(toy_config)], "seeds": [1, 2], "fit": {"trainer.max_steps": 3, "data.val_size": 0}}
     plan["evaluate"] = {"samples": 8, "max_tokens": 12, "accelerator": "cpu"}
-    plan["variants"] = {"crt_1s": {}, "short": {"method": "length_only", "tune": [{RATE: 0.0}, {RATE: 0.003}]}}
+    plan["variants"] = {
+        "crt_1s": {"fit": {"trainer.callbacks": toys.crt(at_latest=9)}},
+        "short": {"method": "length_only", "tune": [{RATE: 0.0}, {RATE: 0.003}]},
+    }
     (tmp_path / "plan.yaml").write_text(yaml.safe_dump(plan))
     return lambda *flags, status=0: command(
         "study", "--plan", tmp_path / "plan.yaml", "--out", tmp_path / "out", *flags, status=status

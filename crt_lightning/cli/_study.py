@@ -5,6 +5,7 @@ from argparse import ArgumentError
 from pathlib import Path
 from typing import Any
 
+import yaml
 from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import PositiveInt
 
@@ -91,6 +92,11 @@ def _parse(args: list[str]) -> Namespace:
     add("--by", type=str | None, help="Also give the change in accuracy by this data column.")
     add("--jobs", type=PositiveInt, default=1, help="Runs at once. They share the same devices.")
     try:
-        return parser.instantiate(parser.parse_args(with_shipped_configs(args, "--plan")))
+        given = parser.parse_args(with_shipped_configs(args, "--plan"))
     except ArgumentError as error:
         raise CRTError(explain(str(error))) from error
+    # As plain data: a class_path among the flags is for the trial to build.
+    plain = yaml.safe_load(parser.dump(given, skip_unset=False))
+    given.fit, given.evaluate = plain["fit"], plain["evaluate"]
+    given.variants = {name: Variant(**variant) for name, variant in plain["variants"].items()}
+    return given

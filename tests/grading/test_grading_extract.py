@@ -1,6 +1,8 @@
 """Which part of a response counts as its answer."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from crt_lightning.grading import Attempt, MathGrader, Verdict
 from crt_lightning.grading._extract import gold_answer, last_box, last_number
@@ -105,3 +107,16 @@ def test_only_last_number_mode_takes_a_bare_number():
     attempts = [Attempt("1234", "That makes 1,234.")]
     assert MathGrader().grade(attempts) == [Verdict.NO_ANSWER]
     assert MathGrader("last_number").grade(attempts) == [Verdict.CORRECT]
+
+
+_WORDS = st.sampled_from(["1", "x", " ", r"\{", r"\}", r"\frac", "é", "\n", "$"])
+_BALANCED = st.recursive(_WORDS, lambda inner: st.lists(inner | inner.map("{{{}}}".format), max_size=4).map("".join))
+_DEBRIS = st.lists(_WORDS | st.sampled_from(["{", "}", r"\boxed{", r"\boxed{7}", "<think>", "</think>"])).map("".join)
+
+
+@given(_DEBRIS, _BALANCED, _BALANCED)
+def test_the_last_box_is_found_whole_whatever_comes_before(debris, answer, after):
+    extract = MathGrader().extract
+    assert extract(Attempt("", rf"{debris}</think>\boxed{{{answer}}}{after}")) == (answer.strip() or None)
+    assert extract(Attempt("", rf"{debris}</think>\boxed{{{answer}")) is None
+    assert extract(Attempt("", rf"{debris}\boxed{{{answer}}}</think>{after}")) is None
