@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from itertools import chain, islice
 from pathlib import Path
 
 from crt_lightning._errors import CRTError, require
@@ -31,8 +32,12 @@ def require_source(entry: str, setting: str) -> None:
 def records_of(entry: str, split: str, expected: Collection[str]) -> Records:
     """`split` is for a Hub id that names none. `expected` are the lower-case names that a header may hold."""
     if is_on_hub(entry) and (hub := _HUB_ID.fullmatch(entry)):
-        return hub_records(hub["id"], hub["config"], hub["split"] or split, "If it is a file, check its path")
-    return file_records(Path(entry).expanduser(), expected)
+        records = hub_records(hub["id"], hub["config"], hub["split"] or split, "If it is a file, check its path")
+    else:
+        records = file_records(Path(entry).expanduser(), expected)
+    first = list(islice(records, 1))
+    require(first, f"{entry} has no rows")
+    return chain(first, records)
 
 
 def file_records(path: Path, expected: Collection[str] = ()) -> Records:

@@ -3,6 +3,7 @@
 import argparse
 import errno
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -33,6 +34,8 @@ def main(args: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         subcommands.add_parser(name, help=summary)
     command = parser.parse_args(args[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that lacks a character must not end a run
+        sys.stdout.reconfigure(errors="backslashreplace")
     # As under `python -m`, a class_path can name a module in the current folder.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

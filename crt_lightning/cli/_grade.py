@@ -66,7 +66,6 @@ def _parse(args: list[str]) -> Namespace:
 
 def _read(entry: str, reader: RowReader, response_column: str) -> Iterator[tuple[str, Record, Attempt]]:
     records = list(records_of(entry, "test", [*reader.expected, response_column]))
-    require(records, f"{entry} has no rows")
     for (where, record), row in zip(records, reader.rows(iter(records), source_name(entry)), strict=True):
         column, response = find_column(record, [response_column], where)
         require(column, f"{where}: no `{response_column}` column; found {', '.join(map(repr, record)) or 'none'}")
