@@ -4,8 +4,7 @@ from crt_lightning.callbacks._constraints import Constraints
 from crt_lightning.callbacks._controller import RectificationController
 from crt_lightning.callbacks._correct_first import CorrectFirst
 from crt_lightning.callbacks._freeze_length_stats import FreezeLengthStats
-from crt_lightning.callbacks._guard import Guard
-from crt_lightning.callbacks._plateau_switch import PlateauSwitch
+from crt_lightning.callbacks._guard_memory import GuardMemory
 from crt_lightning.callbacks._reward import RewardCallback
 from crt_lightning.callbacks._rules import normalised_lengths
 from crt_lightning.callbacks._stage_switch import StageSwitch
@@ -14,8 +13,7 @@ __all__ = [
     "Constraints",
     "CorrectFirst",
     "FreezeLengthStats",
-    "Guard",
-    "PlateauSwitch",
+    "GuardMemory",
     "RectificationController",
     "RewardCallback",
     "StageSwitch",

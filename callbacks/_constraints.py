@@ -18,7 +18,7 @@ from crt_lightning.sampling._rollout import attempt_at
 class Constraints(Callback):
     """Guards further scores against the reference's, as the controller guards accuracy.
 
-    When a score's mean is under the reference's, it is the step's reward, wherever accuracy does not need that.
+    When a score's mean is under the reference's, it is the step's reward, unless accuracy is behind too.
     Scores that are behind at the same time take turns.
 
     Args:
@@ -47,14 +47,15 @@ class Constraints(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._turns = state_dict["turns"]
 
-    def _reward(self, batch: Rollouts) -> Tensor | None:
+    def _reward(self, batch: Rollouts, is_free: bool) -> Tensor | None:
+        """A score that is behind, if accuracy has left the step free for one."""
         behind = []
         for name, function in sorted(self._functions.items()):
             policy, reference = _scores(function, batch), _scores(function, batch.reference)
             gap = score_gap(policy, reference, self.margins[name])
             figures = {"policy": policy.mean().item(), "reference": reference.mean().item(), "gap": float(gap)}
             batch.metrics |= {f"constraints/{name}/{kind}": value for kind, value in figures.items()}
-            if gap > 0:
+            if gap > 0 and is_free:
                 behind.append(policy)
         batch.metrics["constraints/rectifying"] = int(bool(behind))
         self._turns += bool(behind)

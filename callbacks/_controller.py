@@ -1,16 +1,15 @@
 import math
 from collections.abc import Callable
 from fractions import Fraction
-from statistics import fmean, median_low
+from statistics import fmean
 from typing import Any
 
-import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from crt_lightning._errors import require
 from crt_lightning.callbacks._reward import RewardCallback
-from crt_lightning.callbacks._rules import accuracy_gap, exact, length_gap, normalised_lengths
+from crt_lightning.callbacks._rules import accuracy_gap, exact, length_gap, normalised_lengths, rounded
 from crt_lightning.rollouts import Rollouts
 
 DEFAULT_WINDOW = 20
@@ -50,34 +49,34 @@ class RectificationController(RewardCallback):
         # Other callbacks put their own in these places.
         self._normaliser: Normaliser = _by_own_statistics
         self._length_reward: Callable[[Rollouts, Tensor], Tensor] = _shorter_is_better
-        self._guard: Callable[[Rollouts], list[float]] | None = None
-        self._further_reward: Callable[[Rollouts], Tensor | None] | None = None
+        self._shortfall: Callable[[Rollouts], float] | None = None
+        self._further_reward: Callable[[Rollouts, bool], Tensor | None] | None = None
 
     def rewards(self, batch: Rollouts) -> Tensor:
         lengths, reference_lengths = self._normaliser(batch)
-        gaps = self._accuracy_gaps(batch)
-        behind = torch.tensor([gap > exact(self.tau) for gap in gaps])[:, None]
-        gap = median_low(gaps) if self.stage == 1 else length_gap(lengths, reference_lengths, self.delta)
-        violated = gap > exact(self.tau)
+        under_floor = self._accuracy_gap(batch)
+        gap = under_floor if self.stage == 1 else length_gap(lengths, reference_lengths, self.delta)
+        needs_accuracy, violated = under_floor > exact(self.tau), gap > exact(self.tau)
+        further = self._further_reward(batch, not needs_accuracy) if self._further_reward else None
+        reward_length = not needs_accuracy and further is None and (self.stage == 1 or violated)
         self.violations.append(violated)
-        further = self._further_reward(batch) if self._further_reward else None
-        reward_length = ~behind & (further is None and (self.stage == 1 or violated))
         batch.metrics |= {
             "crt/stage": self.stage,
             "crt/gap": float(gap),
             "crt/violated": int(violated),
             "crt/violation_rate": fmean(self.violations[-self._rate_window :]),
-            "crt/length_reward": reward_length.double().mean().item(),
+            "crt/length_reward": int(reward_length),
         }
-        rewards = torch.where(reward_length, self._length_reward(batch, lengths), batch.correct.double())
-        return rewards if further is None else rewards.where(behind, further)
+        if further is not None:
+            return further
+        return self._length_reward(batch, lengths) if reward_length else batch.correct.double()
 
-    def _accuracy_gaps(self, batch: Rollouts) -> list[Fraction]:
-        """For each problem, how far accuracy is under its floor. The paper's Stage II has no floor."""
-        if self._guard:
-            return [exact(shortfall) - exact(self.epsilon) for shortfall in self._guard(batch)]
-        gap = accuracy_gap(batch.correct, batch.reference.correct, self.epsilon) if self.stage == 1 else exact(self.tau)
-        return [gap] * len(batch.problems)
+    def _accuracy_gap(self, batch: Rollouts) -> Fraction:
+        if self._shortfall:
+            return rounded(self._shortfall(batch)) - exact(self.epsilon)
+        if self.stage == 1:
+            return accuracy_gap(batch.correct, batch.reference.correct, self.epsilon)
+        return exact(self.tau)  # never a violation: the paper's Stage II has no floor
 
     def on_stage_switch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stage, self.violations = 2, []

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Equal means can differ by rounding. No real gap is this small.
-GAP_DECIMALS = 12
+_GAP_DECIMALS = 12
 
 
 def length_statistics(lengths: Tensor) -> Tensor:
@@ -32,6 +32,10 @@ def exact(number: float) -> Fraction:
     return Fraction(str(number))
 
 
+def rounded(gap: float) -> Fraction:
+    return exact(round(gap, _GAP_DECIMALS))
+
+
 def accuracy_gap(correct: Tensor, reference_correct: Tensor, epsilon: float) -> Fraction:
     """How far the policy is under the accuracy floor. It is exact, so a tie is never a violation."""
     policy, reference = (Fraction(int(table.sum()), table.numel()) for table in (correct, reference_correct))
@@ -45,7 +49,7 @@ def length_gap(normalised: Tensor, reference_normalised: Tensor, delta: float) -
 
 def score_gap(scores: Tensor, reference_scores: Tensor, margin: float) -> Fraction:
     """How far the policy's mean score is under the reference's, beyond the margin."""
-    return exact(round((reference_scores.mean() - scores.mean()).item(), GAP_DECIMALS)) - exact(margin)
+    return rounded((reference_scores.mean() - scores.mean()).item()) - exact(margin)
 
 
 def window_counts(violations: Sequence[bool], window: int) -> tuple[int, int]:

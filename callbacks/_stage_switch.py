@@ -50,7 +50,7 @@ class StageSwitch(Callback):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if self.switched_after is not None:
             return
-        stable = self._is_due()
+        stable = rate_is_stable(self._controller.violations, self.window)
         if not stable and (self.at_latest is None or trainer.global_step < self.at_latest):
             return
         self.switched_after, self.forced = trainer.global_step, not stable
@@ -72,9 +72,6 @@ class StageSwitch(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.switched_after, self.forced = state_dict["switched_after"], state_dict["forced"]
-
-    def _is_due(self) -> bool:
-        return rate_is_stable(self._controller.violations, self.window)
 
     def _by_rule(self) -> str:
         return f"by Eq. 5: the violation rate has settled, at {self._counts()}"

@@ -42,7 +42,8 @@ class GRPOModule(LightningModule):
     Args:
         name: A Hub id or a folder.
         group_size: Responses that the policy gives to each problem.
-        reference_samples: Responses that the reference gives to each problem. null is the group size.
+        reference_samples: Responses that the reference gives to each problem. Under 1 it is a share of the
+            group size, and null is all of it.
         budget: Cut responses off at this many tokens in training. Held-out ones keep sampling.max_tokens.
         val_samples: Responses to each held-out problem.
         compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
@@ -58,7 +59,7 @@ class GRPOModule(LightningModule):
         self,
         name: str,
         group_size: int = 16,
-        reference_samples: int | None = None,
+        reference_samples: int | float | None = None,
         budget: int | None = None,
         val_samples: int = 4,
         reference_cache: bool | str = True,
@@ -75,7 +76,10 @@ class GRPOModule(LightningModule):
     ) -> None:
         super().__init__()
         require(group_size >= 2, "model.group_size must be at least 2: GRPO learns by comparing a problem's responses")
-        require(reference_samples is None or reference_samples >= 1, "model.reference_samples must be at least 1")
+        drawn = group_size if reference_samples is None else reference_samples
+        require(
+            0 < drawn < 1 or (drawn >= 1 and drawn % 1 == 0), "model.reference_samples must be at least 1, or a share"
+        )
         require(budget is None or budget >= 1, "model.budget must be at least 1, or null")
         require(val_samples >= 1, "model.val_samples must be at least 1")
         require(
@@ -96,7 +100,7 @@ class GRPOModule(LightningModule):
         self.reference_sampler = reference_sampler
         self._samplers = [*filter(None, [reference_sampler]), self.sampler]
         self.grader = grader or MathGrader()
-        self._group_size, self._reference_samples = group_size, reference_samples or group_size
+        self._group_size, self._reference_samples = group_size, max(int(drawn * group_size if drawn < 1 else drawn), 1)
         self._dtype_name, self._loss, self._optimizer, self._update = compute_dtype, loss, optimizer, update
         self._lora, self._reference_cache, self._val_samples = lora, reference_cache, val_samples
 

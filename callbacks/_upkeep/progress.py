@@ -74,9 +74,9 @@ def _step_line(step: int, total: float, metrics: Mapping[str, float], seconds_a_
 
 
 def _active_reward(metrics: Mapping[str, float]) -> str:
-    if (share := metrics["crt/length_reward"]) == 0:
-        return "score" if metrics.get("constraints/rectifying") else "accuracy"
-    return "length" if share == 1 else f"{share:.0%} len."
+    if metrics.get("constraints/rectifying"):
+        return "score"
+    return "length" if metrics["crt/length_reward"] else "accuracy"
 
 
 def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
