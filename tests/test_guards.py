@@ -1,5 +1,7 @@
 """The callbacks that go beyond the paper."""
 
+import json
+
 import pytest
 import torch
 
@@ -58,7 +60,7 @@ def test_the_standard_error_is_that_of_the_weighted_mean():
             evidence = evidence.updated(differences, 0.8)
         finals.append((evidence.mean, evidence.standard_error))
     means, errors = torch.tensor(finals).T
-    assert errors.square().mean().sqrt() == pytest.approx(means.std(), rel=0.06)
+    assert errors.square().mean().sqrt().item() == pytest.approx(means.std().item(), rel=0.06)
 
 
 def tokens(completions, completion_ids, **_):
@@ -96,7 +98,7 @@ def test_scores_that_are_behind_together_take_turns():
 def test_crt_plus_with_constraints_resumes_exactly_on_a_quarter_of_the_samples(fit, run, tmp_path):
     scores = {"threes": f"{__file__}:threes", "size": f"{__file__}:tokens"}
     method = ["--config=methods/crt_plus", "--trainer.callbacks.StageSwitch.at_latest=4"]
-    method += ["--trainer.callbacks+=Constraints", f"--trainer.callbacks.Constraints.scores={scores}"]
+    method += [f"--trainer.callbacks+={json.dumps(toys.entry('Constraints', scores=scores))}"]
     fit(*method, into=tmp_path / "whole")
     fit(*method, "--trainer.max_steps=2")
     fit(*method, "--ckpt_path=last")

@@ -18,6 +18,7 @@ def explain(message: str) -> str:
     # A flag for a callback is tried on the base class too, where it always fails.
     message = re.sub(r".*class_path 'lightning\.Callback':\n.*", "", message)
     message = re.sub(r"(?s)Not a valid subclass of \w+\s+Subclass types expect.*?previously\)", "", message)
+    message = re.sub(r"- a dict with parameters accepted by.*", "", message)
     lines = [line.strip().removeprefix("- ") for line in message.splitlines()]
     text = " ".join(dict.fromkeys(_sentence(line) for line in lines if line and not _NOISE.match(line)))
     text = re.sub(r'Parser key "([^"]+)":', r"\1:", text)
