@@ -97,8 +97,9 @@ def test_scores_that_are_behind_together_take_turns():
 
 def test_crt_plus_with_constraints_resumes_exactly_on_a_quarter_of_the_samples(fit, run, tmp_path):
     scores = {"threes": f"{__file__}:threes", "size": f"{__file__}:tokens"}
+    margins = dict.fromkeys(scores, -99)  # always behind, so that they take turns
     method = ["--config=methods/crt_plus", "--trainer.callbacks.StageSwitch.at_latest=4"]
-    method += [f"--trainer.callbacks+={json.dumps(toys.entry('Constraints', scores=scores))}"]
+    method += [f"--trainer.callbacks+={json.dumps(toys.entry('Constraints', scores=scores, margins=margins))}"]
     fit(*method, into=tmp_path / "whole")
     fit(*method, "--trainer.max_steps=2")
     fit(*method, "--ckpt_path=last")
