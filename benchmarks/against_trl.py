@@ -85,7 +85,9 @@ def main():
             model = model_name(workload, Path(scratch))
             job = {"workload": asdict(workload), "model": model, "precision": precision, "steps": given.steps}
             sides = results[name] = {}
-            for side in sorted(given.sides or ["trl", "grpo", *(["crt"] if name in ("a", "gpu") else [])], reverse=True):
+            for side in sorted(
+                given.sides or ["trl", "grpo", *(["crt"] if name in ("a", "gpu") else [])], reverse=True
+            ):
                 figures = sides[side] = measure(side, job, scratch)
                 # For each weight and response token: 2 FLOP to sample it, 6 to train on it, 2 for the reference's.
                 useful = (10 if side == "crt" else 8) * multiplied_weights(model) * figures["tokens_per_second"]
