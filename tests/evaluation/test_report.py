@@ -146,3 +146,9 @@ def test_the_page_draws_in_a_browser_and_needs_nothing_else(hostile, tmp_path):
 def test_bad_flags(command, tmp_path, flags, message, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert message in command("report", saved.save_run(tmp_path / "run", STEPS), *flags, status=1)
+
+
+def test_a_regression_shows_a_wrong_response_however_rare(command, tmp_path):
+    results = saved.save_run(tmp_path / "run", {0: (1.0, 50), 1: (0.9, 30)})
+    command("report", results, "--out", tmp_path / "report.html")
+    assert "30 tokens, wrong (9 of 10 correct)" in (tmp_path / "report.html").read_text()

@@ -10,12 +10,19 @@ from crt_lightning.evaluation._results import Evaluated, Outcomes
 _MOST_CHARACTERS = 20_000
 
 
-def side_by_side(title: str, models: Sequence[Evaluated], benchmark: str, index: int) -> SideBySide:
+def side_by_side(
+    title: str, models: Sequence[Evaluated], benchmark: str, index: int, correct: Sequence[bool] = ()
+) -> SideBySide:
+    """`correct` is the verdict to show for each model. By default it is the commoner one."""
+    shown = correct or [model.outcomes[benchmark].correct[index].mean() >= 0.5 for model in models]
     question = models[0].outcomes[benchmark].folder.questions[index]
     return SideBySide(
         f"{title}: {benchmark}, question {index}",
         _clipped(f"{question['question']}\n\nAnswer: {question['answer']}"),
-        [_typical_response(model.label, model.outcomes[benchmark], index) for model in models],
+        [
+            _typical_response(model.label, model.outcomes[benchmark], index, right)
+            for model, right in zip(models, shown, strict=True)
+        ],
     )
 
 
@@ -27,10 +34,10 @@ def typical_question(models: Sequence[Evaluated], benchmark: str) -> int:
     return _median(best, outcomes[-1].lengths.mean(1) / outcomes[0].lengths.mean(1))
 
 
-def _typical_response(label: str, outcomes: Outcomes, index: int) -> tuple[str, str]:
-    """The one of median length among those with the commoner verdict."""
+def _typical_response(label: str, outcomes: Outcomes, index: int, right: bool) -> tuple[str, str]:
+    """The one of median length among those with that verdict."""
     correct = outcomes.correct[index]
-    sample = _median(np.flatnonzero(correct == (correct.mean() >= 0.5)), outcomes.lengths[index])
+    sample = _median(np.flatnonzero(correct == right), outcomes.lengths[index])
     row = outcomes.folder.response(index * len(correct) + sample)
     facts = f"{row['length']:,} tokens, {'cut off' if row['truncated'] else row['verdict'].replace('_', ' ')}"
     return f"{label}: {facts} ({correct.sum()} of {len(correct)} correct)", _clipped(row["response"])

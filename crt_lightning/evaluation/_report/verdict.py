@@ -84,4 +84,4 @@ def _regressions(base: Evaluated, model: Evaluated, subset: Subset) -> list[Side
         for index in np.flatnonzero(members)
     ]
     worst = [(name, index) for change, name, index in sorted(changes)[:_REGRESSIONS] if change < 0]
-    return [side_by_side("Among the worst regressions", [base, model], *place) for place in worst]
+    return [side_by_side("Among the worst regressions", [base, model], *place, (True, False)) for place in worst]
