@@ -28,12 +28,13 @@ class Layout:
 
 
 def use_packed_attention(model: PreTrainedModel) -> None:
-    """If the model can be packed, every call to it must from now on give a `layout`."""
+    """If the model can be packed, a call to it may from now on give a `layout`."""
     config = model.config
     # These rotary tables depend on the longest position in the pass.
     rope_varies = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
     if config.model_type in _MODEL_TYPES and not getattr(config, "sliding_window", None) and not rope_varies:
         AttentionInterface.register(_PACKED, _attend_packed)
+        AttentionMaskInterface.register(_PACKED, _mask_for_padding)
         model.set_attn_implementation(_PACKED)
 
 
@@ -48,16 +49,29 @@ def use_grouped_attention(model: PreTrainedModel) -> None:
         model.set_attn_implementation(_GROUPED)
 
 
+def _mask_for_padding(attention_mask: Tensor | None = None, **arguments: Any) -> Tensor | None:
+    return None if attention_mask is None else sdpa_mask(attention_mask=attention_mask, **arguments)
+
+
 def _attend_packed(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: None, *, layout: Layout, scaling: float, **_: Any
+    layer: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    layout: Layout | None = None,
+    **arguments: Any,
 ) -> tuple[Tensor, None]:
+    if layout is None:  # a callback is calling the model
+        return sdpa_attention_forward(layer, query, key, value, mask, **arguments)
+
     def in_blocks(states: Tensor) -> list[Tensor]:  # [1, heads, tokens, size] to [rows, heads, width, size] each
         cells = states[0].transpose(0, 1).index_select(0, layout.tokens)
         parts = cells.split([rows * width for rows, width in layout.blocks])
         return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, layout.blocks, strict=True)]
 
     outputs = [
-        scaled_dot_product_attention(*block, is_causal=True, scale=scaling, enable_gqa=True)
+        scaled_dot_product_attention(*block, is_causal=True, scale=arguments["scaling"], enable_gqa=True)
         for block in zip(in_blocks(query), in_blocks(key), in_blocks(value), strict=True)
     ]
     cells = torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])

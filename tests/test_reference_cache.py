@@ -55,7 +55,7 @@ def test_a_torn_entry_is_drawn_again_and_mended(fit, run, unbroken, tmp_path):
 
 def test_a_cache_that_cannot_be_written_costs_one_warning(fit, tmp_path):
     (tmp_path / "file").touch()
-    assert fit(f"--model.reference_cache={tmp_path / 'file'}").count("cannot write to the reference cache") == 1
+    assert fit(f"--model.reference_cache={tmp_path / 'file'}").count("cannot write to the cache") == 1
 
 
 def test_writers_of_one_entry_never_show_a_reader_half_of_it(tmp_path):

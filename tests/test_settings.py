@@ -87,7 +87,7 @@ def test_a_run_too_short_to_switch_is_told_so(fit):
 )
 def test_shipped_callbacks_state_every_argument(path):
     """Otherwise a value from an earlier config could carry over."""
-    for callback in yaml.safe_load(path.read_text())["trainer"].get("callbacks", []):
+    for callback in yaml.safe_load(path.read_text()).get("trainer", {}).get("callbacks", []):
         parameters = inspect.signature(pkgutil.resolve_name(callback["class_path"])).parameters
         assert set(callback.get("init_args", {})) == set(parameters)
 

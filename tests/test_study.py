@@ -25,7 +25,10 @@ def ran(monkeypatch):
 
 
 @pytest.fixture
-def study(command, toy_config, tmp_path):
+def study(command, toy_config, tmp_path, monkeypatch):
+    # A run in this process leaves these behind, and still holds the port.
+    for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK"):
+        monkeypatch.delenv(name, raising=False)
     plan = {"config": [str(toy_config)], "seeds": [1, 2], "fit": {"trainer.max_steps": 3, "data.val_size": 0}}
     plan["evaluate"] = {"samples": 8, "max_tokens": 12, "accelerator": "cpu"}
     plan["variants"] = {

@@ -249,7 +249,8 @@ class Spy(Callback):
 class PoisonGradient(Callback):
     def on_after_backward(self, trainer, pl_module):
         if trainer.global_step == 1 and trainer.global_rank == trainer.world_size - 1:
-            next(pl_module.parameters()).grad.to_local().fill_(torch.nan)
+            if hasattr(gradient := next(pl_module.parameters()).grad, "to_local"):  # not before the last pass
+                gradient.to_local().fill_(torch.nan)
 
 
 class Fault(Callback):
