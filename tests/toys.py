@@ -248,9 +248,10 @@ class Spy(Callback):
 
 class PoisonGradient(Callback):
     def on_after_backward(self, trainer, pl_module):
-        if trainer.global_step == 1 and trainer.global_rank == trainer.world_size - 1:
-            if hasattr(gradient := next(pl_module.parameters()).grad, "to_local"):  # not before the last pass
-                gradient.to_local().fill_(torch.nan)
+        gradient = next(pl_module.parameters()).grad
+        is_sharded = hasattr(gradient, "to_local")  # on one rank, only after the last pass
+        if trainer.global_step == 1 and trainer.global_rank == trainer.world_size - 1 and is_sharded:
+            gradient.to_local().fill_(torch.nan)
 
 
 class Fault(Callback):
