@@ -1,7 +1,7 @@
 """What a few steps' responses say about a run that has yet to start."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -46,20 +46,27 @@ class Prospects:
             guard_noise=math.sqrt(variance / batch_size),
         )
 
-    def concerns(self, cut_on_purpose: bool) -> list[str]:
-        found = {
-            "the model gets almost nothing right, so there is no accuracy to guard. Check the grader with `grade`, "
-            "or take easier problems": self.accuracy < _LOWEST_ACCURACY,
-            "many responses hit the cap, which hides their length and their answer. Raise "
-            "model.sampling.max_tokens": self.cut_off > _MOST_CUT_OFF and not cut_on_purpose,
-            "many finished responses have no answer that the grader can find. See data.user_prompt, and the grader's "
-            "answer_format and reasoning_tags": self.unanswered > _MOST_UNANSWERED,
-            "a problem's responses hardly differ in length, so the length reward has nothing to choose between. A "
-            "higher model.sampling.temperature may help": self.length_spread < _LEAST_LENGTH_SPREAD,
-            "no problem got both right and wrong responses, so the accuracy reward could not mend a loss": self.mixed
-            == 0
-            and self.accuracy >= _LOWEST_ACCURACY,
-            "chance will decide most of the guard's steps. Raise data.batch_size or model.group_size": self.guard_noise
-            > _MOST_GUARD_NOISE,
-        }
-        return [concern for concern, holds in found.items() if holds]
+    def concerns(self, cut_on_purpose: bool) -> Iterator[str]:
+        if self.accuracy < _LOWEST_ACCURACY:
+            yield (
+                "the model gets almost nothing right, so there is no accuracy to guard. Check the grader with `grade`, "
+                "or take easier problems"
+            )
+        if self.cut_off > _MOST_CUT_OFF and not cut_on_purpose:
+            yield (
+                "many responses hit the cap, which hides their length and their answer. Raise model.sampling.max_tokens"
+            )
+        if self.unanswered > _MOST_UNANSWERED:
+            yield (
+                "many finished responses have no answer that the grader can find. See data.user_prompt, and the "
+                "grader's answer_format and reasoning_tags"
+            )
+        if self.length_spread < _LEAST_LENGTH_SPREAD:
+            yield (
+                "a problem's responses hardly differ in length, so the length reward has nothing to choose between. A "
+                "higher model.sampling.temperature may help"
+            )
+        if self.mixed == 0 and self.accuracy >= _LOWEST_ACCURACY:
+            yield "no problem got both right and wrong responses, so the accuracy reward could not mend a loss"
+        if self.guard_noise > _MOST_GUARD_NOISE:
+            yield "chance will decide most of the guard's steps. Raise data.batch_size or model.group_size"

@@ -81,8 +81,9 @@ def _report(settings: Settings, probe: _Probe) -> None:
         f"  time         up to {timedelta(seconds=round(steps * seconds))}; full batches and brevity make it less\n"
         f"  disk         {needed / 2**30:,.2f} GiB at most, of {free / 2**30:,.0f} free"
     )
-    concerns = prospects.concerns(cut_on_purpose=module.training_sampling != module.sampling)
-    concerns += ["the run will not fit on its disk. Lower checkpoints.keep, or export less often"] * (needed > free)
+    concerns = list(prospects.concerns(cut_on_purpose=module.training_sampling != module.sampling))
+    if needed > free:
+        concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
     for concern in concerns:
         warn(concern)
     say("Look into the warnings before you start." if concerns else "The run is worth starting.")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from crt_lightning._errors import require
+from crt_lightning.grading._pool import require_limits
 from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
 from crt_lightning.grading._reasoning import THINK_TAGS, AfterReasoning
 from crt_lightning.grading._sandbox import Sandbox
@@ -40,9 +41,8 @@ class CodeGrader(AfterReasoning):
         reasoning_tags: tuple[str, str] = THINK_TAGS,
     ) -> None:
         require(allow_code_execution, "CodeGrader runs code that the model wrote: set allow_code_execution to agree")
-        require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
+        require_limits(timeout, workers)
         require(memory_gib >= 0.1, "memory_gib must be at least 0.1")
-        require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
         super().__init__(allow_unclosed_reasoning, reasoning_tags)
         self._sandbox = Sandbox(timeout, int(memory_gib * 2**30))
         self._workers = workers or min(16, os.cpu_count() or 1)

@@ -7,7 +7,7 @@ from typing import Literal, NoReturn
 from crt_lightning._errors import require
 from crt_lightning.grading._compare import is_correct, is_understood
 from crt_lightning.grading._extract import gold_answer, last_box, last_number
-from crt_lightning.grading._pool import Failure, WorkerPool
+from crt_lightning.grading._pool import Failure, WorkerPool, require_limits
 from crt_lightning.grading._protocol import Attempt, GoldStatus, Verdict
 from crt_lightning.grading._reasoning import THINK_TAGS, AfterReasoning
 
@@ -44,8 +44,7 @@ class MathGrader(AfterReasoning):
         reasoning_tags: tuple[str, str] = THINK_TAGS,
     ) -> None:
         require(answer_format in _EXTRACTORS, f"answer_format must be boxed or last_number, not {answer_format!r}")
-        require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
-        require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
+        require_limits(timeout, workers)
         self.answer_format = answer_format
         super().__init__(allow_unclosed_reasoning, reasoning_tags)
         self._pool = WorkerPool(_SYMBOLIC, workers or min(4, os.cpu_count() or 1), timeout)

@@ -10,7 +10,7 @@ from enum import Enum
 from multiprocessing import Pipe
 from typing import Any
 
-from crt_lightning._errors import CRTError
+from crt_lightning._errors import CRTError, require
 
 _START_TIMEOUT = 300.0  # imports from a cold network disk can take minutes
 
@@ -20,6 +20,11 @@ class Failure(Enum):
 
     TIMEOUT = "timeout"
     ERROR = "error"
+
+
+def require_limits(timeout: float, workers: int | None) -> None:
+    require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
+    require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
 
 
 class WorkerPool:

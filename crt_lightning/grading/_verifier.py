@@ -9,7 +9,7 @@ from statistics import fmean
 
 from crt_lightning._errors import CRTError, require
 from crt_lightning.grading._callables import GOLD_NAMES, UserFunction
-from crt_lightning.grading._pool import Failure, WorkerPool
+from crt_lightning.grading._pool import Failure, WorkerPool, require_limits
 from crt_lightning.grading._protocol import Attempt, GoldStatus, Grader, Verdict
 
 # The share of failures is taken over a whole batch, or over this many calls if the batches are smaller.
@@ -42,8 +42,7 @@ class Verifier(Grader):
         max_error_share: float = 0.25,
         chat: bool | None = None,
     ) -> None:
-        require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
-        require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
+        require_limits(timeout, workers)
         require(0 <= max_error_share <= 1, "max_error_share must be from 0 to 1")
         self.function, self.threshold, self.max_error_share, self.chat = function, threshold, max_error_share, chat
         self._needs_gold = not UserFunction(function).required.isdisjoint(GOLD_NAMES)
@@ -69,9 +68,9 @@ class Verifier(Grader):
     def _verdict(self, outcome: _Outcome) -> Verdict:
         if isinstance(outcome, float):
             return Verdict.CORRECT if outcome >= self.threshold else Verdict.WRONG
-        return (
-            Verdict.NO_ANSWER if outcome is None else Verdict.TIMEOUT if outcome is Failure.TIMEOUT else Verdict.ERROR
-        )
+        if outcome is None:
+            return Verdict.NO_ANSWER
+        return Verdict.TIMEOUT if outcome is Failure.TIMEOUT else Verdict.ERROR
 
     def _report_failures(self, attempts: Sequence[Attempt], outcomes: list[_Outcome], failed: list[bool]) -> None:
         recent = self._recent_failures = [*self._recent_failures, *failed][-max(len(failed), _RECENT_CALLS) :]
