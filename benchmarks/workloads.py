@@ -2,7 +2,7 @@
 
 import json
 import os
-import resource
+import re
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -110,7 +110,8 @@ def _write_random_model(workload: Workload, folder: Path) -> None:
 def peak_gib() -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 2**30
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    # getrusage would count the peak of the process that started this one, too.
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20
 
 
 def job() -> tuple[Workload, dict[str, Any]]:

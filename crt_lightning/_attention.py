@@ -1,7 +1,6 @@
-"""Attention for the architectures that we have tested it on. Others keep their own, on the plain path.
+"""Attention that lets one row hold many sequences, which share their common beginnings.
 
-In the update it lets one row hold many sequences, which share their common beginnings. In decoding it reads each key
-and value once, where the stock one copies them for every query head.
+It serves the architectures that we have tested it on. Others keep their own, on the plain path.
 """
 
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-_PACKED, _GROUPED = "crt_packed_sdpa", "crt_grouped_sdpa"
-_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
+TESTED_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
+_PACKED = "crt_packed_sdpa"
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def use_packed_attention(model: PreTrainedModel) -> None:
     config = model.config
     # These rotary tables depend on the longest position in the pass.
     rope_varies = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    if config.model_type in _MODEL_TYPES and not getattr(config, "sliding_window", None) and not rope_varies:
+    if config.model_type in TESTED_MODEL_TYPES and not getattr(config, "sliding_window", None) and not rope_varies:
         AttentionInterface.register(_PACKED, _attend_packed)
         AttentionMaskInterface.register(_PACKED, _mask_for_padding)
         model.set_attn_implementation(_PACKED)
@@ -40,13 +39,6 @@ def use_packed_attention(model: PreTrainedModel) -> None:
 
 def is_packed(model: PreTrainedModel) -> bool:
     return model.config._attn_implementation == _PACKED
-
-
-def use_grouped_attention(model: PreTrainedModel) -> None:
-    if model.config.model_type in _MODEL_TYPES:
-        AttentionInterface.register(_GROUPED, _attend_grouped)
-        AttentionMaskInterface.register(_GROUPED, sdpa_mask)
-        model.set_attn_implementation(_GROUPED)
 
 
 def _mask_for_padding(attention_mask: Tensor | None = None, **arguments: Any) -> Tensor | None:
@@ -76,15 +68,3 @@ def _attend_packed(
     ]
     cells = torch.cat([output.transpose(1, 2).flatten(0, 1) for output in outputs])
     return cells.index_select(0, layout.cells)[None], None
-
-
-def _attend_grouped(
-    layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **arguments: Any
-) -> tuple[Tensor, None]:
-    rows, heads, positions, size = query.shape
-    if positions > 1:
-        return sdpa_attention_forward(layer, query, key, value, mask, **arguments)
-    # The heads that share a key stand where further query positions would.
-    grouped = query.reshape(rows, key.shape[1], -1, size)
-    output = scaled_dot_product_attention(grouped, key, value, mask, scale=arguments["scaling"])
-    return output.reshape(rows, 1, heads, size), None

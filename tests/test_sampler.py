@@ -5,6 +5,7 @@ import toys
 from crt_lightning import CRTError
 from crt_lightning.rollouts import Problem
 from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
+from crt_lightning.sampling._draw import draw_tokens
 from crt_lightning.sampling._rollout import requests_for
 
 PROMPTS = [[0, 4], [0, 5, 6, 7, 4, 4, 5], [0, 6, 7]]
@@ -25,10 +26,22 @@ def tokens(groups):
     return [[completion.token_ids.tolist() for completion in group] for group in groups]
 
 
-@pytest.mark.parametrize("kind", toys.ARCHITECTURES)
-def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        *((kind, {}) for kind in toys.ARCHITECTURES),
+        ("llama", {"attention_bias": True, "mlp_bias": True, "hidden_act": "gelu", "tie_word_embeddings": False}),
+        ("qwen3", {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 0.1}),
+    ],
+)
+@pytest.mark.parametrize("max_rows", [1, 64])  # a row on its own has no mask
+def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, changes, max_rows, tmp_path, monkeypatch):
     monkeypatch.setattr("crt_lightning.sampling._thin_products._FEWEST_WEIGHTS", 0)
-    sampler, model = started(toys.save(tmp_path, toys.model(kind, seed=5))), toys.model(kind)
+    sampler = started(toys.save(tmp_path, toys.model(kind, seed=5, **changes)), max_rows=max_rows)
+    sample(sampler, max_tokens=2)  # so that there are prepacked weights to go stale
+    model = toys.model(kind, **changes).requires_grad_(False)
+    for weight in model.parameters():
+        weight += 0.1 * torch.randn_like(weight)  # norms begin as ones, and biases as zeros
     sampler.load_weights(model.named_parameters())
     groups = sample(sampler, temperature=2.0)
     assert len({len(ids) for group in tokens(groups) for ids in group}) > 3
@@ -69,6 +82,20 @@ def test_frequencies_follow_the_settings_and_not_the_models_generation_config(te
     kept = torch.tensor([probs[probs > p].sum() < top_p for p in probs])
     assert kept.sum() > 1 and seen[~kept].sum() == 0
     torch.testing.assert_close(seen, probs * kept / probs[kept].sum(), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("words", [7, 96, 1024])
+def test_a_draw_inverts_the_cumulative_distribution_and_never_gives_an_impossible_token(words):
+    torch.manual_seed(0)
+    logits = (3 * torch.randn(words)).masked_fill(torch.rand(words) < 0.3, -torch.inf)
+    logits[[0, -1]] = -torch.inf
+    log_probs = (logits.double() / 2).log_softmax(0)
+    possible = logits.isfinite().nonzero().squeeze(1)
+    middles = (log_probs.exp().cumsum(0) - log_probs.exp() / 2)[possible]
+    uniforms = torch.cat([middles, torch.tensor([0, 1 - 2**-52], dtype=torch.float64)])
+    drawn, drawn_log_probs = draw_tokens(logits.expand(len(uniforms), -1), uniforms, temperature=2.0, top_p=1.0)
+    assert drawn.tolist() == [*possible.tolist(), possible[0], possible[-1]]
+    torch.testing.assert_close(drawn_log_probs, log_probs[drawn].float())
 
 
 def test_any_end_token_finishes_a_response_and_counts_in_its_length(tmp_path):

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
-from crt_lightning._attention import use_grouped_attention
 from crt_lightning._errors import require
 from crt_lightning._models import ModelSource, Weights
 from crt_lightning.sampling._draw import draw_tokens
+from crt_lightning.sampling._fused import fuse_layers
 from crt_lightning.sampling._kv_cache import bytes_per_position, preallocated_cache
 from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
 from crt_lightning.sampling._thin_products import prepack_linear_layers
@@ -50,7 +50,7 @@ class TorchSampler(Sampler):
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         self._model = model.load(dtype).requires_grad_(False).eval().to(device)
-        use_grouped_attention(self._model)
+        fuse_layers(self._model)
         prepack_linear_layers(self._model)
         self._end_tokens = torch.tensor(model.end_tokens, device=device)
         cache_bytes = (self._cache_gib or _default_cache_gib(device)) * 2**30
@@ -63,7 +63,8 @@ class TorchSampler(Sampler):
         prepack_linear_layers(self._model)
 
     def sleep(self) -> None:
-        """The KV cache is gone already, and the weights stay."""
+        """The KV cache is gone already. The weights stay, but not their prepacked copies."""
+        prepack_linear_layers(self._model)
 
     def fingerprint(self) -> str:
         # The size of a batch can change the rounding.

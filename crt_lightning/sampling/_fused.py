@@ -1,0 +1,82 @@
+"""A decoder layer for sampling, with half as many operations as the stock one: starting them is much of a token's cost."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from transformers import Cache, PreTrainedModel
+
+from crt_lightning._attention import TESTED_MODEL_TYPES
+
+
+def fuse_layers(model: PreTrainedModel) -> None:
+    """Every weight keeps its name, and writing to it still takes effect. Other architectures stay as they are."""
+    if model.config.model_type in TESTED_MODEL_TYPES and model.config._attn_implementation == "sdpa":
+        layers = model.get_decoder().layers
+        for index, layer in enumerate(layers):
+            layers[index] = _FusedLayer(layer)
+
+
+class _FusedLayer(nn.Module):
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.self_attn, self.mlp = attention, mlp = stock.self_attn, stock.mlp
+        self.input_layernorm, self.post_attention_layernorm = stock.input_layernorm, stock.post_attention_layernorm
+        self.query_key_value = _joined(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.gate_up = _joined(mlp.gate_proj, mlp.up_proj)
+        self._heads = [attention.config.num_attention_heads, attention.config.num_key_value_heads]
+        self._normalises_heads = hasattr(attention, "q_norm")
+
+    def forward(
+        self,
+        states: Tensor,
+        attention_mask: Tensor | None,
+        position_embeddings: tuple[Tensor, Tensor],
+        past_key_values: Cache,
+        **_: Any,
+    ) -> Tensor:
+        query, key, value = self._project(_normalised(states, self.input_layernorm), *position_embeddings)
+        key, value = past_key_values.update(key, value, self.self_attn.layer_idx)
+        states = self.self_attn.o_proj(_attend(query, key, value, attention_mask)).add_(states)
+        gate, up = self.gate_up(_normalised(states, self.post_attention_layernorm)).chunk(2, -1)
+        return self.mlp.down_proj(self.mlp.act_fn(gate).mul_(up)).add_(states)
+
+    def _project(self, states: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Rotated queries and keys, and values, each [rows, heads, positions, head size]."""
+        attention = self.self_attn
+        heads = self.query_key_value(states).unflatten(2, (-1, attention.head_dim)).transpose(1, 2)
+        both, value = heads.split([sum(self._heads), self._heads[1]], 1)
+        if self._normalises_heads:
+            query, key = both.split(self._heads, 1)
+            both = torch.cat([_normalised(query, attention.q_norm), _normalised(key, attention.k_norm)], 1)
+        first, second = both.chunk(2, -1)
+        query, key = (both * cos[:, None]).addcmul_(torch.cat([-second, first], -1), sin[:, None]).split(self._heads, 1)
+        return query, key, value
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    """[rows, positions, heads x head size]."""
+    rows, _, positions, size = query.shape
+    if positions > 1:
+        output = scaled_dot_product_attention(query, key, value, mask, is_causal=mask is None, enable_gqa=True)
+        return output.transpose(1, 2).flatten(2)
+    # The heads that share a key stand where further positions would, so that it is read once for all of them.
+    output = scaled_dot_product_attention(query.reshape(rows, key.shape[1], -1, size), key, value, mask)
+    return output.reshape(rows, 1, -1)
+
+
+def _normalised(states: Tensor, norm: Any) -> Tensor:
+    return rms_norm(states, norm.weight.shape, norm.weight, norm.variance_epsilon)
+
+
+def _joined(*parts: nn.Linear) -> nn.Linear:
+    """One product that gives all of their outputs. Their weights become views of its own."""
+    sizes = [part.out_features for part in parts]
+    joined = nn.Linear(parts[0].in_features, sum(sizes), bias=parts[0].bias is not None, device="meta")
+    for name, _ in list(joined.named_parameters()):
+        whole = torch.cat([getattr(part, name) for part in parts])
+        setattr(joined, name, nn.Parameter(whole, requires_grad=False))
+        for part, view in zip(parts, whole.split(sizes), strict=True):
+            getattr(part, name).data = view
+    return joined
