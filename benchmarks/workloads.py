@@ -39,9 +39,9 @@ def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, hea
 
 # `trl` has the fastest settings that were found for it; docs/performance.md lists the others.
 WORKLOADS = {
-    "a": Workload(_SMOL, 128, 1024, {"per_device_train_batch_size": 4}),
+    "a": Workload(_SMOL, 128, 1280, {"per_device_train_batch_size": 4}),
     "b": Workload(_shape("llama", 8192, 256, 768, 2, 4, 2), 4096, 4096, {"per_device_train_batch_size": 1}),
-    "c": Workload(_SMOL, 128, 1024, {"per_device_train_batch_size": 4}, vllm=True),
+    "c": Workload(_SMOL, 128, 1280, {"per_device_train_batch_size": 4}, vllm=True),
     "gpu": Workload(
         _shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
         1024,

@@ -1,4 +1,4 @@
-"""A decoder layer for sampling, with half as many operations as the stock one: starting them is much of a token's cost."""
+"""A decoder layer for sampling, with fewer operations than the stock one. Starting each is much of their cost."""
 
 from typing import Any
 
