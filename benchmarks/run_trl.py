@@ -60,6 +60,14 @@ if workload.vllm:
     # TRL has no setting for these, and gets the same engine as we do.
     engine = {"dtype": given["precision"], "kv_cache_memory_bytes": 2 << 30, "enforce_eager": settings["use_cpu"]}
     vllm_generation.LLM = lambda **arguments: vllm.LLM(**arguments | engine)
+
+    def reload_weights(self):
+        weights = iter(self.model.state_dict().items())
+        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": weights})
+        self.llm.reset_prefix_cache()
+
+    if settings["use_cpu"]:  # there vLLM repacks its weights, and TRL's own way of replacing them fails
+        vllm_generation.VLLMGeneration.sync_weights = reload_weights
     settings |= {"vllm_mode": "colocate", "vllm_max_model_length": 1024, "vllm_importance_sampling_correction": False}
 
 problems = Dataset.from_dict({"prompt": chats(workload.problems * given["steps"])})
