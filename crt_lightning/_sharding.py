@@ -1,12 +1,12 @@
 """A model under FSDP, and the ways in which whole weights get into and out of it."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, cast
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
@@ -39,14 +39,6 @@ class ShardedModel:
         # What is left after the blocks is one unit, which keeps a tied embedding and output head together.
         for unit in (*reversed(blocks), model):
             fully_shard(unit, mesh=mesh, mp_policy=precision, reshard_after_forward=None if mesh.size() > 1 else False)
-        self._is_alone = mesh.size() == 1
-
-    def prepare_backward(self, is_last: bool) -> None:
-        """On one device, gathering and scattering are only copies, so they are done once for all the passes."""
-        if self._is_alone:
-            model = cast(FSDPModule, self.model)
-            model.set_requires_gradient_sync(is_last)
-            model.set_reshard_after_backward(is_last)
 
     def weights(
         self, dtype: torch.dtype | None = None, snapshot: Snapshot | None = None

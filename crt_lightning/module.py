@@ -241,8 +241,7 @@ class GRPOModule(LightningModule):
     ) -> dict[str, float]:
         step = self.global_step + 1
 
-        def backward(loss: Tensor, is_last: bool) -> None:
-            self._sharded.prepare_backward(is_last)
+        def backward(loss: Tensor) -> None:
             status(f"step {step}: updating")
             self.manual_backward(loss)
 

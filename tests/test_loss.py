@@ -89,7 +89,7 @@ def packed(model):
 
 def assert_same_loss_and_gradient(objective, mini_batch, expected, plain=None):
     parameters = list(objective.policy.parameters())
-    metrics = objective.accumulate_gradient(mini_batch, lambda loss, _: loss.backward())
+    metrics = objective.accumulate_gradient(mini_batch, torch.Tensor.backward)
     assert metrics["loss"] == pytest.approx(expected.item(), abs=1e-5)
     gradient = torch.autograd.grad(expected, list(plain.parameters()) if plain else parameters)
     assert max(part.abs().max() for part in gradient) > 1e-2

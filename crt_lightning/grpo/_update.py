@@ -49,13 +49,13 @@ class Objective:
             later.old_log_probs = [self._score(self.policy, self._collate(rows)) for rows in later.micro_batches]
         return mini_batches
 
-    def accumulate_gradient(self, mini_batch: MiniBatch, backward: Callable[[Tensor, bool], None]) -> dict[str, float]:
-        """Call `backward` with each micro-batch's share of the loss and whether it is the last. Return token means."""
+    def accumulate_gradient(self, mini_batch: MiniBatch, backward: Callable[[Tensor], None]) -> dict[str, float]:
+        """Call `backward` with each micro-batch's share of the loss. Return token means."""
         own: Counter[str] = Counter()
         for index, batch in enumerate(map(self._collate, mini_batch.micro_batches)):
             terms = self._token_terms(batch, mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None)
             # FSDP averages the ranks' gradients, where we want their sum.
-            backward(terms["loss"].sum() * world_size() / mini_batch.tokens, index + 1 == len(mini_batch.micro_batches))
+            backward(terms["loss"].sum() * world_size() / mini_batch.tokens)
             own.update({name: values.sum().item() for name, values in terms.items()}, scored=len(batch.targets))
         shares = on_every_rank(lambda: own)
         totals = {name: sum(share[name] for share in shares) for name in own}
