@@ -1,6 +1,5 @@
 """A grader for each source of problems."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
@@ -53,10 +52,11 @@ def _in_groups(
     grader: Grader, items: Iterable[tuple[str, _Item]], work: Callable[[Grader, list[_Item]], list[_Result]]
 ) -> list[_Result]:
     """Each source's grader gets all its items at once. The results are in the order of the items."""
-    groups: defaultdict[Grader, dict[int, _Item]] = defaultdict(dict)
+    groups: dict[int, tuple[Grader, dict[int, _Item]]] = {}  # by identity, since a dataclass has no hash
     for place, (source, item) in enumerate(items):
-        groups[grader.for_source(source)][place] = item
+        own = grader.for_source(source)
+        groups.setdefault(id(own), (own, {}))[1][place] = item
     results: dict[int, _Result] = {}
-    for own, group in groups.items():
+    for own, group in groups.values():
         results.update(zip(group, work(own, list(group.values())), strict=True))
     return [results[place] for place in range(len(results))]

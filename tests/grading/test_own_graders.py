@@ -2,11 +2,12 @@ import json
 import os
 import time
 from contextlib import closing
+from dataclasses import dataclass
 
 import pytest
 
 from crt_lightning import CRTError
-from crt_lightning.grading import Attempt, BySource, ChoiceGrader, ExactGrader, MathGrader, Verdict, Verifier
+from crt_lightning.grading import Attempt, BySource, ChoiceGrader, ExactGrader, Grader, MathGrader, Verdict, Verifier
 
 RIGHT, WRONG = Verdict.CORRECT, Verdict.WRONG
 
@@ -100,6 +101,18 @@ def test_each_source_gets_its_own_grader():
     assert grader.grade(attempts) == [WRONG, RIGHT, RIGHT, RIGHT]
     with pytest.raises(CRTError, match="no grader for the source 'other'"):
         grader.grade([Attempt("1", "1", source="other")])
+
+
+def test_a_grader_can_be_a_dataclass():
+    @dataclass
+    class Always(Grader):
+        verdict: Verdict
+
+        def grade(self, attempts):
+            return [self.verdict] * len(attempts)
+
+    grader = BySource({"a": Always(RIGHT), "b": Always(WRONG)})
+    assert grader.grade([Attempt("1", "1", source=source) for source in "aba"]) == [RIGHT, WRONG, RIGHT]
 
 
 def test_grade_takes_a_verifier_and_several_tables(command, tmp_path):
