@@ -77,6 +77,8 @@ def writing(folder: Path) -> Iterator[None]:
         yield
     except (*_FAILURES, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
         cause = _cause(error)
+        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in cause:
+            raise  # it has advice of its own
         raise CRTError(f"cannot write {folder}; earlier checkpoints are intact. {cause}\n{DISK_ADVICE}") from error
 
 

@@ -53,3 +53,12 @@ def test_export_overwrites_nothing_and_names_what_is_no_checkpoint(unbroken, tmp
     errors = capsys.readouterr().err
     assert "is not empty" in errors and "is not a checkpoint" in errors
     assert [path.name for path in tmp_path.iterdir()] == ["mine.txt"]
+
+
+def test_a_lack_of_memory_while_exporting_is_not_blamed_on_the_disk(fit, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
+
+    monkeypatch.setattr("crt_lightning.module.GRPOModule.export", fail)
+    message = fit("--trainer.max_steps=1", status=1)
+    assert "CUDA out of memory" in message and "Free some space" not in message
