@@ -8,8 +8,8 @@ import torch
 
 from crt_lightning.rollouts import Rollouts
 
+MOST_CUT_OFF = 0.1
 _LOWEST_ACCURACY = 0.05
-_MOST_CUT_OFF = 0.1
 _MOST_UNANSWERED = 0.3
 _LEAST_LENGTH_SPREAD = 0.05
 _MOST_GUARD_NOISE = 0.05
@@ -52,7 +52,7 @@ class Prospects:
                 "the model gets almost nothing right, so there is no accuracy to guard. Check the grader with `grade`, "
                 "or take easier problems"
             )
-        if self.cut_off > _MOST_CUT_OFF and not cut_on_purpose:
+        if self.cut_off > MOST_CUT_OFF and not cut_on_purpose:
             yield (
                 "many responses hit the cap, which hides their length and their answer. Raise model.sampling.max_tokens"
             )

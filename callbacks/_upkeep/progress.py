@@ -10,10 +10,10 @@ from lightning import LightningModule, Trainer
 
 from crt_lightning._console import say, warn
 from crt_lightning._errors import require
+from crt_lightning._prospects import MOST_CUT_OFF
 from crt_lightning.callbacks._upkeep._base import Upkeep, is_due
 from crt_lightning.rollouts import Rollouts
 
-_TRUNCATION_LIMIT = 0.1
 _SAMPLER_GAP_LIMIT = 0.15
 _STEPS_BETWEEN_WARNINGS = 25
 _STEPS_IN_ESTIMATE = 5
@@ -82,7 +82,7 @@ def _active_reward(metrics: Mapping[str, float]) -> str:
 def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
     found = {}
     truncated, role = max((metrics.get(f"{role}/truncated", 0), role) for role in ("policy", "reference"))
-    if truncated > _TRUNCATION_LIMIT:
+    if truncated > MOST_CUT_OFF:
         found["truncated"] = (
             f"{truncated:.0%} of the {role}'s responses hit the cap of {max_tokens} tokens, which understates their "
             "length and accuracy. model.sampling.max_tokens raises it"

@@ -17,7 +17,7 @@ from lightning import Callback, LightningModule, Trainer
 from crt_lightning._console import quieten_libraries, say, warn
 from crt_lightning._prospects import Prospects
 from crt_lightning.callbacks import StageSwitch
-from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, bare_trainer, supervising
+from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, bare_trainer, step_limit, supervising
 from crt_lightning.cli._settings import Settings
 from crt_lightning.rollouts import Rollouts
 
@@ -63,7 +63,8 @@ class _Probe(Callback):
 def _report(settings: Settings, probe: _Probe) -> None:
     config, module, first = settings.config, settings.model, probe.batches[0]
     prospects = Prospects.of(probe.batches, config.data.batch_size, module._reference_samples)
-    steps = _planned_steps(config.trainer, probe.steps_an_epoch)
+    limit = step_limit(config.trainer, probe.steps_an_epoch)
+    steps = probe.steps_an_epoch if limit is None else limit
     seconds = fmean(batch.metrics["time/step"] for batch in probe.batches[1:] or probe.batches)
     seconds *= config.data.batch_size / len(first.problems)
     needed, free = _disk_bytes(settings, steps), _free_bytes(config.trainer.default_root_dir)
@@ -93,11 +94,6 @@ def _quoted(text: str) -> str:
     shown = text if len(text) <= 1200 else f"{text[:600]}\n[...]\n{text[-600:]}"
     printable = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in shown)
     return textwrap.indent(printable, "  | ", lambda line: True)
-
-
-def _planned_steps(trainer: Any, steps_an_epoch: int) -> int:
-    limits = [trainer.max_steps, (-1 if trainer.max_epochs is None else trainer.max_epochs) * steps_an_epoch]
-    return min((limit for limit in limits if limit >= 0), default=steps_an_epoch)
 
 
 def _disk_bytes(settings: Settings, steps: int) -> int:

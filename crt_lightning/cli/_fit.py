@@ -21,7 +21,7 @@ from crt_lightning.callbacks._upkeep.interruptions import Interruptions
 from crt_lightning.callbacks._upkeep.metrics_log import MetricsLog
 from crt_lightning.callbacks._upkeep.summary import Summary
 from crt_lightning.callbacks._upkeep.validation import Validation
-from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, new_trainer, supervising
+from crt_lightning.cli._launch import TRAINING_MEMORY_ADVICE, new_trainer, step_limit, supervising
 from crt_lightning.cli._resume import Resumption, find_resumption
 from crt_lightning.cli._settings import Settings, as_list
 
@@ -98,9 +98,8 @@ class _EpochsAsSteps(Callback):
     """Lightning's count of epochs slips on resuming at the end of one. Its count of steps does not."""
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
-        if trainer.max_epochs is not None and trainer.max_epochs >= 0:
-            steps = trainer.max_epochs * len(trainer.datamodule.train_dataloader())
-            trainer.fit_loop.epoch_loop.max_steps = steps if trainer.max_steps < 0 else min(steps, trainer.max_steps)
+        if (limit := step_limit(trainer, len(trainer.datamodule.train_dataloader()))) is not None:
+            trainer.fit_loop.epoch_loop.max_steps = limit
         trainer.fit_loop.max_epochs = -1
 
 

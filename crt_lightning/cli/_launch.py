@@ -48,6 +48,12 @@ def bare_trainer(settings: Settings, callbacks: list[Callback], **arguments: Any
     return new_trainer(hardware | {"callbacks": callbacks, "logger": False, "enable_checkpointing": False} | arguments)
 
 
+def step_limit(trainer: Any, steps_an_epoch: int) -> int | None:
+    """The step at which the `max_steps` and `max_epochs` of a trainer, or of its settings, end the run."""
+    limits = [trainer.max_steps, (-1 if trainer.max_epochs is None else trainer.max_epochs) * steps_an_epoch]
+    return min((limit for limit in limits if limit >= 0), default=None)
+
+
 @contextmanager
 def supervising(strategy: Any, close: Callable[[], None], memory_advice: str) -> Iterator[None]:
     """Leave no rank or worker behind, and explain the failures that a user can put right."""
