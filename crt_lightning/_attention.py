@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-TESTED_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
+_MODEL_TYPES = {"llama", "mistral", "qwen2", "qwen3"}
 _PACKED = "crt_packed_sdpa"
 
 
@@ -26,12 +26,17 @@ class Layout:
     cells: Tensor  # [packed tokens]; the cell that gives each its output
 
 
+def is_tested_architecture(model: PreTrainedModel) -> bool:
+    """A model that brings its own code may keep a known type's name and compute something else."""
+    return model.config.model_type in _MODEL_TYPES and type(model).__module__.startswith("transformers.models.")
+
+
 def use_packed_attention(model: PreTrainedModel) -> None:
     """If the model can be packed, a call to it may from now on give a `layout`."""
     config = model.config
     # These rotary tables depend on the longest position in the pass.
     rope_varies = (getattr(config, "rope_parameters", None) or {}).get("rope_type") in ("dynamic", "longrope")
-    if config.model_type in TESTED_MODEL_TYPES and not getattr(config, "sliding_window", None) and not rope_varies:
+    if is_tested_architecture(model) and not getattr(config, "sliding_window", None) and not rope_varies:
         AttentionInterface.register(_PACKED, _attend_packed)
         AttentionMaskInterface.register(_PACKED, _mask_for_padding)
         model.set_attn_implementation(_PACKED)

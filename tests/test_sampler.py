@@ -52,6 +52,31 @@ def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, chang
             torch.testing.assert_close(completion.log_probs, (logits / 2).log_softmax(1)[range(len(ids)), ids])
 
 
+OWN_CODE = """
+from transformers import LlamaForCausalLM
+
+class Own(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].mlp.register_forward_hook(lambda layer, inputs, output: 5 * output)
+"""
+
+
+def test_a_models_own_code_is_not_replaced_by_the_stock_architectures(tmp_path):
+    model = toys.model()
+    model.config.auto_map = {"AutoModelForCausalLM": "own.Own"}
+    (toys.save(tmp_path, model) / "own.py").write_text(OWN_CODE)
+    source, sampler = ModelSource(str(tmp_path), trust_remote_code=True), TorchSampler()
+    sampler.start(source, torch.float32, torch.device("cpu"))
+    ((first,),) = sample(sampler, [Request(PROMPTS[1], 1, 0)], max_tokens=1, temperature=1.0)
+    own, stock = (
+        each(torch.tensor([PROMPTS[1]])).logits[0, -1].log_softmax(0)[first.token_ids]
+        for each in (source.load(torch.float32), model)
+    )
+    assert not own.allclose(stock)
+    torch.testing.assert_close(first.log_probs, own)
+
+
 def test_a_response_depends_on_its_seed_and_not_on_its_batch(tmp_path):
     folder = toys.save(tmp_path)
     expected = tokens(sample(started(folder)))
