@@ -154,3 +154,10 @@ def test_another_logger_gets_the_metrics_too(fit, tmp_path):
     fit(f"--trainer.logger={json.dumps(entry('lightning.pytorch.loggers.CSVLogger', save_dir=str(tmp_path)))}")
     header, *rows = (tmp_path / "lightning_logs/version_0/metrics.csv").read_text().splitlines()
     assert "policy/length" in header and len(rows) == 6
+
+
+def test_max_time_bounds_the_estimate_and_ends_the_run_with_a_checkpoint_and_an_export(fit, run):
+    output = fit("--trainer.max_steps=1000000", "--trainer.max_time=00:00:00:02")
+    assert set(re.findall(r"(\S+) left", output)) <= {"0:00:00", "0:00:01", "0:00:02"}
+    last = len(toys.metrics(run))
+    assert (run / f"checkpoints/step-{last}").is_dir() and (run / f"exports/step-{last}").is_dir()

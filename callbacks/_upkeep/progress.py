@@ -7,10 +7,12 @@ from statistics import fmean
 from typing import Any
 
 from lightning import LightningModule, Trainer
+from lightning.pytorch.callbacks import Timer
 
 from crt_lightning._console import say, warn
 from crt_lightning._errors import require
 from crt_lightning._prospects import MOST_CUT_OFF
+from crt_lightning.callbacks._lookup import attached
 from crt_lightning.callbacks._upkeep._base import Upkeep, is_due
 from crt_lightning.rollouts import Rollouts
 
@@ -46,7 +48,7 @@ class Progress(Upkeep):
         step, metrics = trainer.global_step, batch.metrics
         self._durations = [*self._durations, metrics["time/step"]][-_STEPS_IN_ESTIMATE:]
         if is_due(step, self._every_n_steps):
-            say(_step_line(step, trainer.estimated_stepping_batches, metrics, fmean(self._durations)))
+            say(_step_line(step, trainer.estimated_stepping_batches, metrics, self._seconds_left(trainer)))
         warnings = _warnings(metrics, self.module.sampling.max_tokens)
         if self.module.training_sampling != self.module.sampling:  # a budget is meant to cut
             warnings.pop("truncated", None)
@@ -55,8 +57,15 @@ class Progress(Upkeep):
                 self._warned_at[kind] = step
                 warn(message)
 
+    def _seconds_left(self, trainer: Trainer) -> float | None:
+        """Until the last step or `max_time`, whichever comes first."""
+        limits = [timer.time_remaining() for timer in attached(trainer, Timer)]
+        if 0 < (total := trainer.estimated_stepping_batches) < float("inf"):
+            limits.append((total - trainer.global_step) * fmean(self._durations))
+        return min((limit for limit in limits if limit is not None), default=None)
 
-def _step_line(step: int, total: float, metrics: Mapping[str, float], seconds_a_step: float) -> str:
+
+def _step_line(step: int, total: float, metrics: Mapping[str, float], seconds_left: float | None) -> str:
     def with_reference(name: str, form: str) -> str:
         reference = f" (ref {metrics[f'reference/{name}']:{form}})" if f"reference/{name}" in metrics else ""
         return f"{name} {metrics[f'policy/{name}']:{form}}{reference}"
@@ -68,8 +77,8 @@ def _step_line(step: int, total: float, metrics: Mapping[str, float], seconds_a_
         parts.append(f"reward {_active_reward(metrics):<8}")
     parts += [with_reference("accuracy", "6.1%"), with_reference("length", "5.1f")]
     parts += [f"cut off {metrics['policy/truncated']:3.0%}", f"{metrics['time/step']:.1f} s"]
-    if ends and step < total:
-        parts.append(f"{timedelta(seconds=round((total - step) * seconds_a_step))} left")
+    if seconds_left is not None and seconds_left > 0:
+        parts.append(f"{timedelta(seconds=round(seconds_left))} left")
     return "  ".join(parts)
 
 
