@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from crt_lightning._errors import DISK_ADVICE, CRTError, require
+from crt_lightning._memory import memory_shortage
 from crt_lightning._models import ModelSource
 from crt_lightning._pickles import require_only_data
 
@@ -76,9 +77,9 @@ def writing(folder: Path) -> Iterator[None]:
     try:
         yield
     except (*_FAILURES, RuntimeError) as error:  # torch.save reports a full disk as a RuntimeError
-        cause = _cause(error)
-        if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in cause:
+        if memory_shortage(error):
             raise  # it has advice of its own
+        cause = _cause(error)
         raise CRTError(f"cannot write {folder}; earlier checkpoints are intact. {cause}\n{DISK_ADVICE}") from error
 
 

@@ -1,3 +1,4 @@
+import math
 import os
 from pathlib import Path
 
@@ -26,6 +27,12 @@ def own_cache(tmp_path_factory, monkeypatch):
     """No test meets what another has cached, or the seed that another has set."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def no_status_lines(monkeypatch):
+    """They come after a silence, so what a test reads would depend on the machine's speed and on the test before."""
+    monkeypatch.setattr("crt_lightning._console._SECONDS_BETWEEN_LOGGED_STATUSES", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -156,8 +156,13 @@ def test_another_logger_gets_the_metrics_too(fit, tmp_path):
     assert "policy/length" in header and len(rows) == 6
 
 
-def test_max_time_bounds_the_estimate_and_ends_the_run_with_a_checkpoint_and_an_export(fit, run):
-    output = fit("--trainer.max_steps=1000000", "--trainer.max_time=00:00:00:02")
-    assert set(re.findall(r"(\S+) left", output)) <= {"0:00:00", "0:00:01", "0:00:02"}
+def test_max_time_bounds_the_estimate(fit, monkeypatch):
+    monkeypatch.setenv("SIGNAL", "SIGTERM 1")
+    limits = "--trainer.max_steps=1000000000", "--trainer.max_time=00:01:00:00"
+    assert re.search(r" s  (0:5\d:\d\d|1:00:00) left", fit(*limits, "--trainer.callbacks+=toys.Signal", status=143))
+
+
+def test_max_time_ends_the_run_with_a_checkpoint_and_an_export(fit, run):
+    fit("--trainer.max_steps=1000000", "--trainer.max_time=00:00:00:01")
     last = len(toys.metrics(run))
     assert (run / f"checkpoints/step-{last}").is_dir() and (run / f"exports/step-{last}").is_dir()

@@ -48,7 +48,7 @@ class Progress(Upkeep):
         step, metrics = trainer.global_step, batch.metrics
         self._durations = [*self._durations, metrics["time/step"]][-_STEPS_IN_ESTIMATE:]
         if is_due(step, self._every_n_steps):
-            say(_step_line(step, trainer.estimated_stepping_batches, metrics, self._seconds_left(trainer)))
+            say(_step_line(step, _last_step(trainer), metrics, self._seconds_left(trainer)))
         warnings = _warnings(metrics, self.module.sampling.max_tokens)
         if self.module.training_sampling != self.module.sampling:  # a budget is meant to cut
             warnings.pop("truncated", None)
@@ -60,18 +60,22 @@ class Progress(Upkeep):
     def _seconds_left(self, trainer: Trainer) -> float | None:
         """Until the last step or `max_time`, whichever comes first."""
         limits = [timer.time_remaining() for timer in attached(trainer, Timer)]
-        if 0 < (total := trainer.estimated_stepping_batches) < float("inf"):
+        if total := _last_step(trainer):
             limits.append((total - trainer.global_step) * fmean(self._durations))
         return min((limit for limit in limits if limit is not None), default=None)
 
 
-def _step_line(step: int, total: float, metrics: Mapping[str, float], seconds_left: float | None) -> str:
+def _last_step(trainer: Trainer) -> int | None:
+    total = trainer.estimated_stepping_batches
+    return int(total) if 0 < total < float("inf") else None
+
+
+def _step_line(step: int, total: int | None, metrics: Mapping[str, float], seconds_left: float | None) -> str:
     def with_reference(name: str, form: str) -> str:
         reference = f" (ref {metrics[f'reference/{name}']:{form}})" if f"reference/{name}" in metrics else ""
         return f"{name} {metrics[f'policy/{name}']:{form}}{reference}"
 
-    ends = 0 < total < float("inf")
-    parts = [f"step {step:>{len(str(total))}}/{total}" if ends else f"step {step}"]
+    parts = [f"step {step:>{len(str(total))}}/{total}" if total else f"step {step}"]
     if "crt/stage" in metrics:
         parts.append(f"stage {'I' * int(metrics['crt/stage']):<2}")
         parts.append(f"reward {_active_reward(metrics):<8}")

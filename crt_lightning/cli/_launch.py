@@ -10,6 +10,7 @@ from lightning import Callback, Trainer
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from crt_lightning._errors import CRTError
+from crt_lightning._memory import memory_shortage
 from crt_lightning._ranks import settle
 from crt_lightning._strategy import ShardedStrategy
 from crt_lightning.cli._settings import Settings
@@ -68,10 +69,8 @@ def supervising(strategy: Any, close: Callable[[], None], memory_advice: str) ->
             raise CRTError(str(error)) from error
         if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):
             raise error.__context__ from None  # Lightning has turned it into a silent failure
-        if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
-            raise CRTError(f"the host is out of memory. {memory_advice}") from error
-        if isinstance(error, torch.OutOfMemoryError):
-            raise CRTError(f"{str(error).partition('. ')[0]}. {memory_advice}") from error
+        if shortage := memory_shortage(error):
+            raise CRTError(f"{shortage}. {memory_advice}") from error
         raise
     finally:
         close()

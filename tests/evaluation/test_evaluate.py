@@ -82,7 +82,7 @@ def test_two_devices_give_the_results_of_one(evaluate, unbroken, tmp_path):
     evaluate("--limit=5")
     flags = [*QUICK, "--limit=5", "--devices=2", f"--out={tmp_path / 'two'}"]
     status, output = toys.finish(toys.start("evaluate", unbroken, *flags))
-    assert status == 0 and output.count("step 6 on held_out") == 1, output
+    assert status == 0 and output.count("step 6 on held_out: accuracy") == 1, output
     assert responses(tmp_path / "two/step-6") == responses(tmp_path / "out/step-6")
 
 

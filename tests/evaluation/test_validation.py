@@ -15,6 +15,11 @@ def validation(row):
     return {name: value for name, value in row.items() if name.startswith("val/")}
 
 
+def printed_json(output):
+    """Lines from stderr may stand before or after it."""
+    return json.JSONDecoder().raw_decode(output, output.index("{"))[0]
+
+
 def test_the_metrics_add_up_over_batches():
     correct, lengths = torch.tensor([[1, 1], [1, 0], [0, 0]]).bool(), torch.tensor([[2, 4], [4, 4], [9, 9]])
     base = torch.tensor([0.5, 1.0, 0.5]), torch.tensor([10.0, 10.0, 9.0])
@@ -43,9 +48,9 @@ def test_validation_changes_no_training_and_agrees_with_the_summary_and_validate
     expected = [summary["after"]["accuracy"], summary["after"]["length"], summary["change"]["aes2"]]
     assert [last[f"val/{name}"] for name in ("accuracy", "length", "aes2")] == pytest.approx(expected)
     output = command("validate", "--config", run / "config.yaml", "--ckpt_path=last")
-    assert json.loads(output[output.index("{") :]) == pytest.approx(last, abs=1e-5)
+    assert printed_json(output) == pytest.approx(last, abs=1e-5)
     output = command("validate", "--config", run / "config.yaml")
-    assert json.loads(output[output.index("{") :])["val/length"] == pytest.approx(summary["before"]["length"])
+    assert printed_json(output)["val/length"] == pytest.approx(summary["before"]["length"])
 
 
 @pytest.mark.parametrize("stop", [2, 3, 4])
@@ -63,4 +68,4 @@ def test_two_ranks_give_the_metrics_of_one_even_if_one_has_no_question(command, 
         flags = ["validate", "--config", toy_config, f"--data.val_size={size}"]
         one, (status, two) = command(*flags), toys.finish(toys.start(*flags, "--trainer.devices=2"))
         assert status == 0 and "val/length" in two, two
-        assert json.loads(two[two.index("{") :]) == pytest.approx(json.loads(one[one.index("{") :]))
+        assert printed_json(two) == pytest.approx(printed_json(one))

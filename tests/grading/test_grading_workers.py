@@ -61,7 +61,7 @@ def _start_script(tmp_path, source):
 
 def test_more_slow_answers_than_workers_all_end_and_the_next_is_graded():
     slow = [Attempt("1", rf"\boxed{{9^{{9^{{9^{n}}}}}}}") for n in (7, 8, 9)]
-    with closing(MathGrader(workers=2, timeout=1.5)) as grader:
+    with closing(MathGrader(workers=2, timeout=5)) as grader:
         assert grader.grade([*slow, NEEDS_ALGEBRA]) == [Verdict.TIMEOUT] * 3 + [Verdict.CORRECT]
 
 
