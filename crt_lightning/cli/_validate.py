@@ -1,6 +1,7 @@
 """Score a model, or with --ckpt_path a checkpoint, on the held-out problems of a training config."""
 
 import json
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -25,6 +26,8 @@ def run(args: list[str]) -> None:
         metadata = read_metadata(checkpoint)
         allowed_changes(metadata["config"], settings.record(folder))  # or the base's score would not be comparable
         summary.load_state_dict(metadata["callbacks"][summary.state_key])
+        # The checkpoint holds the state of the training callbacks too, which have no part here.
+        warnings.filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
     trainer = bare_trainer(settings, [Validation(summary, log=None)])
     settings.model.check_samplers()
     with supervising(trainer.strategy, partial(settings.model.teardown, "validate"), TRAINING_MEMORY_ADVICE):

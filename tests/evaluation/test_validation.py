@@ -39,7 +39,7 @@ def test_the_metrics_add_up_over_batches():
     )
 
 
-def test_validation_changes_no_training_and_agrees_with_the_summary_and_validate(fit, command, run, unbroken):
+def test_validation_changes_no_training_and_agrees_with_the_summary_and_validate(fit, command, run, unbroken, recwarn):
     fit(EVERY_TWO)
     rows, summary = toys.metrics(run), json.loads((run / "summary.json").read_text())
     assert [row["step"] for row in rows if validation(row)] == [2, 4, 6]
@@ -49,6 +49,7 @@ def test_validation_changes_no_training_and_agrees_with_the_summary_and_validate
     assert [last[f"val/{name}"] for name in ("accuracy", "length", "aes2")] == pytest.approx(expected)
     output = command("validate", "--config", run / "config.yaml", "--ckpt_path=last")
     assert printed_json(output) == pytest.approx(last, abs=1e-5)
+    assert not [warning for warning in recwarn if "ckpt_path" in str(warning.message)]
     output = command("validate", "--config", run / "config.yaml")
     assert printed_json(output)["val/length"] == pytest.approx(summary["before"]["length"])
 
