@@ -17,7 +17,7 @@ from crt_lightning.sampling._draw import draw_tokens
 from crt_lightning.sampling._fused import fuse_layers
 from crt_lightning.sampling._kv_cache import bytes_per_position, preallocated_cache
 from crt_lightning.sampling._protocol import Completion, Progress, Request, Sampler, SamplingSettings
-from crt_lightning.sampling._thin_products import prepack_linear_layers
+from crt_lightning.sampling._thin_products import drop_prepacked_copies, prepack_linear_layers
 
 _CPU_CACHE_GIB = 2.0
 _GPU_CACHE_SHARE = 0.25
@@ -60,11 +60,11 @@ class TorchSampler(Sampler):
         targets = self._model.state_dict()
         for name, weight in weights:
             targets[name].copy_(weight)
-        prepack_linear_layers(self._model)
+        drop_prepacked_copies(self._model)
 
     def sleep(self) -> None:
-        """The KV cache is gone already. The weights stay, but not their prepacked copies."""
-        prepack_linear_layers(self._model)
+        """The KV cache is gone already. The weights stay."""
+        drop_prepacked_copies(self._model)
 
     def fingerprint(self) -> str:
         # The size of a batch can change the rounding.
