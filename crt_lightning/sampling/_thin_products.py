@@ -14,7 +14,7 @@ def prepack_linear_layers(model: nn.Module) -> None:
         return
     for layer in model.modules():
         if type(layer) is nn.Linear and layer.weight.numel() >= _FEWEST_WEIGHTS and _is_native(layer.weight):
-            layer.forward = _PrepackedProduct(layer.weight, layer.bias)  # type: ignore[method-assign]
+            layer.forward = _PrepackedProduct(layer.weight, layer.bias)  # type: ignore[assignment, method-assign]
 
 
 def drop_prepacked_copies(model: nn.Module) -> None:
