@@ -4,6 +4,7 @@ import argparse
 import errno
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,9 @@ _COMMANDS = {
     "export": "turn a checkpoint into a Hugging Face folder",
     "grade": "grade a file of responses as training would",
 }
+# On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes of product, at about half a megabyte each.
+# Our shapes change with every pass, so memory would grow for hundreds of steps.
+_KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
 
 
 def main(args: Sequence[str] | None = None) -> int:
@@ -36,6 +40,7 @@ def main(args: Sequence[str] | None = None) -> int:
     command = parser.parse_args(args[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale that lacks a character must not end a run
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.update(_KERNEL_CACHES | os.environ)
     # As under `python -m`, a class_path can name a module in the current folder.
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))

@@ -1,0 +1,35 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import toys
+
+MIB_GAINED_OVER_NEW_SHAPES = """
+import contextlib, os, pathlib, torch
+from crt_lightning.cli import main
+from crt_lightning.sampling._thin_products import prepack_linear_layers
+
+with contextlib.suppress(SystemExit):
+    main(["grade", "--help"])
+layer = torch.nn.Linear(256, 256).requires_grad_(False)
+prepack_linear_layers(layer)
+
+def mib_after(sizes):
+    for rows in sizes:
+        layer(torch.zeros(rows, 256))
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+before = mib_after(range(900, 800, -1))
+print(mib_after(range(800, 0, -1)) - before)
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads the process's memory as Linux gives it")
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_memory_does_not_grow_with_the_number_of_batch_shapes():
+    script = [sys.executable, "-c", MIB_GAINED_OVER_NEW_SHAPES]
+    printed = subprocess.check_output(script, env=toys.clean_environment, text=True)
+    assert float(printed.split()[-1]) < 50
