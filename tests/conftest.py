@@ -11,6 +11,8 @@ from crt_lightning.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# Rounding depends on the number of threads, and Lightning picks its own number unless the variable is set.
+os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
