@@ -93,7 +93,7 @@ class CheckSwaps(Callback):
             "reference_from_first": (self.first, batch.reference),
         }
         for name, (model, rollouts) in pairs.items():
-            batch.metrics[f"check/{name}"] = gap(model, prompts, [group[:1] for group in rollouts.responses])
+            batch.metrics[f"check/{name}"] = gap(model, prompts, rollouts.responses)
         # Responses this short are all cut off and wrong, and equal rewards would leave the weights as they were.
         batch.advantages = torch.tensor([-1.0, 0.0, 1.0]).expand_as(batch.lengths)
 
@@ -105,7 +105,8 @@ class CheckSwaps(Callback):
 
 def train_smol_through_the_switch(run, *args):
     method = toys.callbacks(*toys.crt(at_latest=1), toys.entry("engines.CheckSwaps"))
-    settings = ["--config=demo", method, "--trainer.max_steps=2", "--model.optimizer.lr=2e-4", "--data.val_size=0"]
+    # The rate is high so that one step moves the weights far more than bfloat16 rounds them, whatever was sampled.
+    settings = ["--config=demo", method, "--trainer.max_steps=2", "--model.optimizer.lr=1e-3", "--data.val_size=0"]
     settings += ["--data.batch_size=2", "--model.group_size=3", "--model.reference_samples=2"]
     settings += ["--model.sampling.max_tokens=24", "--trainer.accelerator=cpu", f"--trainer.default_root_dir={run}"]
     status, output = toys.finish(toys.start("fit", *settings, *args, env=ENVIRONMENT), deadline=1200)
