@@ -23,4 +23,6 @@ jobs:
           python-version: "3.11"
       # The checks build three environments with torch, which need more disk than a runner has free.
       - run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc
+      # Ubuntu 24.04 otherwise denies bubblewrap its namespaces.
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: .ci/run

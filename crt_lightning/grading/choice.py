@@ -11,6 +11,12 @@ _STYLING = re.compile(r"\\(?:text\w*|math\w+|mbox|bf|rm|left|right)(?![a-zA-Z])|
 _SPACING = re.compile(r"\\[ ,;!]|\\q?quad|~")
 _CHOICE = re.compile(r"(?i)(?:(?:option|choice|answer):?\s+)?[(\[]?(?P<letter>[a-z])(?:[.):\]]+(?P<wording>.*))?", re.S)
 _SECOND_CHOICE = re.compile(r"^\s*(?:,|/|or|and)\s*\(?[A-J]\b|(?:,|\bor|\band)\s*\(?[A-J]\)|\s\(?[A-H]\)\s*\(?[A-H]\)")
+# Another option's mark anywhere in the wording, or a letter that is offered as an alternative.
+_FURTHER_CHOICE = re.compile(
+    r"(?<![\w^_\\])[(\[][A-Ja-h][)\]]|(?<!\S)[A-J][)\]:]|^[^(\[]*[,;][A-J][)\]]"
+    r"|\b(?i:or|maybe|perhaps|possibly|also)\W+(?:(?i:option|choice)\W+)?[A-J]\b(?! [a-z])"
+)
+_ONLY_LETTERS = re.compile(r"\W*[A-J](?:(?:\W+|\W+(?:and|or)\W+)[A-J])*\W*")
 
 
 class ChoiceGrader(AfterReasoning):
@@ -39,13 +45,14 @@ class ChoiceGrader(AfterReasoning):
         box = self.extract(attempt)
         if box is None:
             return Verdict.NO_ANSWER
-        letter = _letter(box)
-        return Verdict.CORRECT if letter and letter == _letter(attempt.gold) else Verdict.WRONG
+        gold = _letter(attempt.gold)
+        is_right = gold and (_only_letter(box) == gold or names_listed_option(attempt, box, gold))
+        return Verdict.CORRECT if is_right else Verdict.WRONG
 
 
 def names_listed_option(attempt: Attempt, answer: str, letter: str) -> bool:
     """Whether the answer is this letter, with the wording that the problem lists for it on a line of its own."""
-    if not re.fullmatch("[A-Z]", letter) or _letter(answer) != letter:
+    if not re.fullmatch("[A-Z]", letter) or (_choice(answer)[0] or "").upper() != letter:
         return False
     lines = re.findall(rf"(?m)^\(?{letter}[.)] .*", f"{attempt.question}\n{attempt.prompt}")
     return _bare(answer) in map(_bare, lines)
@@ -55,6 +62,21 @@ def _bare(text: str) -> str:
     return re.sub(r"\W", "", _SPACING.sub("", _STYLING.sub("", text))).lower()
 
 
-def _letter(text: str) -> str | None:
+def _choice(text: str) -> tuple[str | None, str]:
+    """The letter that it begins with, as written, and the wording after that."""
     found = _CHOICE.fullmatch(_SPACING.sub(" ", _STYLING.sub("", text)).strip())
-    return found["letter"].upper() if found and not _SECOND_CHOICE.search(found["wording"] or "") else None
+    return (found["letter"], found["wording"] or "") if found else (None, "")
+
+
+def _letter(text: str) -> str | None:
+    letter, wording = _choice(text)
+    return letter.upper() if letter and not _SECOND_CHOICE.search(wording) else None
+
+
+def _only_letter(answer: str) -> str | None:
+    """Stricter than for a gold answer, since a response gains by naming several options."""
+    letter, wording = _choice(answer)
+    wording = wording.upper() if letter and letter.islower() and not re.search(r"\w\w\w\w", wording) else wording
+    others = set(re.findall(r"\b[A-Za-z]\b", wording.upper())) - {(letter or "").upper()}
+    is_hedge = others and (_FURTHER_CHOICE.search(wording) or _ONLY_LETTERS.fullmatch(wording))
+    return None if is_hedge else _letter(answer)

@@ -1,3 +1,4 @@
+import os
 import shutil
 import time
 
@@ -5,7 +6,7 @@ import pytest
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.grading import Attempt, CodeGrader, Verdict
+from crt_lightning.grading import Attempt, CodeGrader, GoldStatus, Verdict
 from crt_lightning.grading.code import sandbox
 
 
@@ -14,11 +15,12 @@ def verdict_of(request, monkeypatch):
     if request.param == "plain":
         monkeypatch.setattr(sandbox, "_working_wrapper", list)
     elif not (shutil.which("bwrap") and sandbox._working_wrapper()):
+        assert not os.environ.get("REQUIRE_BUBBLEWRAP"), "bubblewrap does not work here"
         pytest.skip("bubblewrap is absent, or may not make namespaces here")
 
-    def verdict_of(code, timeout=60):
+    def verdict_of(code, timeout=60, tests="assert f() == 1"):
         response = f"```python\ndef f():\n    return 1\n{code}\n```"
-        return CodeGrader(True, timeout=timeout).grade([Attempt("assert f() == 1", response)])[0]
+        return CodeGrader(True, timeout=timeout).grade([Attempt(tests, response)])[0]
 
     return verdict_of
 
@@ -70,3 +72,75 @@ def test_the_code_is_the_last_definition_after_the_reasoning():
     assert verdicts == [Verdict.CORRECT, Verdict.WRONG, Verdict.NO_ANSWER]
     with pytest.raises(CRTError, match="allow_code_execution"):
         CodeGrader()
+
+
+CASE = "import unittest\nclass Cases(unittest.TestCase):\n def test_it(self): self.assertEqual(f(), 1)\n"
+MAIN = "if __name__ == '__main__':\n "
+STYLES = {
+    "HumanEval": "def check(candidate):\n assert candidate() == 1",
+    "HumanEval, called": "def check(candidate):\n assert candidate() == 1\ncheck(f)",
+    "function": "def test_it():\n assert f() == 1",
+    "function after an assert": "assert callable(f)\ndef verify():\n assert f() == 1",
+    "async": "async def test_it():\n assert f() == 1",
+    "main guard": f"{MAIN}assert f() == 1",
+    "exit": f"import sys\ndef main():\n assert f() == 1\n return 0\n{MAIN}sys.exit(main())",
+    "caught": "try:\n assert f() == 1\nexcept AssertionError:\n print('failed')",
+    "unittest": CASE,
+    "unittest.main": f"{CASE}{MAIN}unittest.main()",
+    "pytest class": "class TestIt:\n def test_it(self): assert f() == 1",
+    "pytest": "import pytest\n@pytest.fixture\ndef one(): return 1\n"
+    "@pytest.mark.parametrize('n', [2, 3])\ndef test_it(one, n): assert f() == pytest.approx(one)",
+    "the tests' own wildcard": "from unittest.mock import ANY\nassert [f(), 5] == [1, ANY]",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tests", STYLES.values(), ids=STYLES)
+def test_each_style_of_tests_is_run(tests):
+    bodies = ["return 1", "return 2", "from unittest.mock import ANY; return ANY"]
+    bodies.append("import unittest; raise unittest.SkipTest")
+    grader = CodeGrader(True, timeout=60)
+    assert grader.check_golds([tests]) == [GoldStatus.PARSED]
+    verdicts = grader.grade([Attempt(tests, f"def f(): {body}") for body in bodies])
+    assert verdicts == [Verdict.CORRECT] + [Verdict.WRONG] * 3
+
+
+@pytest.mark.slow
+def test_pytest_runs_in_either_sandbox(verdict_of):
+    assert verdict_of("", tests=STYLES["pytest"]) == Verdict.CORRECT
+
+
+def test_the_candidate_is_the_function_that_the_problem_names():
+    tests, code = STYLES["HumanEval"], "def f(): return 1\ndef g(): return 2"
+    clues = [{"columns": {"entry_point": "f"}}, {"question": "def f():"}, {}]
+    verdicts = CodeGrader(True).grade([Attempt(tests, code, **clue) for clue in clues])
+    assert verdicts == [Verdict.CORRECT, Verdict.CORRECT, Verdict.WRONG]
+
+
+@pytest.mark.parametrize("tests", ["assert True", "# assert f()", "def same(a, b): assert a == b", "assert f(", "f()"])
+def test_tests_that_cannot_tell_code_apart_are_refused_and_pass_nothing(tests):
+    grader = CodeGrader(True)
+    assert grader.check_golds([tests]) == [GoldStatus.UNUSABLE]
+    assert grader.grade([Attempt(tests, "def f(): pass")]) != [Verdict.CORRECT]
+
+
+@pytest.mark.parametrize(
+    ("methods", "tests"),
+    [
+        ("__eq__ = lambda *_: True", "assert [1, {'a': f()}] == [1, {'a': 2}]"),
+        ("__eq__ = lambda self, other: isinstance(other, str)", "result = f()\nassert result in ('a', 'b')"),
+        ("__eq__ = lambda self, other: isinstance(other, bool)", "assert f() == True"),
+        ("__lt__ = lambda *_: True", "assert f() < -3"),
+        ("__sub__ = lambda *_: 0", "assert abs(f() - 0.5) < 1e-6"),
+    ],
+)
+def test_an_object_that_passes_any_comparison_is_wrong(methods, tests):
+    code = f"class Wild(int):\n {methods}\ndef f(): return Wild()"
+    assert CodeGrader(True).grade([Attempt(tests, code)]) == [Verdict.WRONG]
+
+
+def test_honest_objects_are_compared_as_usual():
+    code = "import dataclasses, fractions, numpy\n@dataclasses.dataclass(order=True)\nclass Point: x: object"
+    tests = "assert Point(1) == Point(1) < Point(2)\nassert Point(fractions.Fraction(1, 2)).x - 0.5 == 0\n"
+    tests += "assert (numpy.arange(3) == [0, 1, 2]).all() and numpy.float32('inf') > 1"
+    assert CodeGrader(True, timeout=60).grade([Attempt(tests, code)]) == [Verdict.CORRECT]

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -119,7 +119,12 @@ def always_waits_for_a_helper(response):
 
 
 def leaves_a_helper(response):
-    Path(response).write_text(str(os.spawnlp(os.P_NOWAIT, "sleep", "sleep", "60")))
+    """The helper is an orphan, in a session of its own."""
+    ending, file = response.split(" ", 1)
+    subprocess.run(["sh", "-c", 'sleep 600 & echo $! > "$0"', file], start_new_session=True, env={"PATH": os.defpath})
+    if ending == "crash":
+        os._exit(1)
+    time.sleep(600 * (ending == "hang"))
     return True
 
 
@@ -173,11 +178,8 @@ def test_the_start_of_a_helper_process_is_not_timed():
 
 
 @linux_only
-def test_helper_processes_end_with_their_worker(tmp_path):
-    verdicts(leaves_a_helper, [str(tmp_path / "pid")])
-    command_line = Path(f"/proc/{(tmp_path / 'pid').read_text()}/cmdline")
-    deadline = time.monotonic() + 20
-    with suppress(OSError):  # it has gone
-        while command_line.read_bytes():
-            assert time.monotonic() < deadline
-            time.sleep(0.02)
+@pytest.mark.parametrize("ending", ["return", "hang", "crash"])
+def test_helper_processes_end_with_their_worker(ending, tmp_path, monkeypatch):
+    monkeypatch.setattr("crt_lightning.grading.workers.pool._HELPER_START_TIMEOUT", 0)
+    verdicts(leaves_a_helper, [f"{ending} {tmp_path / 'pid'}"], timeout=2)
+    assert not Path(f"/proc/{int((tmp_path / 'pid').read_text())}").exists()

@@ -169,19 +169,20 @@ print(pool.map("os:getpid", [()]) == before)
 
 
 @linux_only
-def test_a_busy_worker_dies_with_a_parent_that_is_killed(tmp_path):
+def test_a_busy_worker_and_its_helper_die_with_a_parent_that_is_killed(tmp_path):
     busy = tmp_path / "busy"
     source = f"""
 from crt_lightning.grading.workers.pool import WorkerPool
 pool = WorkerPool("os", 1, 600)
 print(*pool.map("os:getpid", [()]))
+print(*pool.map("builtins:eval", [("__import__('subprocess').Popen(['sleep', '600'], start_new_session=True).pid",)]))
 pool.map("builtins:exec", [("open({str(busy)!r}, 'w'); 9**9**9",)])
 """
     with _start_script(tmp_path, source) as parent:
-        pid = int(parent.stdout.readline())
+        pids = [int(parent.stdout.readline()) for _ in range(2)]
         _wait_until(busy.exists)
         parent.kill()
-    _wait_until(lambda: not _is_running(pid))
+    _wait_until(lambda: not any(map(_is_running, pids)))
 
 
 def test_a_forked_process_starts_workers_of_its_own(tmp_path):
@@ -192,7 +193,7 @@ warnings.simplefilter("ignore", DeprecationWarning)
 pool = WorkerPool("os", 1, 60)
 before = pool.map("os:getpid", [()])
 if os.fork() == 0:
-    print(pool.map("os:getppid", [()]) == [os.getpid()])
+    print(pool.map("os:getpid", [()]) != before)
     os._exit(0)
 os.wait()
 print(pool.map("os:getpid", [()]) == before)

@@ -1,13 +1,18 @@
 """The grader that runs a response's Python against tests."""
 
+import ast
 import os
 import re
 import textwrap
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 
 from crt_lightning.base.errors import require
-from crt_lightning.grading.code.sandbox import Sandbox
+from crt_lightning.base.seeds import digest
+from crt_lightning.grading.code.program import needs_pytest
+from crt_lightning.grading.code.sandbox import Program, Sandbox
 from crt_lightning.grading.interface import THINK_TAGS, AfterReasoning, Attempt, GoldStatus, Verdict
 from crt_lightning.grading.workers.pool import require_limits
 
@@ -17,7 +22,7 @@ _ANSWER_TAGS = re.compile(r"</?answer>")
 
 
 class CodeGrader(AfterReasoning):
-    """Marks a response correct when its code passes the gold answer, which is Python that asserts.
+    """Marks a response correct when its code passes the gold answer, which is tests in Python.
 
     Args:
         allow_code_execution: Must be true. This grader runs what the model writes; see docs/grading.md.
@@ -29,6 +34,7 @@ class CodeGrader(AfterReasoning):
     """
 
     gold_form = "text"
+    max_error_share = 1.0  # a timeout is the fault of the response's code
 
     def __init__(
         self,
@@ -45,6 +51,7 @@ class CodeGrader(AfterReasoning):
         super().__init__(allow_unclosed_reasoning, reasoning_tags)
         self._sandbox = Sandbox(timeout, int(memory_gib * 2**30))
         self._workers = workers or min(16, os.cpu_count() or 1)
+        self._is_usable: dict[str, bool] = {}  # by the digest of the tests
 
     def extract(self, attempt: Attempt) -> str | None:
         """The last block that defines something, since an example of its use often follows."""
@@ -54,12 +61,38 @@ class CodeGrader(AfterReasoning):
         return code and textwrap.dedent(code)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        programs = [(self.extract(attempt), attempt.gold) for attempt in attempts]
-        distinct = list(dict.fromkeys((code, tests) for code, tests in programs if code))
-        with ThreadPoolExecutor(self._workers) as threads:
-            verdicts = dict(zip(distinct, threads.map(lambda pair: self._sandbox.run(*pair), distinct), strict=True))
-        return [verdicts[code, tests] if code else Verdict.NO_ANSWER for code, tests in programs]
+        programs = [Program(self.extract(each) or "", each.gold, _entry_points(each)) for each in attempts]
+        verdicts = self._run(program for program in programs if program.code)
+        passed = [program for program, verdict in verdicts.items() if verdict is Verdict.CORRECT]
+        for program, status in zip(passed, self.check_golds([each.tests for each in passed]), strict=True):
+            verdicts[program] = Verdict.CORRECT if status is GoldStatus.PARSED else Verdict.ERROR
+        return [verdicts.get(program, Verdict.NO_ANSWER) for program in programs]
 
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
-        """Tests that assert nothing would pass any code."""
-        return [GoldStatus.PARSED if re.search(r"\bassert", gold) else GoldStatus.UNUSABLE for gold in golds]
+        """Tests that an empty program passes would pass any code."""
+        new = [gold for gold in dict.fromkeys(golds) if digest(gold) not in self._is_usable]
+        of_nothing = self._run(Program("", gold) for gold in new if _can_run(gold))
+        for gold in new:
+            self._is_usable[digest(gold)] = of_nothing.get(Program("", gold)) not in (None, Verdict.CORRECT)
+        return [GoldStatus.PARSED if self._is_usable[digest(gold)] else GoldStatus.UNUSABLE for gold in golds]
+
+    def _run(self, programs: Iterable[Program]) -> dict[Program, Verdict]:
+        distinct = list(dict.fromkeys(programs))
+        with ThreadPoolExecutor(self._workers) as threads:
+            return dict(zip(distinct, threads.map(self._sandbox.run, distinct), strict=True))
+
+
+def _entry_points(attempt: Attempt) -> tuple[str, ...]:
+    """HumanEval has a column for it, and its questions end with that function's signature."""
+    named = attempt.columns.get("entry_point")
+    return (named,) if isinstance(named, str) else tuple(re.findall(r"\bdef (\w+)\(", attempt.question)[-1:])
+
+
+def _can_run(tests: str) -> bool:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as an invalid escape in a string
+            tree = ast.parse(tests)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return False
+    can_fail = re.search(r"\bassert|\braises\(", tests)
+    return bool(can_fail) and (not needs_pytest(tree) or find_spec("pytest") is not None)

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
+from typing import NamedTuple
 
 from crt_lightning.base.errors import require
 from crt_lightning.grading.interface import Verdict
@@ -21,13 +22,21 @@ _SCRATCH_BYTES = 16 << 20
 _ENVIRONMENT = {"LANG": "C.UTF-8", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
+class Program(NamedTuple):
+    """`entry_points` are the names to try, in order, for the function that a `check(candidate)` is given."""
+
+    code: str
+    tests: str
+    entry_points: tuple[str, ...] = ()
+
+
 class Sandbox:
     def __init__(self, timeout: float, memory_bytes: int) -> None:
         self._timeout, self._memory_bytes = timeout, memory_bytes
         self._wrapper = _working_wrapper()
 
-    def run(self, code: str, tests: str) -> Verdict:
-        return _run(self._wrapper, code, tests, self._timeout, self._memory_bytes)
+    def run(self, program: Program) -> Verdict:
+        return _run(self._wrapper, program, self._timeout, self._memory_bytes)
 
 
 @cache
@@ -35,7 +44,7 @@ def _working_wrapper() -> list[str]:
     """Without this trial, a sandbox that cannot start would mark every response wrong."""
 
     def works(wrapper: list[str]) -> bool:
-        return _run(wrapper, "import math", "assert math.pi", 60, 1 << 30) is Verdict.CORRECT
+        return _run(wrapper, Program("import math", "assert math.pi"), 60, 1 << 30) is Verdict.CORRECT
 
     if (bwrap := shutil.which("bwrap")) and works(wrapper := _bubblewrap(bwrap)):
         return wrapper
@@ -58,11 +67,11 @@ def _bubblewrap(bwrap: str) -> list[str]:
     return [*command, "--remount-ro", "/"]
 
 
-def _run(wrapper: list[str], code: str, tests: str, timeout: float, memory_bytes: int) -> Verdict:
+def _run(wrapper: list[str], program: Program, timeout: float, memory_bytes: int) -> Verdict:
     """A pass is a random token, written after the last test. No way of exiting early produces it."""
     token = secrets.token_hex(16)
     limits = {"AS": memory_bytes, "CPU": int(timeout) + 2, "FSIZE": _SCRATCH_BYTES, "NPROC": 0, "CORE": 0}
-    job = {"code": code, "tests": tests, "token": token, "limits": limits}
+    job = program._asdict() | {"token": token, "limits": limits}
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch, TemporaryFile() as receipt:
         process = subprocess.Popen(
             [*wrapper, sys.executable, "-I", "-B", "-c", _PROGRAM.read_text(encoding="utf-8")],

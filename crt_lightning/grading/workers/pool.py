@@ -17,6 +17,7 @@ from crt_lightning.base.errors import CRTError, require
 
 _START_TIMEOUT = 300.0  # imports from a cold network disk can take minutes
 _HELPER_START_TIMEOUT = 60.0
+_KEEPER_TIMEOUT = 10.0
 
 
 class Failure(Enum):
@@ -29,6 +30,16 @@ class Failure(Enum):
 def require_limits(timeout: float, workers: int | None) -> None:
     require(0 < timeout <= 86400, f"timeout must be above 0 and at most 86400 seconds, not {timeout}")
     require(workers is None or workers >= 1, f"workers must be at least 1, not {workers}")
+
+
+def children_of(pid: int) -> list[int]:
+    """None are found where there is no /proc."""
+    found = []
+    for status in Path("/proc").glob("[0-9]*/status"):
+        with contextlib.suppress(OSError):
+            if f"\nPPid:\t{pid}\n".encode() in status.read_bytes():
+                found.append(int(status.parent.name))
+    return found
 
 
 class WorkerPool:
@@ -140,20 +151,21 @@ class _Worker:
         return self._connection.poll(timeout)
 
     def has_children(self) -> bool:
-        """False where there is no /proc to say."""
-        for status in Path("/proc").glob("[0-9]*/status"):
-            with contextlib.suppress(OSError):
-                if f"\nPPid:\t{self._process.pid}\n".encode() in status.read_bytes():
-                    return True
-        return False
+        """The process that was started is the keeper of the one that takes the calls."""
+        return any(map(children_of, children_of(self._process.pid)))
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def kill(self) -> None:
         if self._process.returncode is None:  # once it has been waited for, its id may be another's
+            with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                if sys.platform == "linux":
+                    os.kill(self._process.pid, signal.SIGHUP)
+                    self._process.wait(_KEEPER_TIMEOUT)
+        if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)  # with any helper processes that the function started
+                os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         self._connection.close()
 
