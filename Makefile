@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: install demo test test-quick test-gpu test-wheel test-vllm bench lint
+.PHONY: install demo test test-quick test-gpu test-wheel test-vllm soak bench lint
 
 install: .venv/.installed
 
@@ -42,6 +42,9 @@ test-wheel: install
 
 test-vllm: .venv-vllm/.installed
 	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -n 2 --dist loadfile tests/vllm_engine
+
+soak: install
+	$(BIN)/python tests/soak.py $(ARGS)
 
 bench: .venv-vllm/.installed
 	.venv-vllm/bin/pip install --quiet --constraint constraints.txt trl==1.20.0

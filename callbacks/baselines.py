@@ -8,7 +8,7 @@ from torch import Tensor
 
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt import accuracy_gap, normalised_lengths
-from crt_lightning.callbacks.reward import RewardCallback
+from crt_lightning.callbacks.reward import Guard, RewardCallback, has_evidence
 from crt_lightning.grpo import centred, leave_one_out, standardised
 from crt_lightning.rollouts import Rollouts
 
@@ -41,7 +41,7 @@ class LengthOnly(RewardCallback):
         return -normalised_lengths(batch.lengths)
 
 
-class PrimalDual(RewardCallback):
+class PrimalDual(Guard, RewardCallback):
     """CRT's Stage I constraint, met by a Lagrange multiplier that blends the two rewards.
 
     Args:
@@ -59,6 +59,8 @@ class PrimalDual(RewardCallback):
         rewards = self.multiplier * batch.correct.double() - normalised_lengths(batch.lengths)
         gap = float(accuracy_gap(batch.correct, batch.reference.correct, self.epsilon))
         batch.metrics |= {"pd/multiplier": self.multiplier, "pd/gap": gap}
+        if not has_evidence(batch, batch.reference):
+            return batch.correct.double()
         self.multiplier = max(0.0, self.multiplier + self.step_size * gap)
         return rewards
 

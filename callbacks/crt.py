@@ -12,7 +12,7 @@ from torch import Tensor
 
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
-from crt_lightning.callbacks.reward import RewardCallback, Slot, attached, needed_by
+from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, attached, has_evidence, needed_by
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Rollouts
 
@@ -22,7 +22,7 @@ DEFAULT_WINDOW = 20
 _GAP_DECIMALS = 12
 
 
-class RectificationController(RewardCallback):
+class RectificationController(Guard, RewardCallback):
     """Picks the accuracy or the length reward at each step.
 
     Stage I rewards brevity unless accuracy is under the reference's. Stage II rewards accuracy unless length is
@@ -50,15 +50,16 @@ class RectificationController(RewardCallback):
         lengths, reference_lengths = slots.normalised_lengths.value(batch)
         if self.stage == 1:
             gap = slots.accuracy_gap.value(batch, self.epsilon)
-            needs_accuracy = gap > tau
+            needs_accuracy = violated = gap > tau or not has_evidence(batch, batch.reference)
             rewards_length = not needs_accuracy
         else:
             gap = length_gap(lengths, reference_lengths, self.delta)
             under_floor = slots.stage_two_accuracy_gap.value(batch, self.epsilon)  # None in the paper: it has no floor
-            needs_accuracy = under_floor is not None and under_floor > tau
-            rewards_length = gap > tau and not needs_accuracy
+            needs_accuracy = under_floor is not None and (under_floor > tau or not has_evidence(batch, batch.reference))
+            violated = gap > tau
+            rewards_length = violated and not needs_accuracy
         further = slots.further_reward.value(batch, not needs_accuracy)  # None in the paper
-        self._record(batch, gap, gap > tau, rewards_length and further is None)
+        self._record(batch, gap, violated, rewards_length and further is None)
         if further is not None:
             return further
         return slots.length_reward.value(batch, lengths) if rewards_length else batch.correct.double()
@@ -166,10 +167,13 @@ class StageSwitch(Callback):
                 f"the switch locks in a loss: {self._deficit_in_words()}, and Stage II no longer compares with the "
                 f"original model. {advice} gives it time to recover, and methods/crt_steady keeps the original"
             )
-        cast(GRPOModule, pl_module).freeze_reference()
+        module = cast(GRPOModule, pl_module)
+        module.is_consistent = False
+        module.freeze_reference()
         for callback in attached(trainer, Callback):
             if hasattr(callback, "on_stage_switch"):
                 callback.on_stage_switch(trainer, pl_module)
+        module.is_consistent = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.switched_after is None:

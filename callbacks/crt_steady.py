@@ -16,7 +16,7 @@ from torch import Tensor
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_plus import Evidence
-from crt_lightning.callbacks.reward import RewardCallback, Slot, needed_by
+from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, needed_by
 from crt_lightning.data.readers.columns import NO_VALUE, short_columns
 from crt_lightning.grpo import centred
 from crt_lightning.rollouts import Problem, Rollouts
@@ -81,7 +81,7 @@ class TokenPrice(RewardCallback):
         self._first_length = state_dict["first_length"]
 
 
-class AccuracyGuard(Callback):
+class AccuracyGuard(Guard, Callback):
     """Raises the price of tokens while accuracy is above the original model's, and lowers it while it is under.
 
     Args:
@@ -143,8 +143,10 @@ class AccuracyGuard(Callback):
             members = torch.tensor([each == name for each in slices])
             ratio = (policy.lengths[members].double().mean() / reference.lengths[members].double().mean()).item()
             earlier = self._steering.get(name) or Steering.starting(self._reward.price, ratio)
-            self._steering[name] = earlier.updated(surpluses[members], ratio)
-            prices[members] = price = self._steering[name].price(self.damping)
+            # Where neither model is right, the tie is no evidence that accuracy holds, and tokens are free.
+            has_evidence = policy.correct[members].any() or reference.correct[members].any()
+            self._steering[name] = earlier.updated(surpluses[members], ratio) if has_evidence else earlier
+            prices[members] = price = self._steering[name].price(self.damping) if has_evidence else 0.0
             if self.guard_by:
                 batch.metrics[f"steady/slices/{name}/price"] = price
                 self._log_gap(batch, f"steady/slices/{name}", surpluses[members])

@@ -41,6 +41,12 @@ class RewardCallback(Remembered, Callback, ABC):
         return values.detach().cpu()
 
 
+class Guard:
+    """Marks a callback that holds accuracy to the reference's, less `epsilon`."""
+
+    epsilon: float
+
+
 class Slot(Generic[_Kind]):
     """A part of a method that one other callback may replace. `value` is the part that is in use."""
 
@@ -66,3 +72,13 @@ def needed_by(dependant: Callback, trainer: Trainer, kind: type[_Kind]) -> _Kind
     found = attached(trainer, kind)
     require(found, f"trainer.callbacks: {type(dependant).__name__} needs a {kind.__name__} beside it")
     return found[0]
+
+
+def allowed_loss(trainer: Trainer) -> float:
+    """The accuracy that the method may give up."""
+    return next((each.epsilon for each in attached(trainer, Guard)), 0.0)
+
+
+def has_evidence(policy: Rollouts, reference: Rollouts) -> bool:
+    """Where neither model is ever right, equal accuracy shows nothing, and must not free the length reward."""
+    return bool(policy.correct.any() or reference.correct.any())

@@ -6,7 +6,7 @@ Each rank samples and grades its share of a batch, and then every rank gets the 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 
@@ -17,6 +17,8 @@ from crt_lightning.base.console import status
 from crt_lightning.base.ranks import in_shares, on_first_rank, require_every_rank, world_size
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.grading import Attempt, Grader, Verdict
+from crt_lightning.grading.outages import Patience, sound_verdicts
+from crt_lightning.models.files import Weights
 from crt_lightning.models.sharding import ShardedModel
 from crt_lightning.rollouts import Problem, Response, Rollouts
 from crt_lightning.sampling.cache import SampleCache
@@ -33,6 +35,7 @@ class Collector:
     sampler: Sampler
     tokenizer: PreTrainedTokenizerBase
     grader: Grader
+    patience: Patience = field(default_factory=Patience)
 
     def collect(
         self,
@@ -53,11 +56,15 @@ class Collector:
             on_first_rank(lambda: cache.write(requests, settings, groups))
         return self._graded(problems, groups), False
 
+    def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        """It waits out an outage of the grader, or raises. It never gives the verdicts of a batch that failed."""
+        return self.patience.run(lambda: sound_verdicts(self.grader, attempts))
+
     def _graded(self, problems: Sequence[Problem], groups: list[list[Completion]]) -> Rollouts:
         def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
             texts = _decode(self.tokenizer, [drawn for _, drawn in share])
             attempts = [attempt_at(problem, next(texts), drawn.token_ids) for problem, drawn in share]
-            return list(zip((attempt.response for attempt in attempts), self.grader.grade(attempts), strict=True))
+            return list(zip((attempt.response for attempt in attempts), self.verdicts(attempts), strict=True))
 
         pairs = [(problem, completion) for problem, group in zip(problems, groups, strict=True) for completion in group]
         responses = (
@@ -72,7 +79,7 @@ class RunCollector:
 
     def __init__(self, collector: Collector, policy: ShardedModel, reference: FrozenReference) -> None:
         self._of_policy, self._policy, self._reference = collector, policy, reference
-        self._of_reference = Collector(reference.sampler, collector.tokenizer, collector.grader)
+        self._of_reference = replace(collector, sampler=reference.sampler)
 
     def training_batch(
         self,
@@ -105,11 +112,16 @@ class RunCollector:
             _draw_served=draw_served if served_settings != settings else None,
         )
 
-    def held_out_batch(self, problems: Sequence[Problem], samples: int, settings: SamplingSettings) -> Rollouts:
+    def held_out_batch(
+        self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, weights: Weights | None = None
+    ) -> Rollouts:
+        """The policy's rollouts, or those of other `weights` from the same random numbers."""
         requests = requests_for(problems, samples, "held-out", 0)
-        return self._of_policy.collect(problems, requests, settings, "sampling held-out", self._load_policy)[0]
+        load = self._load_policy if weights is None else partial(self._of_policy.sampler.load_weights, weights)
+        return self._of_policy.collect(problems, requests, settings, "sampling held-out", load)[0]
 
     def _load_policy(self) -> None:
+        require_every_rank()  # a rank that has failed can be heard here, and not in FSDP's all-gather
         self._of_policy.sampler.load_weights(self._policy.weights())
 
     def _draw(

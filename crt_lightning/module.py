@@ -26,13 +26,15 @@ from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.devices import named_dtype, prepare_device
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
-from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.base.ranks import on_every_rank, on_first_rank, require_every_rank
 from crt_lightning.collector import Collector, RunCollector, timed
 from crt_lightning.grading import MathGrader
+from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 from crt_lightning.grpo import LossSettings
 from crt_lightning.grpo.optimizer import OptimizerSettings, adamw, adamw_arguments, learning_rate
 from crt_lightning.grpo.update import MiniBatch, Objective, UpdateSettings
+from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.lora import LoraSettings
 from crt_lightning.models.sharding import ShardedModel, Snapshot, kept_by_first_rank, whole
 from crt_lightning.models.source import ModelSource
@@ -71,6 +73,7 @@ class GRPOModule(Remembered, LightningModule):
             Verifier or BySource. From Python, a function that scores one will do.
         trust_remote_code: Run the Python that comes with the model, if it needs any.
         warm_start: Begin with the weights of this checkpoint, run or export. The named model stays the reference.
+        grader_patience: Seconds to wait for a grader that has stopped working. The run then saves and stops.
     """
 
     def __init__(
@@ -93,6 +96,7 @@ class GRPOModule(Remembered, LightningModule):
         trust_remote_code: bool = False,
         warm_start: Location | None = None,
         serving: ServingSettings = ServingSettings(),
+        grader_patience: float = 300.0,
     ) -> None:
         super().__init__()
         self._remember_all(locals())
@@ -116,6 +120,8 @@ class GRPOModule(Remembered, LightningModule):
         if drawn == 1 and isinstance(drawn, float):
             warn("model.reference_samples 1.0 draws one response, not a whole group. For a whole group, give null")
         self.automatic_optimization = False
+        self.grader_patience, self._patience = grader_patience, Patience(grader_patience)
+        self.is_consistent = True  # false while a step or a switch is half applied, and must not be saved
         self.source = ModelSource(os.fspath(name), trust_remote_code)
         self.warm_start = WarmStart(os.fspath(warm_start), self.source) if warm_start else None
         self.sampling, self.serving, self.held_out_sampling = sampling, serving, serving.applied_to(sampling)
@@ -139,12 +145,18 @@ class GRPOModule(Remembered, LightningModule):
         """Sample the current policy on held-out problems, with the same random numbers each time."""
         return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling)
 
+    def roll_out_original(self, problems: Sequence[Problem]) -> Rollouts:
+        """As `roll_out` did before training."""
+        weights = untied_state(self.source.load(self.compute_dtype)).items()
+        return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling, weights)
+
     def freeze_reference(self) -> None:
         """Make the current policy the frozen reference."""
         self._set_reference(self.sharded.snapshot(), self.global_step)
 
     def export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the current policy and its tokenizer for `from_pretrained`, in place of whatever `folder` holds."""
+        require_every_rank()
         weights = kept_by_first_rank(self.sharded.weights_for_export(dtype))
 
         def write() -> None:
@@ -152,6 +164,12 @@ class GRPOModule(Remembered, LightningModule):
                 self.source.save(partial, weights, dtype)
 
         on_first_rank(write)
+
+    def require_origin(self, fingerprint: str) -> None:
+        require(
+            fingerprint == self.sharded.fingerprint,
+            f"cannot resume: the original model has changed since the run began, or {self.source.name} is not it",
+        )
 
     def check_samplers(self) -> None:
         for sampler in self._samplers:
@@ -199,7 +217,7 @@ class GRPOModule(Remembered, LightningModule):
         )
         original = self.sharded.snapshot(with_frozen=self.warm_start is not None)
         self._reference = FrozenReference(self.sharded, original, sampler, sampler is self.sampler, cache)
-        collector = Collector(self.sampler, self.source.tokenizer, self.grader)
+        collector = Collector(self.sampler, self.source.tokenizer, self.grader, self._patience)
         self._collector = RunCollector(collector, self.sharded, self._reference)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -244,6 +262,7 @@ class GRPOModule(Remembered, LightningModule):
             counted = cast(LightningOptimizer, self.optimizers())
             updates = [self._optimise(mini_batch, counted.optimizer) for mini_batch in earlier]
             updates.append(self._optimise(last, counted))
+        self.is_consistent = True
         batch.metrics |= {f"train/{name}": fmean(update[name] for update in updates) for name in updates[0]}
         batch.metrics["train/reward"] = batch.rewards.double().mean().item()
         batch.metrics["train/no_signal"] = (advantages == 0).all(1).double().mean().item()
@@ -261,12 +280,13 @@ class GRPOModule(Remembered, LightningModule):
         snapshot = self._reference.snapshot if self._reference.step else {}
         checkpoint["reference_weights"] = kept_by_first_rank((name, whole(part)) for name, part in snapshot.items())
         checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self.sharded.fingerprint
+        # So it is for the weights under adapters, unless a warm start has replaced them.
+        checkpoint["adapters_only"] = bool(self._lora.rank) and not self.warm_start
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._patience.has_worked = True
         if step := checkpoint["reference_step"]:
             self._set_reference(self.sharded.snapshot_from(checkpoint.pop("reference_weights")), step)
-        elif checkpoint["fingerprint"] != self.sharded.fingerprint:
-            raise CRTError(f"cannot resume: the reference, {self.source.name}, has changed since the run began")
 
     def teardown(self, stage: str) -> None:
         self.grader.close()
@@ -309,6 +329,7 @@ class GRPOModule(Remembered, LightningModule):
             "A lower model.optimizer.lr may help"
         )
         on_every_rank(lambda: require(math.isfinite(metrics["grad_norm"]), problem))
+        self.is_consistent = False
         optimizer.step()
         optimizer.zero_grad()
         return metrics

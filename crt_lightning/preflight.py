@@ -21,6 +21,7 @@ from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.base.text import printable
 from crt_lightning.callbacks import StageSwitch
 from crt_lightning.callbacks.upkeep.progress import MOST_CUT_OFF
 from crt_lightning.data import ProblemDataModule
@@ -181,10 +182,12 @@ class Preflight(Callback):
         saving, export = self._settings["checkpoints"], self._settings["export"]
         weights = sum(weight.numel() for weight in module.policy.parameters())
         trained = sum(weight.numel() for weight in module.policy.parameters() if weight.requires_grad)
-        # The weights, AdamW's two moments and the Stage II reference. An old one goes only once the new one is whole.
-        checkpoint = 4 * weights + (8 + module.compute_dtype.itemsize) * trained
+        # The weights, AdamW's two moments and the Stage II reference. An old one goes only once the new one is whole,
+        # and the last at which accuracy held may be kept besides.
+        stored = trained if self._settings["model"]["lora"]["rank"] and not module.warm_start else weights
+        checkpoint = 4 * stored + (8 + module.compute_dtype.itemsize) * trained
         saves = steps // (saving["every_n_steps"] or steps + 1) + 2
-        checkpoints = most_checkpoints or min(saves, (saving["keep"] or saves) + 1)
+        checkpoints = most_checkpoints or min(saves, (saving["keep"] or saves) + 2)
         exports = math.ceil(steps / (export["every_n_steps"] or steps or 1))
         return checkpoints * checkpoint + exports * weights * getattr(torch, export["dtype"]).itemsize
 
@@ -214,8 +217,7 @@ class Preflight(Callback):
 
 def _quoted(text: str) -> str:
     shown = text if len(text) <= 1200 else f"{text[:600]}\n[...]\n{text[-600:]}"
-    printable = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in shown)
-    return textwrap.indent(printable, "  | ", lambda line: True)
+    return textwrap.indent(printable(shown), "  | ", lambda line: True)
 
 
 def _rehearse_ending(trainer: Any, parent: Path, dtype: torch.dtype) -> None:

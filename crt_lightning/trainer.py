@@ -20,10 +20,12 @@ from lightning.pytorch.plugins import CheckpointIO, ClusterEnvironment, LayerSyn
 from lightning.pytorch.profilers import Profiler
 
 from crt_lightning.base.arguments import Remembered, arguments_of, config_entry, plain_arguments
-from crt_lightning.base.console import quieten_libraries, warn
+from crt_lightning.base.console import quieten_libraries, say, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.callbacks import Checkpoints, Export, Progress, RewardCallback, Samples
 from crt_lightning.callbacks.crt import missing_from_method
+from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
+from crt_lightning.callbacks.upkeep.grading_record import GradingRecord
 from crt_lightning.callbacks.upkeep.held_out import Summary, Validation
 from crt_lightning.callbacks.upkeep.logs import ConfigRecord, Dashboard, MetricsLog
 from crt_lightning.callbacks.upkeep.saving import Interruptions
@@ -36,6 +38,7 @@ from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.launch import (
     explaining_trainer_errors,
     fixed_trainer_arguments,
+    require_rank_timeout,
     seeded,
     step_limit,
     supervising,
@@ -80,6 +83,7 @@ class Trainer(Remembered, lightning.Trainer):
         detect_anomaly: Have autograd find the operation that gave a NaN. It is slow.
         plugins: Lightning's plugins, such as a cluster environment.
         default_root_dir: The run's folder. null is a new one under runs/.
+        rank_timeout: Seconds that one rank waits for another before it stops the run.
         seed: Sets every random draw. None is the seed given to Lightning's `seed_everything`, or else 0.
         config: The parsed config that the arguments were built from. None reads the settings off the objects.
     """
@@ -101,6 +105,7 @@ class Trainer(Remembered, lightning.Trainer):
         detect_anomaly: bool = False,
         plugins: Plugin | list[Plugin] | None = None,
         default_root_dir: str | Path | None = None,
+        rank_timeout: float = 10800.0,
         seed: int | None = None,
         config: dict[str, Any] | None = None,
         **fixed: Any,
@@ -113,6 +118,8 @@ class Trainer(Remembered, lightning.Trainer):
             interval is None or (type(interval) is int and interval > 0),
             "trainer.val_check_interval is a number of steps",
         )
+        require_rank_timeout(rank_timeout, "trainer.rank_timeout")
+        self._rank_timeout = rank_timeout
         quieten_libraries()
         root = default_root_dir or os.environ.get(_FOLDER_VARIABLE)
         self._has_named_folder, self._config = bool(root), config
@@ -122,9 +129,10 @@ class Trainer(Remembered, lightning.Trainer):
         # Taken now, since another library's callback may change its attributes once it runs.
         self._entries = [_entry(callback) for callback in self._method]
         self._record, self._other_loggers = ConfigRecord(), as_list(logger)
+        self._grading, self._summary = GradingRecord(self._method), Summary()
         with explaining_trainer_errors():
             super().__init__(
-                **fixed_trainer_arguments(accelerator),
+                **fixed_trainer_arguments(accelerator, rank_timeout),
                 devices=devices,
                 num_nodes=num_nodes,
                 logger=logger is not False and [Dashboard(self._folder.path), *self._other_loggers],
@@ -146,14 +154,28 @@ class Trainer(Remembered, lightning.Trainer):
         self._starts_its_ranks = self.num_nodes == 1 and not strategy.cluster_environment.creates_processes_externally
 
     def fit(  # type: ignore[override]
-        self, model: GRPOModule, datamodule: ProblemDataModule, *, ckpt_path: str | Path | None = None
+        self,
+        model: GRPOModule,
+        datamodule: ProblemDataModule,
+        *,
+        ckpt_path: str | Path | None = None,
+        regrade: bool = False,
     ) -> None:
-        """Train. `ckpt_path` is a checkpoint to resume from, or "last" for the newest in the run's folder."""
+        """Train. `ckpt_path` is a checkpoint to resume from, or "last" for the newest in the run's folder.
+
+        `regrade` accepts a grader that has changed since then, and scores the original model again with it.
+        """
         checkpoint = self._checkpoint(ckpt_path)
         config, defaults = self._settle(model, datamodule, checkpoint)
-        resumption = find_resumption(checkpoint, self._folder, config.settings, defaults) if checkpoint else None
-        if not resumption:
+        resumption = None
+        if checkpoint:
+            is_newest = ckpt_path == "last"
+            resumption = find_resumption(checkpoint, is_newest, self._folder, config.settings, defaults, regrade)
+        else:
             self._require_fresh_start(model)
+            if self._folder.ended_before_saving:
+                say(f"The run in {self._folder.path} ended before its first checkpoint, so it begins again")
+        self._grading.regrade = self._summary.needs_regrading = regrade and checkpoint is not None
         self._record.config, self._record.resumption = config, resumption
         if resumption and self.loggers:
             self.loggers = [Dashboard(self._folder.path, resumption.step + 1), *self._other_loggers]
@@ -167,21 +189,28 @@ class Trainer(Remembered, lightning.Trainer):
                 _have_trained.update({id(each): each for each in self._method if self.global_step})
 
     def validate(  # type: ignore[override]
-        self, model: GRPOModule, datamodule: ProblemDataModule, *, ckpt_path: str | Path | None = None
+        self,
+        model: GRPOModule,
+        datamodule: ProblemDataModule,
+        *,
+        ckpt_path: str | Path | None = None,
+        regrade: bool = False,
     ) -> list[dict[str, float]]:
         """Score a checkpoint on its run's held-out problems. As in Lightning, the metrics come in a list of one."""
         checkpoint, summary = self._checkpoint(ckpt_path), Summary()
+        require(checkpoint or not ckpt_path, f"--ckpt_path last: there is no checkpoint in {self._folder.path}")
         config, defaults = self._settle(model, datamodule, checkpoint)
         if checkpoint:
             metadata = read_metadata(checkpoint)
             # With other settings the base's score would not be comparable.
-            allowed_changes(metadata["config"], config.settings, defaults)
+            allowed_changes(metadata["config"], config.settings, defaults, regrade)
+            summary.needs_regrading = regrade
             summary.load_state_dict(metadata["callbacks"][summary.state_key])
             # The checkpoint holds the state of the training callbacks too, which have no part here.
             filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
         else:
             warn(f"no checkpoint is given, so this scores the base model, {model.source.name}. Try --ckpt_path last")
-        trainer = self._bare([Validation(summary, log=None)])
+        trainer = self._bare([GradingRecord(self._method, regrade), Validation(summary, log=None)])
         with self._running(trainer, model):
             trainer.validate(model, ckpt_path=checkpoint, datamodule=datamodule, verbose=False)
         return [{name: float(value) for name, value in trainer.callback_metrics.items()}]
@@ -197,14 +226,14 @@ class Trainer(Remembered, lightning.Trainer):
 
     def _in_order(self) -> list[Callback]:
         """The step's line comes before what the method says about it, and the files after, with all that it added."""
-        upkeep, log, summary = self._upkeep, MetricsLog(), Summary()
-        before = [Interruptions(), _EpochsAsSteps(), self._record, upkeep["progress"]]
-        after = [log, upkeep["samples"], upkeep["export"], summary, Validation(summary, log), upkeep["checkpoints"]]
-        return [*before, *self._method, *after]
+        upkeep, log, summary = self._upkeep, MetricsLog(), self._summary
+        before = [Interruptions(), _EpochsAsSteps(), self._record, self._grading, upkeep["progress"]]
+        after = [log, CollapseWatch(), upkeep["samples"], upkeep["export"], summary, Validation(summary, log)]
+        return [*before, *self._method, *after, upkeep["checkpoints"]]
 
     def _checkpoint(self, ckpt_path: str | Path | None) -> Path | None:
         folder = self._folder if self._has_named_folder or self._folder.last_checkpoint() else None
-        return find_checkpoint(str(ckpt_path), folder) if ckpt_path else None
+        return find_checkpoint(str(ckpt_path), folder, self.is_global_zero) if ckpt_path else None
 
     def _settle(
         self, model: GRPOModule, data: ProblemDataModule, checkpoint: Path | None
@@ -244,7 +273,7 @@ class Trainer(Remembered, lightning.Trainer):
     def _bare(self, callbacks: list[Callback], **arguments: Any) -> lightning.Trainer:
         """One on the same devices that writes nothing."""
         hardware = {key: arguments_of(self)[key] for key in _HARDWARE_KEYS}
-        hardware |= fixed_trainer_arguments(hardware["accelerator"])
+        hardware |= fixed_trainer_arguments(hardware["accelerator"], self._rank_timeout)
         return lightning.Trainer(**hardware, callbacks=callbacks, logger=False, enable_checkpointing=False, **arguments)
 
     @contextmanager
@@ -253,7 +282,8 @@ class Trainer(Remembered, lightning.Trainer):
         if self.world_size > 1 and not self._has_named_folder:
             os.environ[_FOLDER_VARIABLE] = str(self._folder.path)
         try:
-            with seeded(self._seed), supervising(trainer.strategy, model.close_samplers, _MEMORY_ADVICE):
+            timeout = "trainer.rank_timeout", self._rank_timeout
+            with seeded(self._seed), supervising(trainer.strategy, model.close_samplers, _MEMORY_ADVICE, timeout):
                 yield
         finally:
             os.environ.pop(_FOLDER_VARIABLE, None)

@@ -216,14 +216,19 @@ def free_port():
 
 @contextmanager
 def http_server(answer):
-    """A local server's address. `answer` takes a request, with its JSON in `body`, and gives a status and JSON."""
+    """A local server's address. `answer` takes a request, with its JSON in `body`, and gives a status and JSON.
+
+    Any headers follow as pairs.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             self.body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-            status, reply = answer(self)
+            status, reply, *headers = answer(self)
             with suppress(ConnectionError):  # the client has stopped waiting
                 self.send_response(status)
+                for header in headers:
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(json.dumps(reply).encode())
 
@@ -361,6 +366,22 @@ class Fault(Callback):
             torch.empty(2**55)
         if fault == "interrupt":
             raise KeyboardInterrupt
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        self._meet("start", trainer, 2)
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        self._meet("end", trainer, 2)
+
+    def _meet(self, hook, trainer, steps_done):
+        is_due = (trainer.global_step, trainer.global_rank) == (steps_done, int(os.environ.get("FAULTY_RANK", 0)))
+        fault = os.environ.get("FAULT") if is_due else None
+        if fault == f"disk at {hook}":
+            Path("/dev/full").write_text("so")
+        if fault == f"freeze at {hook}":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if fault == f"hang at {hook}":
+            threading.Event().wait()
 
 
 class NeverCloses(TorchSampler):

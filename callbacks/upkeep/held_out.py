@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
 from typing import Any
@@ -13,11 +14,11 @@ from lightning import Callback, LightningModule, Trainer
 from crt_lightning.base.console import say
 from crt_lightning.base.files import write_text
 from crt_lightning.base.ranks import on_first_rank, rank, world_size
-from crt_lightning.callbacks.baselines import PrimalDual
-from crt_lightning.callbacks.crt import RectificationController, StageSwitch
+from crt_lightning.callbacks.crt import StageSwitch
 from crt_lightning.callbacks.crt_steady import AccuracyGuard
-from crt_lightning.callbacks.reward import attached
+from crt_lightning.callbacks.reward import allowed_loss, attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
+from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
 from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
 from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
@@ -34,14 +35,22 @@ class Summary(Upkeep):
 
     def __init__(self) -> None:
         self.before: Scores | None = None
+        self.needs_regrading = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.global_step == 0 and _held_out(trainer):
-            self.before = self._score(trainer)
-            accuracy, length = fmean(self.before["accuracy"]), fmean(self.before["length"])
-            say(f"Held out, before training: accuracy {accuracy:.1%}, length {length:.1f}, at {_decoding(pl_module)}")
+            self._set_before(self.module.roll_out(_held_out(trainer)), pl_module)
+        self.regrade_if_needed(trainer, pl_module)
+
+    def regrade_if_needed(self, trainer: Trainer, module: Any) -> None:
+        """Only the scores from before training are stored, so the original model draws those responses again."""
+        if self.needs_regrading and self.before:
+            say("Scoring the original model again, with today's grader")
+            self._set_before(module.roll_out_original(_held_out(trainer)), module)
+        self.needs_regrading = False
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self.regrade_if_needed(trainer, pl_module)  # a run that resumes with no step left gets no on_train_start
         switch = next(iter(attached(trainer, StageSwitch)), None)
         summary: dict[str, Any] = {
             "format_version": _FORMAT_VERSION,
@@ -55,14 +64,16 @@ class Summary(Upkeep):
         }
         if self.before is None:
             summary |= {"before": None, "after": None, "change": None}
-            changes = np.zeros(0)
+            summary["promise"] = _promise(trainer, [], [])
         else:
-            after = self._score(trainer)
+            after = _scores(self.module.roll_out(_held_out(trainer)))
             summary |= compare(self.before, after)
-            changes = np.subtract(after["accuracy"], self.before["accuracy"])
+            summary["promise"] = _promise(trainer, self.before["accuracy"], after["accuracy"])
             say(_table(summary))
-        summary["promise"] = _promise(trainer, changes)
         say(promise_in_words(summary["promise"], _decoding(pl_module)))
+        if (watch := needed_by(self, trainer, CollapseWatch)).record.collapsed_at:
+            summary["collapse"] = {"step": watch.record.collapsed_at, "last_held": watch.record.last_held}
+            watch.warn()
         on_first_rank(lambda: write_text(self.run.summary, json.dumps(summary, indent=2) + "\n"))
         say(f"The trained model is in {self.run.export(trainer.global_step)}")
 
@@ -72,9 +83,14 @@ class Summary(Upkeep):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.before = state_dict["before"]
 
-    def _score(self, trainer: Trainer) -> Scores:
-        rollouts = self.module.roll_out(_held_out(trainer))
-        return per_problem(rollouts.correct.numpy(), rollouts.lengths.numpy(), rollouts.truncated.numpy())
+    def _set_before(self, rollouts: Rollouts, module: LightningModule) -> None:
+        self.before = _scores(rollouts)
+        accuracy, length = fmean(self.before["accuracy"]), fmean(self.before["length"])
+        say(f"Held out, before training: accuracy {accuracy:.1%}, length {length:.1f}, at {_decoding(module)}")
+
+
+def _scores(rollouts: Rollouts) -> Scores:
+    return per_problem(rollouts.correct.numpy(), rollouts.lengths.numpy(), rollouts.truncated.numpy())
 
 
 def _held_out(trainer: Any) -> list[Problem]:
@@ -85,16 +101,11 @@ def _decoding(module: Any) -> str:
     return decoding_in_words(module.held_out_sampling.temperature, module.held_out_sampling.top_p)
 
 
-def _promise(trainer: Trainer, changes: np.ndarray) -> dict[str, Any]:
+def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
     """Judged at the accuracy that the method may give up, and in each slice that it guards."""
-    for guard in attached(trainer, AccuracyGuard):
-        slices = guard.slices_of(_held_out(trainer)) if guard.guard_by else []
-        return judge_promise(changes, guard.epsilon, slices, guard.guarded_slices)
-    others: list[RectificationController | PrimalDual] = [
-        *attached(trainer, RectificationController),
-        *attached(trainer, PrimalDual),
-    ]
-    return judge_promise(changes, next((method.epsilon for method in others), 0.0))
+    guard = next((each for each in attached(trainer, AccuracyGuard) if each.guard_by), None)
+    slices, guarded = (guard.slices_of(_held_out(trainer)), guard.guarded_slices) if guard else ((), ())
+    return judge_promise(np.subtract(after, before), allowed_loss(trainer), slices, guarded, np.add(after, before) > 0)
 
 
 def _table(summary: dict[str, Any]) -> str:
@@ -124,6 +135,7 @@ class Validation(Callback):
         self._summary, self._log = summary, log
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Rollouts, *_: Any) -> None:
+        self._summary.regrade_if_needed(trainer, pl_module)
         batch.metrics |= _measure(batch, self._summary.before, pl_module.device)
         if self._log:
             self._log.add_to_last_step(trainer, batch.metrics)

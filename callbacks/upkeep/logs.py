@@ -11,9 +11,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
-from crt_lightning.base.console import say
+from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
-from crt_lightning.base.files import as_lines, read_log, write_text
+from crt_lightning.base.files import append, as_lines, write_text
 from crt_lightning.base.ranks import on_first_rank, require_every_rank
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.rollouts import Rollouts
@@ -51,10 +51,13 @@ class ConfigRecord(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.resumption:
             say("\n  ".join([f"Resuming after step {self.resumption.step}", *self.resumption.changes]))
+            if self.resumption.in_place and trainer.is_global_zero:
+                self.config.folder.set_aside_after(self.resumption.step)
 
     @rank_zero_only
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         self.config.write()
+        trainer.datamodule.record_split(self.config.folder.held_out)
         shared = deepcopy(self.config.settings)
         del shared["trainer"]["logger"]  # a logger's own arguments may hold its API key
         for logger in trainer.loggers:
@@ -68,8 +71,20 @@ class ConfigRecord(Callback):
 class MetricsLog(Upkeep):
     """Writes each step's metrics to metrics.jsonl and to every logger."""
 
+    _unwritten: tuple[int, dict[str, float]] = 0, {}
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drop_steps_after(trainer.global_step)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Rollouts, *_: Any) -> None:
+        self._unwritten = trainer.global_step + 1, batch.metrics
+
+    def complete(self, trainer: Trainer) -> None:
+        """Write the last step's metrics, if an error came between its update and this callback."""
+        step, metrics = self._unwritten
+        if step == trainer.global_step:
+            self._unwritten = 0, {}
+            self._write(trainer, metrics)
 
     # A run that resumes with no step left gets no on_train_start.
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -80,13 +95,13 @@ class MetricsLog(Upkeep):
     ) -> None:
         # This follows the user's callbacks. If one has read batch.reference on a single rank, it shows here.
         require_every_rank()
-        self._write(trainer, batch)
+        self._unwritten = trainer.global_step, batch.metrics
+        self.complete(trainer)
 
     @rank_zero_only
-    def _write(self, trainer: Trainer, batch: Rollouts) -> None:
-        metrics = {name: value if type(value) is int else float(value) for name, value in sorted(batch.metrics.items())}
-        with self.run.metrics.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": trainer.global_step} | metrics) + "\n")
+    def _write(self, trainer: Trainer, given: dict[str, float]) -> None:
+        metrics = {name: value if type(value) is int else float(value) for name, value in sorted(given.items())}
+        append(self.run.metrics, [{"step": trainer.global_step} | metrics])
         _log(trainer, metrics)
 
     @rank_zero_only
@@ -105,7 +120,15 @@ class MetricsLog(Upkeep):
             self._rewrite([row for row in self._rows() if row["step"] <= step])
 
     def _rows(self) -> list[dict[str, Any]]:
-        return list(read_log(self.run.metrics)) if self.run.metrics.exists() else []
+        """Training does not depend on them, so a damaged line is no reason to refuse a resume."""
+        rows, contents = [], self.run.metrics.read_bytes() if self.run.metrics.exists() else b""
+        for number, line in enumerate(contents.split(b"\n")[:-1], 1):
+            try:
+                row = json.loads(line)
+                rows.append(row | {"step": int(row["step"])})
+            except (ValueError, LookupError, TypeError):
+                warn(f"line {number} of {self.run.metrics} is damaged, and is left out")
+        return rows
 
     def _rewrite(self, rows: list[dict[str, Any]]) -> None:
         write_text(self.run.metrics, as_lines(rows))

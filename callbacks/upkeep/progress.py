@@ -116,6 +116,11 @@ def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
             f"the sampler's log-probabilities are {gap:.2f} from the trainer's on average, which is more than "
             "rounding explains. The sampler may not hold the policy's weights"
         )
-    if metrics["train/no_signal"] == 1:
+    if "reference/accuracy" in metrics and not any(metrics.get(f"{role}/accuracy") for role in ROLES):
+        found["no_evidence"] = (
+            "neither model got any response right in this step, so there is no evidence that accuracy holds. If that "
+            "goes on, check the grader with `grade`"
+        )
+    elif metrics["train/no_signal"] == 1:
         found["no_signal"] = "every group's rewards were equal in this step, so it taught nothing"
     return found

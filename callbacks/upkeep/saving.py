@@ -1,10 +1,8 @@
-"""Saves checkpoints and exports between steps, and ends the run there after Ctrl-C or a scheduler's signal."""
+"""Saves checkpoints and exports between steps, and saves the finished steps when a signal or an error ends the run."""
 
 import os
 import shutil
-import signal
-import sys
-import threading
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -12,66 +10,99 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_only
 
-from crt_lightning.base.console import say, status
+from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.devices import DtypeName
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import remove_folder
-from crt_lightning.base.ranks import leave_to_first_rank, on_every_rank, rank
-from crt_lightning.callbacks.reward import needed_by
+from crt_lightning.base.ranks import is_known_to_all, leave_to_first_rank, on_every_rank, rank, settle, tell_others
+from crt_lightning.base.signals import defer_stop_signals, obey_stop_signals, stop_signal
+from crt_lightning.callbacks.reward import attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
+from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
+from crt_lightning.callbacks.upkeep.logs import MetricsLog
 from crt_lightning.run.checkpoint import writing
-
-# Lightning's own handlers would save in the middle of a step (SIGUSR1) or talk to other ranks there (SIGTERM).
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
 
 
 class Checkpoints(Upkeep, Checkpoint):
-    """Checkpoints in checkpoints/step-N. One is also saved at the switch, at the end and on an interruption.
+    """Checkpoints in checkpoints/step-N. One is also saved at the switch, at the end, on a signal and on an error.
 
     Args:
-        every_n_steps: Save this often. null saves only at the switch, at the end and on an interruption.
-        keep: Keep this many of the newest. null keeps all.
+        every_n_steps: Save this often. null saves only on those occasions.
+        keep: Keep this many of the newest, and the last at which accuracy held. null keeps all.
     """
 
     def __init__(self, every_n_steps: int | None = 10, keep: int | None = 2) -> None:
         require(every_n_steps is None or every_n_steps >= 1, "checkpoints.every_n_steps must be at least 1, or null")
         require(keep is None or keep >= 1, "checkpoints.keep must be at least 1, or null")
         self._every_n_steps, self._keep = every_n_steps, keep
-        self._is_saved = True
+        self._saved_step: int | None = None  # None until training has begun
+        self._between_steps: dict[str, Any] = {}
 
-    @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        for folder in self.run.unfinished():
+        self._saved_step, self._between_steps = trainer.global_step, {}
+        for folder in self.run.unfinished() if trainer.is_global_zero else []:
             shutil.rmtree(folder)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        step, stop_signal = trainer.global_step, needed_by(self, trainer, Interruptions).agreed_signal()
-        is_last = trainer.should_stop or step == trainer.estimated_stepping_batches
-        has_new_reference = self.module.reference_step == step
-        self._is_saved = False
-        if stop_signal or is_last or has_new_reference or is_due(step, self._every_n_steps):
+        step, agreed_signal = trainer.global_step, max(on_every_rank(stop_signal))
+        is_last = bool(agreed_signal) or trainer.should_stop or step == trainer.estimated_stepping_batches
+        if is_last or self.module.reference_step == step or is_due(step, self._every_n_steps):
             self._save(trainer)
-        if stop_signal:
-            leave_to_first_rank()
+        else:
+            self._between_steps = _state_besides_weights(trainer)
+        self._remove_old(trainer, is_last)
+        if agreed_signal:
             say(f"Stopped after step {step}. {self.run.how_to_resume}")
-            sys.exit(128 + stop_signal)
+            leave_to_first_rank(SystemExit(128 + agreed_signal))
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A callback such as EarlyStopping ends the run only after the step's own chance to save."""
-        if not self._is_saved:
+        if self._saved_step != trainer.global_step:
             self._save(trainer)
+        self._remove_old(trainer, is_last=True)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        """Save the finished steps, if every rank can take part and the weights are those of a whole step."""
+        if isinstance(exception, KeyboardInterrupt) or self._saved_step is None:
+            return
+        if not (tell_others(exception) if isinstance(exception, Exception) else is_known_to_all(exception)):
+            return
+        try:
+            states = on_every_rank(lambda: (trainer.global_step, self.module.is_consistent))
+            if set(states) == {(trainer.global_step, True)} and self._saved_step != trainer.global_step:
+                needed_by(self, trainer, MetricsLog).complete(trainer)
+                self._save(trainer)
+                self._remove_old(trainer, is_last=True)
+                say(f"Saved the {trainer.global_step} finished steps.")
+            settle()
+        except (Exception, SystemExit) as error:  # the first error is the one to report
+            warn(f"the finished steps could not be saved: {error}")
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        """A step that failed may have changed the callbacks' state already, and will be run again."""
+        if self._between_steps.get("global_step") == trainer.global_step and trainer.interrupted:
+            checkpoint.update(self._between_steps | {"loops": checkpoint["loops"] | self._between_steps["loops"]})
 
     def _save(self, trainer: Trainer) -> None:
         status(f"saving step {trainer.global_step}")
+        self._saved_step = trainer.global_step  # if this fails, a second try on the way out would too
         trainer.save_checkpoint(self.run.checkpoint(trainer.global_step))
-        self._is_saved = True
-        self._remove_old()
 
     @rank_zero_only
-    def _remove_old(self) -> None:
-        if self._keep:
-            for folder in list(self.run.saved("checkpoints").values())[: -self._keep]:
+    def _remove_old(self, trainer: Trainer, is_last: bool) -> None:
+        """A new checkpoint is known to hold its accuracy only after the next step, and the last never is."""
+        watch = needed_by(self, trainer, CollapseWatch)
+        spared = None if is_last and watch.holds else watch.record.last_held
+        for step, folder in list(self.run.saved("checkpoints").items())[: -self._keep] if self._keep else []:
+            if step != spared:
                 remove_folder(folder)
+
+
+def _state_besides_weights(trainer: Trainer) -> dict[str, Any]:
+    """Under the keys of Lightning's checkpoint."""
+    states = {each.state_key: state for each in attached(trainer, Callback) if (state := each.state_dict())}
+    counters = {"global_step": trainer.global_step, "epoch": trainer.current_epoch}
+    return deepcopy(counters | {"callbacks": states, "loops": {"fit_loop": trainer.fit_loop.state_dict()}})
 
 
 class Export(Upkeep):
@@ -104,31 +135,18 @@ class Export(Upkeep):
 
 
 class Interruptions(Callback):
-    """Goes first in the list, since later callbacks take minutes to start. Lightning restores the handlers."""
+    """Goes first in the list, since later callbacks take minutes to start. Lightning restores the handlers.
 
-    def __init__(self) -> None:
-        self._received = 0
-
-    def agreed_signal(self) -> int:
-        """The signal that any rank has had, or 0."""
-        return max(on_every_rank(lambda: self._received))
+    Its own would save in the middle of a step (SIGUSR1) or talk to other ranks there (SIGTERM).
+    """
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        _handle_with(dict.fromkeys(_STOP_SIGNALS, self._note))
+        defer_stop_signals(_acknowledge)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        # There is no further step to wait for.
-        _handle_with(dict.fromkeys(_STOP_SIGNALS, signal.SIG_DFL) | {signal.SIGINT: signal.default_int_handler})
-
-    def _note(self, number: int, frame: Any) -> None:
-        if number == signal.SIGINT and self._received:
-            raise KeyboardInterrupt
-        self._received = number
-        if rank() == 0:  # print is not safe in a signal handler
-            os.write(2, b"\nSaving and stopping at the end of this step. Ctrl-C stops at once, without saving.\n")
+        obey_stop_signals()  # there is no further step to wait for
 
 
-def _handle_with(handlers: dict[signal.Signals, Any]) -> None:
-    if threading.current_thread() is threading.main_thread():
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+def _acknowledge() -> None:
+    if rank() == 0:  # print is not safe in a signal handler
+        os.write(2, b"\nSaving and stopping at the end of this step. Ctrl-C stops at once, without saving.\n")

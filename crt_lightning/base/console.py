@@ -13,6 +13,8 @@ from functools import cache
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
 
+from crt_lightning.base.text import printable
+
 _SECONDS_BETWEEN_REDRAWS = 0.1
 _SECONDS_BETWEEN_LOGGED_STATUSES = 30.0
 
@@ -29,13 +31,13 @@ _clock = cache(_Clock)
 @rank_zero_only
 def say(text: str) -> None:
     _erase_status()
-    print(text, flush=True)
+    print(printable(text), flush=True)
 
 
 @rank_zero_only
 def warn(text: str) -> None:
     _erase_status()
-    print(f"warning: {text}", file=sys.stderr, flush=True)
+    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
 
 
 @rank_zero_only
@@ -46,6 +48,7 @@ def status(text: str) -> None:
     if time.monotonic() - _clock().last_output < pause:
         return
     _erase_status()
+    text = printable(text)
     line = text[: shutil.get_terminal_size().columns - 1] if on_terminal else f"{text}\n"
     print(line, end="", file=sys.stderr, flush=True)
 

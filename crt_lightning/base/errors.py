@@ -1,5 +1,6 @@
 """The error that the command line prints as one message, without a traceback."""
 
+import traceback
 from collections.abc import Iterable
 from difflib import SequenceMatcher
 
@@ -11,9 +12,19 @@ class CRTError(Exception):
     """Something that the user can put right. The message says what and how."""
 
 
+class Outage(CRTError):
+    """Something outside has stopped working, and may work again."""
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise CRTError(message)
+
+
+def located(error: BaseException) -> str:
+    """An exception from a user's code in one line, with the place where it was raised."""
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error!s:.300} ({place.filename}, line {place.lineno})"
 
 
 def nearest(name: str, known: Iterable[str], separator: str) -> str:

@@ -104,7 +104,7 @@ def read_log(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
     try:
         with path.open("rb") as lines:
             yield from (json.loads(line) for line in islice(lines, start, None) if line.endswith(b"\n"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CRTError(f"cannot read {path}: {error}") from error
 
 

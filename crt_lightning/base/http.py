@@ -1,12 +1,14 @@
 """JSON over HTTP, with a time-out and bounded retries."""
 
+import re
 from typing import Any
 
 import urllib3
 
 from crt_lightning.base.errors import CRTError, require
 
-_WORTH_RETRYING = (408, 429, 500, 502, 503, 504)
+# Among the 500s are some servers' own codes, such as 529 for an overload and Cloudflare's 52x.
+_WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
 _LONGEST_PAUSE = 30
 _CONNECT_TIMEOUT = 10.0
 
@@ -19,6 +21,17 @@ class RequestFailed(CRTError):
         self.status = status
 
 
+class _Retry(urllib3.Retry):
+    def parse_retry_after(self, retry_after: str) -> float:
+        """urllib3 takes whole seconds or a date, and raises on anything else."""
+        if re.fullmatch(r"\s*\d*\.\d+\s*", retry_after):
+            return min(float(retry_after), _LONGEST_PAUSE)
+        try:
+            return super().parse_retry_after(retry_after)
+        except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
+            return 0  # it then backs off as usual
+
+
 class JsonClient:
     """Any thread may use it. Every call must be safe to repeat."""
 
@@ -27,12 +40,13 @@ class JsonClient:
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
         require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
-        self.url, self._retries, self._key = url.rstrip("/"), retries, key
+        self.url, self._retries = url.rstrip("/"), retries
+        self._key = re.compile("".join(map(_spellings, key))) if key else None
         self._pool = urllib3.PoolManager(
             maxsize=connections,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout),
-            retries=urllib3.Retry(
+            retries=_Retry(
                 retries,
                 allowed_methods=None,
                 status_forcelist=_WORTH_RETRYING,
@@ -51,19 +65,26 @@ class JsonClient:
 
     def without_key(self, text: str) -> str:
         """Some servers quote the key in their errors."""
-        return text.replace(self._key, "[key]") if self._key else text
+        return self._key.sub("[key]", text) if self._key else text
 
     def _request(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
         url = self.url + path
         try:
             response = self._pool.request(method, url, json=body, redirect=False)
         except urllib3.exceptions.HTTPError as error:
-            cause = str(getattr(error, "reason", error)).rpartition("): ")[2]
+            cause = self.without_key(str(getattr(error, "reason", error))).rpartition("): ")[2]
             raise RequestFailed(f"no answer from {url} in {self._retries + 1} tries: {cause}") from error
         text = self.without_key(response.data.decode(errors="replace"))[:300]
         if response.status != 200:
             raise RequestFailed(f"{url} answered {response.status}: {text}", response.status)
         try:
             return response.json() if response.data else None
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise RequestFailed(f"{url} did not answer in JSON: {text}", response.status) from error
+
+
+def _spellings(character: str) -> str:
+    """A pattern for it as it stands, or escaped for JSON, even several times over, a URL or HTML."""
+    code = ord(character)
+    escapes = rf"\\{{1,8}}u00{code:02x}|%{code:02x}|&#x0*{code:x};|&#0*{code};"
+    return rf"(?:(?i:{escapes})|\\{{0,7}}{re.escape(character)})"

@@ -1,16 +1,19 @@
 """All the talk between ranks that FSDP does not do itself. Every rank must make the same calls in the same order."""
 
-import sys
+import pickle
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
 from crt_lightning.base.errors import CRTError
+from crt_lightning.base.watchdog import others_can_be_told, position
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
+_AGREED = "known_to_every_rank"
+_SECONDS_TO_REACH_OTHERS = 10.0
 
 
 def rank() -> int:
@@ -26,14 +29,24 @@ def on_every_rank(work: Callable[[], _Result], purpose: str = "") -> list[_Resul
     if world_size() == 1:
         return [work()]
     result, failure = None, None
+    position.working += 1
     try:
         result = work()
     except Exception as error:
         failure = error
-        if rank():  # a traceback does not survive pickling
-            error.add_note(f"On rank {rank()}: {traceback.format_exc()}")
+    finally:
+        position.working -= 1
+    results, failures = _exchange(result, failure, purpose)
+    if failures:
+        leave_to_first_rank(failure or failures[0])
+    return results
+
+
+def _exchange(result: Any, failure: Exception | None, purpose: str) -> tuple[list[Any], list[Exception]]:
     outcomes: list[Any] = [None] * world_size()
-    dist.all_gather_object(outcomes, (result, failure, purpose))
+    position.entered += 1
+    dist.all_gather_object(outcomes, (result, failure and _for_other_ranks(failure), purpose))
+    position.left += 1
     results, errors, purposes = zip(*outcomes, strict=True)
     failures = [error for error in errors if error is not None]
     if len(set(purposes)) > 1:
@@ -43,10 +56,32 @@ def on_every_rank(work: Callable[[], _Result], purpose: str = "") -> list[_Resul
             "The ranks do that together, so take it out of any code that runs on some alone, such as rank_zero_only"
         )
         failures.append(CRTError(f"only rank {ranks} of {world_size()} {named}. {advice}"))
-    if failures:
-        leave_to_first_rank()
-        raise failure or failures[0]
-    return list(results)
+    return list(results), failures
+
+
+def _for_other_ranks(error: Exception) -> Exception:
+    """A copy with its traceback as a note, since pickling drops that. Not every exception can be unpickled."""
+    try:
+        copy = pickle.loads(pickle.dumps(error))
+    except Exception:
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    trace = "" if isinstance(error, CRTError) else f": {''.join(traceback.format_exception(error))}"
+    copy.add_note(f"On rank {rank()}{trace or '.'}")
+    return copy
+
+
+def is_known_to_all(error: BaseException) -> bool:
+    """Whether every rank is ending for this error together, so that they can still run collectives."""
+    return world_size() == 1 or hasattr(error, _AGREED)
+
+
+def tell_others(error: Exception) -> bool:
+    """Have every rank end together for an error that this one met on its own. False if they are out of reach."""
+    if not is_known_to_all(error) and others_can_be_told(_SECONDS_TO_REACH_OTHERS):
+        _exchange(None, error, "")
+        settle()
+        setattr(error, _AGREED, True)
+    return is_known_to_all(error)
 
 
 def require_every_rank(purpose: str = "") -> None:
@@ -72,8 +107,9 @@ def settle() -> None:
         dist.barrier()
 
 
-def leave_to_first_rank() -> None:
-    """End every other rank with status 0. On any other status the launcher would kill the first before it spoke."""
+def leave_to_first_rank(ending: BaseException) -> NoReturn:
+    """Raise it on the first rank. The others exit with 0, or the launcher would kill the first before it spoke."""
     settle()
-    if rank():
-        sys.exit(0)
+    ending = SystemExit(0) if rank() else ending
+    setattr(ending, _AGREED, True)
+    raise ending

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from crt_lightning.base.errors import DISK_ADVICE, CRTError
+from crt_lightning.base.text import printable
 
 __all__ = ["main"]
 
@@ -25,6 +26,12 @@ _COMMANDS = {
     "study": ("study", "train and compare several methods over several seeds"),
     "export": ("training", "turn a checkpoint into a Hugging Face folder"),
     "grade": ("grade", "grade a file of responses as training would"),
+}
+_LIMITS = {
+    errno.EFBIG: "A file has reached the limit on its size. `ulimit -f` shows that",
+    errno.EMFILE: "`ulimit -n` shows the limit on open files",
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "Check the permissions, and that the disk is writable"),
+    **dict.fromkeys((errno.EIO, errno.ESTALE), "The disk or its network has failed"),
 }
 
 
@@ -47,14 +54,16 @@ def main(args: Sequence[str] | None = None) -> int:
     except CRTError as error:
         return _fail(f"error: {error}", error)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return _fail(f"error: the disk is full: {error}. {DISK_ADVICE}", error)
+        if error.errno not in _LIMITS:
             raise
-        return _fail(f"error: the disk is full: {error}. {DISK_ADVICE}", error)
+        return _fail(f"error: {error}. {_LIMITS[error.errno]}", error)
     except KeyboardInterrupt as error:
         return _fail("Interrupted.", error, status=130)
     return 0
 
 
 def _fail(message: str, error: BaseException, status: int = 1) -> int:
-    print(message, *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+    print(printable("\n".join([message, *getattr(error, "__notes__", ())])), file=sys.stderr)
     return status

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import crt_lightning
 from crt_lightning.base.errors import CRTError
+from crt_lightning.base.text import printable
 from crt_lightning.cli.errors import Parser, explain, refuse_unknown_flags
 from crt_lightning.cli.help import evaluate_flags, evaluate_help, exit_if_help_is_asked
 
@@ -28,13 +29,24 @@ def evaluate(args: list[str]) -> None:
     parser = evaluate_parser()
     try:
         # The run's own settings go in first, so that a flag such as --grader.timeout changes the run's grader.
-        named = parser.parse_args(args)
+        named = parser.parse_args(_without_class_arguments(args))
         carried = carried_settings(named.model, named.as_trained)
         given = parser.instantiate(parser.parse_args([f"--config={json.dumps(carried)}", *args]))
     except (argparse.ArgumentError, ValueError) as error:
         raise CRTError(explain(str(error), known)) from error
     crt_lightning.evaluate(given.model, **{name: given[name] for name in known if name != "config"})
     say(f"For tables and figures:\n  crt-lightning report {shlex.quote(given.out)} --out report.html")
+
+
+def _without_class_arguments(args: list[str]) -> list[str]:
+    """They may belong to the run's grader or sampler, whose class is not yet known."""
+    kept, remaining = [], iter(args)
+    for arg in remaining:
+        if not arg.startswith(("--grader.", "--sampler.")) or arg.partition("=")[0].endswith(".help"):
+            kept.append(arg)
+        elif "=" not in arg:
+            next(remaining, None)
+    return kept
 
 
 def evaluate_parser() -> Any:
@@ -45,9 +57,10 @@ def evaluate_parser() -> Any:
     from crt_lightning.sampling import Sampler, TorchSampler
 
     kinds: dict[Any, str] = {
-        str | None: "data_root question_column answer_column system_prompt date",
+        str | None: "data_root question_column answer_column system_prompt date base_model",
         int | None: "limit samples max_tokens reading_version",
         str: "user_prompt",
+        float: "grader_patience rank_timeout",
         int: "seed devices",
         float | None: "temperature top_p",
         dict[str, Any] | None: "chat_template_kwargs",
@@ -62,7 +75,9 @@ def evaluate_parser() -> Any:
     add("--out", type=str, required=True)
     for name in ("benchmarks", "steps"):
         add(f"--{name}", nargs="+", default=[parameters[name].default])
-    for name in ("as_trained", "allow_code_execution", "trust_remote_code"):
+    for name in ("train_files", "val_files"):
+        add(f"--{name}", nargs="+")
+    for name in ("as_trained", "allow_code_execution", "trust_remote_code", "regrade"):
         add(f"--{name}", type=bool, nargs="?", const=True, default=False)
     for kind, names in kinds.items():
         for name in names.split():
@@ -81,7 +96,7 @@ def report(args: list[str]) -> None:
     parser.add_argument("--question", metavar="BENCHMARK:N", help="show each model's response to this one, from 0")
     given = parser.parse_args(args)
     written = crt_lightning.report(**vars(given))
-    print(f"{written.text}\n\nWrote {', '.join(map(str, written.files))}")
+    print(printable(f"{written.text}\n\nWrote {', '.join(map(str, written.files))}"))
 
 
 def select(args: list[str]) -> None:
@@ -107,7 +122,7 @@ def select(args: list[str]) -> None:
     print(as_text(choice.notes, [table]), as_text([choice.explanation]), sep="\n\n")
     if choice.chosen is None:
         sys.exit(_NONE_QUALIFIES)
-    print(choice.chosen.location)
+    print(printable(choice.chosen.location))
 
 
 def judge(args: list[str]) -> None:
@@ -130,13 +145,15 @@ def judge(args: list[str]) -> None:
 
     def show(folder: Path, done: int, wanted: int) -> None:
         if done % _REPLIES_BETWEEN_LINES == 0:
-            print(f"{folder}: {done}/{wanted}", file=sys.stderr)
+            print(printable(f"{folder}: {done}/{wanted}"), file=sys.stderr)
 
     key = os.environ.get(given.key_env, "").strip()
     client = JsonClient(given.url, key, given.timeout, given.retries, given.concurrency)
     sizes = given.limit, given.samples, given.concurrency
     for judged in judge_results(client, given.model, given.folders, given.benchmarks, *sizes, show):
-        print(f"{judged.path}: {judged.scored:,} responses scored, {judged.unusable:,} unusable replies")
+        print(printable(f"{judged.path}: {judged.scored:,} responses scored, {judged.unusable:,} unusable replies"))
+        if judged.unusable:
+            print(printable(f"  The same command asks about those again. One of them: {judged.example:.200}"))
     print("These scores are model-labelled. `crt-lightning report` shows them.")
 
 

@@ -10,6 +10,7 @@ from typing import Literal
 from jsonargparse import ArgumentParser, Namespace
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.text import printable
 from crt_lightning.cli.errors import explain, parser_flags
 from crt_lightning.data.readers.json_text import to_json
 from crt_lightning.evaluation.grade import grade_files
@@ -33,7 +34,8 @@ def grade(args: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
     warnings = [f"warning: {warning}" for warning in graded.warnings]
-    print(*graded.notices, *warnings, _tally([row["verdict"] for row in graded.records]), sep="\n", file=sys.stderr)
+    lines = [*graded.notices, *warnings, _tally([row["verdict"] for row in graded.records])]
+    print(printable("\n".join(lines)), file=sys.stderr)
 
 
 def _parse(args: list[str]) -> Namespace:

@@ -3,6 +3,9 @@
 import pkgutil
 import re
 from argparse import ArgumentError
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -18,7 +21,10 @@ from crt_lightning.cli.help import training_flags
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.grading import MathGrader
 from crt_lightning.module import GRPOModule
+from crt_lightning.run.checkpoint import Damaged, read_metadata
 from crt_lightning.run.config import NOT_IN_CONFIG, with_shipped_configs
+from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.moving import relocated
 from crt_lightning.sampling import TorchSampler
 from crt_lightning.trainer import UPKEEP, Trainer, as_list
 
@@ -28,7 +34,9 @@ class Settings(LightningCLI):
 
     def __init__(self, args: list[str], command: str = "fit") -> None:
         quieten_libraries()
-        args, self._callback_flags = _split_callback_flags(with_shipped_configs(args, "--config", "-c"))
+        args, self._callback_flags = _split_callback_flags(
+            _with_moved_runs(with_shipped_configs(args, "--config", "-c"))
+        )
         try:
             super().__init__(
                 GRPOModule,
@@ -44,10 +52,15 @@ class Settings(LightningCLI):
         except (ArgumentError, ValueError) as error:  # ValueError wraps whatever a callback's constructor raises
             raise CRTError(explain(str(error), [flag.name for flag in training_flags()])) from error
 
+    @property
+    def resuming(self) -> dict[str, Any]:
+        """These are for one command, and stay out of the run's config."""
+        return {"ckpt_path": self.config.ckpt_path, "regrade": self.config.regrade}
+
     def plain(self) -> dict[str, Any]:
         """Every setting as a config file would give it."""
         settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
-        del settings["ckpt_path"]
+        del settings["ckpt_path"], settings["regrade"]
         return settings
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -65,6 +78,7 @@ class Settings(LightningCLI):
         for key, callback in UPKEEP.items():
             parser.add_class_arguments(callback, key)
         parser.add_argument("--ckpt_path", type=str | None)
+        parser.add_argument("--regrade", type=bool, nargs="?", const=True, default=False)
 
     def before_instantiate_classes(self) -> None:
         given = as_list(self.config.trainer.callbacks)
@@ -78,6 +92,30 @@ class Settings(LightningCLI):
             by_name[name][f"init_args.{argument}"] = get_loader("yaml")(value)
         if missing or self._callback_flags:
             self.config = self.parser.parse_object(self.config)
+
+
+def _with_moved_runs(args: list[str]) -> list[str]:
+    """The config.yaml of a run that was moved or copied stands for the run that it lies in."""
+    resumes = any(arg.rpartition("=")[2] == "last" for arg in args)
+
+    def contents(file: Path) -> str:
+        if file.name != "config.yaml" or not (run := RunFolder(file.absolute().parent)).is_a_run:
+            return str(file)
+        written = yaml.safe_load(file.read_bytes())
+        moved = relocated(written, run.path)
+        is_moved = moved != written and (resumes or not _was_redirected(run, written["trainer"]["default_root_dir"]))
+        return yaml.safe_dump(moved) if is_moved else str(file)
+
+    return [contents(Path(arg)) if before in ("--config", "-c") else arg for before, arg in pairwise(["", *args])]
+
+
+def _was_redirected(run: RunFolder, named: str) -> bool:
+    """Whether the user has edited the config to begin another run in the folder that it names."""
+    for checkpoint in run.saved("checkpoints").values():
+        with suppress(Damaged):
+            if read_metadata(checkpoint)["config"]["trainer"]["default_root_dir"] == named:
+                return False
+    return not RunFolder(Path(named)).is_a_run
 
 
 def _split_callback_flags(args: list[str]) -> tuple[list[str], list[tuple[str, str, str, str]]]:

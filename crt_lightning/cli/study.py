@@ -9,6 +9,7 @@ from jsonargparse import ArgumentParser, Namespace
 from jsonargparse.typing import PositiveInt
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.text import printable
 from crt_lightning.cli.errors import explain, parser_flags
 from crt_lightning.evaluation.study.plan import Plan, Variant
 from crt_lightning.run.config import with_shipped_configs
@@ -33,7 +34,7 @@ def study(args: list[str]) -> None:
     for section in page.sections:
         if section.title != "Tuning":
             print("", as_text(section.paragraphs, section.tables), sep="\n")
-    print(f"\nWrote {', '.join(map(str, files))}")
+    print(printable(f"\nWrote {', '.join(map(str, files))}"))
 
 
 def _methods(given: Namespace) -> dict[str, Variant]:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import crt_lightning
+from crt_lightning.base.text import printable
 from crt_lightning.cli.errors import Parser, refuse_unknown_flags
 from crt_lightning.cli.help import exit_if_help_is_asked, training_flags, training_help
 from crt_lightning.run.config import with_shipped_configs
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def fit(args: list[str]) -> None:
     given = _parse(args, "fit", "Train a model to answer in fewer tokens. With no method named, it is CRT.")
-    given.trainer.fit(given.model, given.datamodule, ckpt_path=given.config.ckpt_path)
+    given.trainer.fit(given.model, given.datamodule, **given.resuming)
 
 
 def check(args: list[str]) -> None:
@@ -30,7 +31,7 @@ def validate(args: list[str]) -> None:
     given = _parse(
         args, "validate", "Score the checkpoint at --ckpt_path on the held-out problems of its run's config."
     )
-    (metrics,) = given.trainer.validate(given.model, given.datamodule, ckpt_path=given.config.ckpt_path)
+    (metrics,) = given.trainer.validate(given.model, given.datamodule, **given.resuming)
     if given.trainer.is_global_zero:
         print(json.dumps({name: round(value, 6) for name, value in metrics.items()}, indent=2))
 
@@ -44,8 +45,9 @@ def export(args: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a new or empty folder")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="default: bfloat16")
     parser.add_argument("--trust_remote_code", action="store_true", help="run the Python that comes with the model")
+    parser.add_argument("--base_model", help="where the model under a LoRA checkpoint's adapters is, if it has moved")
     given = parser.parse_args(args)
-    print(f"Exported step {crt_lightning.export(**vars(given)).step} to {given.out}")
+    print(printable(f"Exported step {crt_lightning.export(**vars(given)).step} to {given.out}"))
 
 
 def _parse(args: list[str], command: str, summary: str) -> "Settings":

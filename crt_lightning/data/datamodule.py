@@ -1,7 +1,8 @@
 """The LightningDataModule."""
 
+import json
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -15,14 +16,16 @@ from torch.utils.data import DataLoader
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.files import read_log, write_text
 from crt_lightning.base.ranks import on_every_rank
+from crt_lightning.base.seeds import digest
 from crt_lightning.data.order import ProblemTable, StepBatches
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
 from crt_lightning.data.readers.rows import Row
 from crt_lightning.data.readers.sources import left_out_of, require_source
 from crt_lightning.data.readers.versions import reader_class
-from crt_lightning.data.screening import Screening, split_rows
+from crt_lightning.data.screening import Screening, question_hash, split_rows
 from crt_lightning.data.sources import (
     GENERATED_DATASETS,
     HUB_DATASETS,
@@ -34,6 +37,7 @@ from crt_lightning.data.sources import (
     own_rows,
 )
 from crt_lightning.grading import Grader
+from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Problem
 
 _DEFAULT_VAL_FRACTION = 0.05
@@ -109,6 +113,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         self._reader = reader_class(reading_version)(question_column, answer_column)
         self._check_datasets()
         self.held_out: list[Problem] = []
+        self._held_out_questions: list[int] = []  # their hashes, where they are split from the training rows
         self.longest_prompt = 0  # in tokens
 
     def read_as(self, date: str | None, reading_version: int | None) -> None:
@@ -116,13 +121,63 @@ class ProblemDataModule(Remembered, LightningDataModule):
         self._prompts = replace(self._prompts, date=parse_date(date, "data.date"))
         self._reader = reader_class(reading_version)(self._reader.question, self._reader.answer)
 
-    def held_out_rows(self, grader: Grader, repeats: Repeats) -> list[Row]:
-        """All of them, read without a model, for an evaluation."""
+    def held_out_rows(
+        self, grader: Grader, repeats: Repeats, record: Path, model: ModelSource, scored: Callable[[], list[str] | None]
+    ) -> list[Row]:
+        """All of them, for an evaluation. Rows that were split from the training data are those of the run's `record`.
+
+        The first release kept none. `scored` then gives the ids of the held-out problems in one of its checkpoints.
+        """
         has_any = self._val_fraction or self._val_files or self._datasets
         require(has_any, "nothing is held out: the run has no val_files or val_fraction")
         self._reader = replace(self._reader, grader=grader)
-        with self._splits(repeats) as (_, rows):
+        with self._splits(repeats) as (trained, rows):
+            if self._val_fraction and record.exists():
+                rows = self._recorded(chain(trained, rows), record)
+            elif self._val_fraction:
+                rows = self._confirmed(list(trained), list(rows), scored(), model)
             return list(rows if self._val_fraction and self._train_files else repeats.filter(rows))
+
+    def record_split(self, record: Path) -> None:
+        """Editing the training rows moves the split, and an evaluation must not follow it onto trained questions."""
+        if self._val_fraction:
+            questions = [f"{each:016x}" for each in self._held_out_questions]
+            write_text(record, json.dumps({"format_version": 1, "questions": questions}) + "\n")
+
+    def columns(self) -> Iterator[dict[str, Any]]:
+        """Those of each training problem, and then of each held-out one."""
+        return chain(self._table.columns(), (problem.columns for problem in self.held_out))
+
+    def _recorded(self, rows: Iterable[Row], record: Path) -> Iterator[Row]:
+        (contents,) = read_log(record)
+        require(contents.get("format_version") == 1, f"{record} is in a format that this release does not read")
+        questions = {int(each, 16) for each in contents["questions"]}
+        found = [row for row in rows if question_hash(row) in questions]
+        if questions != set(self._held_out_questions):
+            left = len(set(map(question_hash, found)))
+            warn(f"the training data has changed. {left:,} of the run's {len(questions):,} held-out questions are left")
+        return iter(found)
+
+    def _confirmed(
+        self, trained: list[Row], rows: list[Row], ids: list[str] | None, model: ModelSource
+    ) -> Iterator[Row]:
+        """The split stands if it leads to the problems that the run scored."""
+        if not ids:
+            warn("the run kept no record of its held-out questions, so they are right only if its data is unchanged")
+            return iter(rows)
+        grader = self._reader.grader
+        assert grader
+        distinct = Repeats(grader, self._reader.drops_repeats, by_columns=False).filter(rows)
+        pool = list(Screening(self._prompts, model.tokenizer, grader, self._max_prompt_tokens).problems(distinct))
+        if [pool[index].id for index in self._chosen(len(pool))] == ids:
+            return iter(rows)
+        warn(f"the training data has changed, so only the {len(ids):,} problems that the run scored count as held out")
+        known = set(ids)
+        return (row for row in (*trained, *rows) if digest(row.asked, row.gold) in known)
+
+    def _chosen(self, pool: int) -> list[int]:
+        """The choice ignores the run's seed, so that runs can be compared on the same problems."""
+        return np.random.default_rng(0).permutation(pool)[: self._val_size].tolist()
 
     def setup(self, stage: str) -> None:
         self._reader = replace(self._reader, grader=self._module.grader)
@@ -147,9 +202,8 @@ class ProblemDataModule(Remembered, LightningDataModule):
                 pool, asked = self._read("Held-out data", held_out_rows, self._prompts, held_out_repeats)
         if self._val_size:
             require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
-            # The choice ignores the run's seed, so that runs can be compared on the same problems.
-            chosen = np.random.default_rng(0).permutation(len(pool))[: self._val_size]
-            self.held_out, overlap = pool.take(chosen.tolist()), int(np.isin(asked[chosen], trained).sum())
+            chosen = self._chosen(len(pool))
+            self.held_out, overlap = pool.take(chosen), int(np.isin(asked[chosen], trained).sum())
         require(
             self.batch_size <= len(self._table),
             f"data.batch_size is {self.batch_size}, but there are only {len(self._table)} problems to train on",
@@ -189,8 +243,8 @@ class ProblemDataModule(Remembered, LightningDataModule):
         # The named datasets are trained on whole: the generated ones draw their rows with replacement.
         rows = repeats.filter(rows) if self._train_files else rows
         if self._val_fraction:
-            with split_rows(rows, self._val_fraction) as splits:
-                yield splits
+            with split_rows(rows, self._val_fraction) as (trained, held_out, self._held_out_questions):
+                yield trained, held_out
         else:
             yield rows, self._rows(self._val_files, "test")
 

@@ -37,6 +37,9 @@ class ProblemTable:
     def __len__(self) -> int:
         return len(self._table)
 
+    def columns(self) -> Iterator[dict[str, Any]]:
+        return (json.loads(text) for chunk in self._table["columns"].chunks for text in chunk.to_pylist())
+
     def take(self, indices: Iterable[int]) -> list[Problem]:
         # Arrow's own `take` would first join all the chunks in memory.
         rows = (self._table.slice(index, 1).to_pylist()[0] for index in indices)

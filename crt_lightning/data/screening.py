@@ -93,8 +93,8 @@ def question_hash(row: Row) -> int:
 
 
 @contextmanager
-def split_rows(rows: Iterable[Row], share: float) -> Iterator[tuple[Iterator[Row], Iterator[Row]]]:
-    """The rows to train on and those held out, to be read one after the other.
+def split_rows(rows: Iterable[Row], share: float) -> Iterator[tuple[Iterator[Row], Iterator[Row], list[int]]]:
+    """The rows to train on and those held out, to be read one after the other, and the held-out questions' hashes.
 
     Going by the hash keeps a question's repeats on one side, whatever the order of the rows. The dividing hash is known
     only at the end, so the rows wait in a file, which is far quicker than reading their source twice more.
@@ -106,7 +106,8 @@ def split_rows(rows: Iterable[Row], share: float) -> Iterator[tuple[Iterator[Row
             pickle.dump(row, file)
             hashes.append(question_hash(row))
         distinct = np.unique(np.array(hashes, np.uint64))
-        highest_held_out = int(distinct[: math.ceil(share * len(distinct))].max(initial=0))
+        chosen = distinct[: math.ceil(share * len(distinct))]
+        highest_held_out = int(chosen.max(initial=0))
 
         def side(held_out: bool) -> Iterator[Row]:
             file.seek(0)
@@ -115,4 +116,4 @@ def split_rows(rows: Iterable[Row], share: float) -> Iterator[tuple[Iterator[Row
                 if (value <= highest_held_out) == held_out:
                     yield row
 
-        yield side(held_out=False), side(held_out=True)
+        yield side(held_out=False), side(held_out=True), chosen.tolist()

@@ -24,12 +24,13 @@ from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.store import BASE, TIMELINE, ModelFolder, stored_settings
 from crt_lightning.evaluation.tasks import Task, TaskReader
 from crt_lightning.grading import Grader, MathGrader
+from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 from crt_lightning.models.source import ModelSource
+from crt_lightning.run.checkpoint import newest_sound, original_model, read_metadata
 from crt_lightning.run.config import built_from, read_config
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.run.launch import seeded, supervising
-from crt_lightning.run.strategy import PATIENCE
+from crt_lightning.run.launch import collective_timeout, require_rank_timeout, seeded, supervising
 from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, TorchSampler
 
 _PAPER_TEMPERATURE, _PAPER_TOP_P = 0.6, 0.95
@@ -76,6 +77,12 @@ def evaluate(
     accelerator: Literal["auto", "cpu", "cuda"] = "auto",
     dtype: Literal["auto", "bfloat16", "float32"] = "auto",
     cache: bool | str = True,
+    regrade: bool = False,
+    base_model: str | Path | None = None,
+    train_files: str | Path | Sequence[str | Path] | None = None,
+    val_files: str | Path | Sequence[str | Path] | None = None,
+    grader_patience: float = 300.0,
+    rank_timeout: float = 10800.0,
 ) -> Evaluation:
     """Sample and grade a model on benchmarks. The same call again resumes.
 
@@ -111,6 +118,12 @@ def evaluate(
         accelerator: The kind of device.
         dtype: auto is bfloat16 where the hardware has it.
         cache: Reuse a base model's responses: true, a folder, or false.
+        regrade: Accept a grader or a column that has changed, and grade the stored responses again.
+        base_model: Where a run's original model is, if it has moved.
+        train_files: Where a run's training files are, if they have moved. held_out needs them, or val_files.
+        val_files: Likewise its held-out files.
+        grader_patience: Seconds to wait for a grader that has stopped working.
+        rank_timeout: Seconds that one device's process waits for another's.
     """
     quieten_libraries()
     for name, count in {"limit": limit, "samples": samples, "max_tokens": max_tokens, "devices": devices}.items():
@@ -118,6 +131,8 @@ def evaluate(
     require(temperature is None or temperature > 0, "--temperature must be above 0")
     require(top_p is None or 0 < top_p <= 1, "--top_p must be above 0 and at most 1")
     require(dtype in ("auto", "bfloat16", "float32"), "--dtype must be auto, bfloat16 or float32")
+    require_rank_timeout(rank_timeout, "--rank_timeout")
+    patience = Patience(grader_patience, "--grader_patience")
     run, folder, carried = run_at(model), Path(out).expanduser(), carried_settings(model, as_trained)
     of_run = _decoding_of(run or RunFolder.of_export(str(model)))
     decoding = _decoding(of_run, as_trained, max_tokens, temperature, top_p)
@@ -133,34 +148,38 @@ def evaluate(
     require(QUESTION in prompts.user_prompt, f"--user_prompt must hold {QUESTION}, where the question goes")
     grader = built_from(carried["grader"], Grader, "grader") if grader is ... else as_grader(grader)
     sampler = built_from(carried["sampler"], Sampler, "sampler") if sampler is ... else sampler
+    require(run or not (base_model or train_files or val_files), "only a run has a base model and data that can move")
+    subjects = _subjects(str(model), run, folder, steps, trust_remote_code, base_model)
     reader = TaskReader(
         prompts=prompts,
         grader=grader,
         columns=(own("question_column", question_column), own("answer_column", answer_column)),
-        run_data=read_config(run)["data"] if run else None,
+        run=run,
+        run_data=_run_data(run, train_files, val_files, data_root) if run else None,
+        base=subjects[0].source,
         stored=stored_settings(folder),
         data_root=Path(data_root).expanduser() if data_root else None,
         limit=limit,
         date=date,
         reading_version=reading_version,
     )
-    subjects = _subjects(str(model), run, folder, steps, trust_remote_code)
     rows, first = reader.rows(benchmarks, allow_code_execution), subjects[0].source
     sampler.check(first)
     prompts.warn_of_unused_parts(first.tokenizer)
     with ExitStack() as stack:
         stack.enter_context(seeded(seed))
-        device, strategy = _launch(accelerator, devices)
-        stack.enter_context(supervising(strategy, sampler.close, "Lower --sampler.cache_gib"))
+        device, strategy = _launch(accelerator, devices, rank_timeout)
+        timeout = "--rank_timeout", rank_timeout
+        stack.enter_context(supervising(strategy, sampler.close, "Lower --sampler.cache_gib", timeout))
         stack.enter_context(closing(grader))
         provenance = {"seed": seed, "sampler": type(sampler).__name__}
-        evaluator = Evaluator(sampler, named_dtype(dtype, device), device, cache, provenance)
+        evaluator = Evaluator(sampler, named_dtype(dtype, device), device, cache, provenance, patience)
         tasks: list[Task] = []
         task = partial(reader.task, model=first, samples=samples, decoding=decoding)
         on_every_rank(lambda: tasks.extend(task(name, rows[name]) for name in rows))
         say(_decoding_notice(of_run, *decoding[1:]))
         on_first_rank(lambda: stack.enter_context(locked_folder(folder, "--out")))
-        on_first_rank(lambda: evaluator.check(subjects, tasks))
+        on_first_rank(lambda: evaluator.check(subjects, tasks, folder, regrade))
         scores = [score for subject in subjects for score in evaluator.evaluate(subject, tasks)]
         if run and run.metrics.exists():
             on_first_rank(lambda: write_text(folder / TIMELINE, run.metrics.read_text(encoding="utf-8")))
@@ -182,6 +201,17 @@ def carried_settings(model: str | Path, as_trained: bool) -> dict[str, Any]:
     run = run_at(model) or (RunFolder.of_export(str(model)) if as_trained else None)
     config = read_config(run) if run else defaults
     return {key: config[group][key] for group in defaults for key in defaults[group]}
+
+
+def _run_data(run: RunFolder, train_files: Any, val_files: Any, data_root: str | Path | None) -> dict[str, Any]:
+    """The run's data settings, with its files where they now are."""
+    data = read_config(run)["data"]
+    for key, files in {"train_files": train_files, "val_files": val_files}.items():
+        require(data[key] or not files, f"--{key}: the run had none. Give other problems as --benchmarks")
+        data[key] = files or data[key]
+    if data["val_files"] and data["train_files"]:  # the training files are then not read, and need not be there
+        data["train_files"] = data["val_files"]
+    return data | ({"root": str(data_root)} if data_root and data["root"] and not Path(data["root"]).exists() else {})
 
 
 def _decoding_of(run: RunFolder | None) -> SamplingSettings | None:
@@ -216,7 +246,7 @@ def _decoding_notice(of_run: SamplingSettings | None, temperature: float, top_p:
     )
 
 
-def _launch(accelerator: str, devices: int) -> tuple[torch.device, Any]:
+def _launch(accelerator: str, devices: int, rank_timeout: float) -> tuple[torch.device, Any]:
     """This rank's device, and the strategy that started the other ranks."""
     if torch.distributed.is_initialized():  # a script has trained already, and its ranks share this work too
         require(devices in (1, world_size()), f"devices: this process is one of {world_size()}, and cannot start more")
@@ -224,7 +254,7 @@ def _launch(accelerator: str, devices: int) -> tuple[torch.device, Any]:
             is_on_gpu = chosen_accelerator(accelerator) == "cuda" and "nccl" in torch.distributed.get_backend()
             return torch.device("cuda", torch.cuda.current_device()) if is_on_gpu else torch.device("cpu"), None
     try:
-        strategy: Any = DDPStrategy(timeout=PATIENCE) if devices > 1 else "auto"
+        strategy: Any = DDPStrategy(timeout=collective_timeout(rank_timeout)) if devices > 1 else "auto"
         fabric = Fabric(accelerator=chosen_accelerator(accelerator), strategy=strategy, devices=devices)
     except (ValueError, RuntimeError) as error:
         raise CRTError(f"--devices: {error}") from error
@@ -233,7 +263,12 @@ def _launch(accelerator: str, devices: int) -> tuple[torch.device, Any]:
 
 
 def _subjects(
-    model: str, run: RunFolder | None, out: Path, steps: str | int | Sequence[str | int], trust_remote_code: bool
+    model: str,
+    run: RunFolder | None,
+    out: Path,
+    steps: str | int | Sequence[str | int],
+    trust_remote_code: bool,
+    base_model: str | Path | None,
 ) -> list[Subject]:
     wanted = [str(step) for step in ([steps] if isinstance(steps, str | int) else steps)]
     source = partial(ModelSource, trust_remote_code=trust_remote_code)
@@ -247,7 +282,11 @@ def _subjects(
     known = {"last": list(exports)[-1:], "all": list(exports)} | {str(step): [step] for step in exports}
     for step in wanted:
         require(step in known, f"--steps: there is no export {step}. Choose from {', '.join(known)}")
-    base, name = read_config(run)["model"]["name"], run.path.resolve().name
+    base, name = str(base_model or read_config(run)["model"]["name"]), run.path.resolve().name
+    is_gone = Path(base).is_absolute() and not Path(base).exists()
+    require(not is_gone, f"the run's original model is not in {base}. --base_model says where it is")
+    if base_model and (checkpoint := newest_sound(run, read_metadata)):
+        original_model(source(base), read_metadata(checkpoint))
     return [Subject(source(base), ModelFolder(out / BASE), _short(base), is_base=True)] + [
         Subject(source(str(exports[step].resolve())), ModelFolder(out / f"step-{step}"), name, step)
         for step in sorted({step for choice in wanted for step in known[choice]})

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ import torch
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.ranks import on_first_rank, world_size
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collector import Collector, attempt_at
+from crt_lightning.collector import Collector
 from crt_lightning.evaluation.measures import gzip_ratio
+from crt_lightning.evaluation.regrade import has_same_questions, regrade, require_same_grading
 from crt_lightning.evaluation.results import Outcomes
-from crt_lightning.evaluation.store import BenchmarkFolder, ModelFolder
+from crt_lightning.evaluation.store import BenchmarkFolder, ModelFolder, model_folders, stored_settings
 from crt_lightning.evaluation.tasks import Task
-from crt_lightning.grading import ChoiceGrader, MathGrader, Verdict
+from crt_lightning.grading import Verdict
+from crt_lightning.grading.outages import Patience
 from crt_lightning.models.architecture import fingerprint, untied_state
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Rollouts
@@ -56,17 +59,32 @@ class Evaluator:
     """One sampler serves models of one architecture in turn. `provenance` goes into each benchmark's settings."""
 
     def __init__(
-        self, sampler: Sampler, dtype: torch.dtype, device: torch.device, cache: bool | str, provenance: dict[str, Any]
+        self,
+        sampler: Sampler,
+        dtype: torch.dtype,
+        device: torch.device,
+        cache: bool | str,
+        provenance: dict[str, Any],
+        patience: Patience,
     ) -> None:
         self._sampler, self._dtype, self._device, self._cache_setting = sampler, dtype, device, cache
         self._provenance = provenance | {"dtype": str(dtype).removeprefix("torch.")}
-        self._has_started = False
+        self._patience, self._has_started = patience, False
 
-    def check(self, subjects: Sequence[Subject], tasks: Sequence[Task]) -> None:
-        """Find any clash with saved results before hours are spent on others."""
-        for subject in subjects:
-            for task in tasks:
-                subject.folder.benchmark(task.name).check(task.settings() | self._provenance)
+    def check(self, subjects: Sequence[Subject], tasks: Sequence[Task], out: Path, regrades: bool) -> None:
+        """Find any clash with saved results before hours are spent on others.
+
+        The grader must fit every model in `out`, since a report compares them all, whichever steps are asked for now.
+        """
+        for subject, task in product(subjects, tasks):
+            subject.folder.benchmark(task.name).check(task.settings() | self._provenance, any_grader=regrades)
+        stored = model_folders(out) if stored_settings(out) else []
+        for model, task in product(stored, tasks):
+            if has_same_questions(folder := model.benchmark(task.name), task):
+                (regrade if regrades else require_same_grading)(folder, task, self._collector(subjects[0], task))
+
+    def _collector(self, subject: Subject, task: Task) -> Collector:
+        return Collector(self._sampler, subject.source.tokenizer, task.grader, self._patience)
 
     def evaluate(self, subject: Subject, tasks: Sequence[Task]) -> list[Score]:
         model = subject.source.load(self._dtype)
@@ -102,9 +120,7 @@ class Evaluator:
         folder = subject.folder.benchmark(task.name)
         title = f"{subject.name}{'' if subject.step is None else f' step {subject.step}'} on {task.name}"
         size = max(_RESPONSES_BETWEEN_SAVES[self._device.type] // task.samples, 1) * world_size()
-        collector, drawn = Collector(self._sampler, subject.source.tokenizer, task.grader), 0
-        if done:
-            on_first_rank(lambda: _warn_of_outdated_verdicts(title, folder, task))
+        collector, drawn = self._collector(subject, task), 0
         for start in range(done, len(task.problems), size):
             problems = task.problems[start : start + size]
             requests = [
@@ -132,22 +148,6 @@ def _rows(rollouts: Rollouts, start: int) -> Iterator[dict[str, Any]]:
                 "answer": problem.gold,
                 "response": response.text,
             }
-
-
-def _warn_of_outdated_verdicts(title: str, folder: BenchmarkFolder, task: Task) -> None:
-    """Results with no reading version may have been graded by earlier rules, and would then be no fair baseline."""
-    if "reading_version" in folder.settings or not isinstance(task.grader, MathGrader | ChoiceGrader):
-        return
-    rows, changed = folder.responses(), 0
-    while chunk := list(islice(rows, _RESPONSES_BETWEEN_SAVES["cuda"])):
-        attempts = [attempt_at(task.problems[row["question"]], row["response"], torch.zeros(0)) for row in chunk]
-        verdicts = zip(chunk, task.grader.grade(attempts), strict=True)
-        changed += sum(row["correct"] != (verdict is Verdict.CORRECT) for row, verdict in verdicts)
-    if changed:
-        warn(
-            f"{title}: the grader now gives another verdict on {changed:,} of the stored responses, which keep their "
-            "old one. To compare models fairly, evaluate them all into a new --out"
-        )
 
 
 def _announce(title: str, subject: Subject, folder: BenchmarkFolder, reused: int) -> Score:

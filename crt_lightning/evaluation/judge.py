@@ -3,8 +3,11 @@
 import json
 import random
 import re
-from collections.abc import Callable, Iterator, Sequence
+import sys
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,8 +27,10 @@ from crt_lightning.evaluation.store import (
 # Raise it with any change to the wording, so that scores from two rubrics are never mixed.
 _RUBRIC_VERSION = 1
 TOP_SCORE = 4
-# The server refuses this one response, most often as too long. Any other failure would meet them all.
+# The server refuses this one response, most often as too long.
 _REFUSED = (400, 413, 422)
+_MEETS_EVERY_REQUEST = (401, 402, 404)
+_MOST_FAILURES_IN_A_ROW = 16
 _KEPT_OF_A_REPLY = 500
 _SETTINGS, _JUDGEMENTS = "judge.json", "judgements.jsonl"
 
@@ -110,8 +115,9 @@ class Judge:
     model: str
     concurrency: int
     takes_temperature: bool = True
+    _failures_in_a_row: int = 0
 
-    def score(self, folder: BenchmarkFolder, questions: int, samples: int) -> Iterator[tuple[int, int]]:
+    def score(self, folder: BenchmarkFolder, questions: int, samples: int) -> Generator[tuple[int, int], None, None]:
         """Ask about each response that has no scores yet. Yields how many are done, and of how many."""
         self._begin(folder)
         places = list(range(len(folder.questions)))
@@ -124,14 +130,22 @@ class Judge:
             and row["sample"] < samples
             and not known.get((row["question"], row["sample"]), {}).get("scores")
         ]
-        threads = ThreadPoolExecutor(self.concurrency)
+        threads, writing = ThreadPoolExecutor(self.concurrency), threading.Lock()
+
+        def ask_and_keep(row: dict[str, Any]) -> None:
+            judgement = self._ask(folder.questions[row["question"]], row)
+            with writing:
+                append(folder.path / _JUDGEMENTS, [judgement])
+
         try:
-            asked = [threads.submit(self._ask, folder.questions[row["question"]], row) for row in wanted]
-            for done, judgement in enumerate(as_completed(asked), 1):
-                append(folder.path / _JUDGEMENTS, [judgement.result()])
+            for done, asked in enumerate(as_completed([threads.submit(ask_and_keep, row) for row in wanted]), 1):
+                asked.result()
                 yield done, len(wanted)
+        except KeyboardInterrupt:
+            print("Waiting for the replies that are on their way. Ctrl-C again gives them up.", file=sys.stderr)
+            raise
         finally:
-            threads.shutdown(wait=False, cancel_futures=True)
+            threads.shutdown(cancel_futures=True)  # those under way are paid for
 
     def _begin(self, folder: BenchmarkFolder) -> None:
         settings = {"format_version": FORMAT_VERSION, "labelled_by_model": self.model, "rubric": _RUBRIC_VERSION}
@@ -147,11 +161,13 @@ class Judge:
         try:
             reply = _content(self._complete(chat))
         except RequestFailed as error:
-            if error.status not in (*_REFUSED, 200):
+            self._failures_in_a_row += error.status not in (*_REFUSED, 200)
+            if error.status in _MEETS_EVERY_REQUEST or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+                error.add_note("The scores so far are kept, and the same command goes on from them.")
                 raise
             scores, reply = None, str(error)
         else:
-            scores = read_scores(reply)
+            scores, self._failures_in_a_row = read_scores(reply), 0
         judgement = {"question": row["question"], "sample": row["sample"], "scores": scores}
         return judgement if scores else judgement | {"reply": self.client.without_key(reply)[-_KEPT_OF_A_REPLY:]}
 
@@ -173,6 +189,7 @@ class Judged:
     path: Path
     scored: int
     unusable: int
+    example: str  # of an unusable reply
 
 
 def judge_results(
@@ -193,12 +210,12 @@ def judge_results(
     for folder in folders:
         folder.require_complete(sum(1 for _ in folder.responses()))
     for folder in folders:
-        with locked_folder(folder.path, "judge"):
-            for done, wanted in scorer.score(folder, limit, samples):
+        with locked_folder(folder.path, "judge"), closing(scorer.score(folder, limit, samples)) as scoring:
+            for done, wanted in scoring:
                 progress(folder.path, done, wanted)
         judgements = read_judgements(folder)[1].values()
         unusable = [row["reply"] for row in judgements if not row["scores"]]
-        yield Judged(folder.path, len(judgements) - len(unusable), len(unusable))
+        yield Judged(folder.path, len(judgements) - len(unusable), len(unusable), "".join(unusable[:1]))
         require(len(unusable) < len(judgements), f"the judge gave no usable reply. One of them: {unusable[:1]}")
 
 

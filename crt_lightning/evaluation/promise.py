@@ -14,29 +14,38 @@ _ERROR_RATE = 0.05
 
 
 def judge_promise(
-    changes: np.ndarray, epsilon: float, slices: Sequence[str] = (), guarded: Sequence[str] = ()
+    changes: np.ndarray,
+    epsilon: float,
+    slices: Sequence[str] = (),
+    guarded: Sequence[str] = (),
+    solved: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """`changes` has each problem's change in accuracy, and `slices` each one's slice if every slice has a promise.
 
     `guarded` names the slices of training, which have a promise even if none of these problems is theirs. All the
     claims must be shown for "kept". Any one shows "broken", so for that they share the error rate.
+
+    `solved` says whether either model was ever right on each problem. Where neither was on any, nothing is shown.
     """
     names = sorted({*slices, *guarded})
     claims = 1 + len(names)
-    whole = _claim(changes, epsilon, claims)
-    parts = {name: _claim(changes[np.array(slices, dtype=str) == name], epsilon, claims) for name in names}
+    solved = np.ones(len(changes), bool) if solved is None else solved
+    whole = _claim(changes, solved, epsilon, claims)
+    members = {name: np.array(slices, dtype=str) == name for name in names}
+    parts = {name: _claim(changes[own], solved[own], epsilon, claims) for name, own in members.items()}
     verdicts = {claim["verdict"] for claim in (whole, *parts.values())}
     verdict = next(each for each in (BROKEN, CANNOT_TELL, KEPT) if each in verdicts)
     return whole | {"verdict": verdict, "epsilon": epsilon, "resolution": RESOLUTION, "slices": parts}
 
 
-def _claim(changes: np.ndarray, epsilon: float, claims: int) -> dict[str, Any]:
+def _claim(changes: np.ndarray, solved: np.ndarray, epsilon: float, claims: int) -> dict[str, Any]:
     if not len(changes):
         return {"verdict": CANNOT_TELL, "problems": 0, "change": None, "at_worst": None, "at_best": None}
     lower = lower_bound([changes], _ERROR_RATE)
     worst, best = max(lower.worst, -1.0), min(-lower_bound([-changes], _ERROR_RATE / claims).worst, 1.0)
     verdict = BROKEN if best < -epsilon else KEPT if worst >= -epsilon - RESOLUTION else CANNOT_TELL
-    return {"verdict": verdict, "problems": len(changes), "change": lower.change, "at_worst": worst, "at_best": best}
+    claim = {"verdict": verdict, "problems": len(changes), "change": lower.change, "at_worst": worst, "at_best": best}
+    return claim if solved.any() else claim | {"verdict": CANNOT_TELL, "never_right": True}
 
 
 def promise_in_words(promise: dict[str, Any], decoding: str) -> str:
@@ -47,7 +56,7 @@ def promise_in_words(promise: dict[str, Any], decoding: str) -> str:
         return f"{lines[0]} No problems were held out."
     lines.append(f"  At {decoding}, accuracy {_evidence(promise)}.")
     lines += [f"  {name!r}: {_verdict(part)}. It {_evidence(part)}." for name, part in promise["slices"].items()]
-    if promise["verdict"] == CANNOT_TELL:
+    if promise["verdict"] == CANNOT_TELL and "never_right" not in promise:
         lines.append(
             "  More problems would narrow that. Raise data.val_size for the next run, or give more to `evaluate "
             f"--as_trained`\n  and then run `report --margin {promise['epsilon'] + RESOLUTION:g}`."
@@ -62,5 +71,7 @@ def _verdict(claim: dict[str, Any]) -> str:
 def _evidence(claim: dict[str, Any]) -> str:
     if not claim["problems"]:
         return "has no held-out problem"
+    if "never_right" in claim:
+        return f"was 0 for both models on all {claim['problems']:,} problems, which shows nothing. Check the grader"
     change, worst, best = (f"{100 * claim[name]:+.2f}" for name in ("change", "at_worst", "at_best"))
     return f"changed by {change} points on {claim['problems']:,} problems: at worst {worst}, and at best {best}"

@@ -12,7 +12,8 @@ from crt_lightning.base.errors import require
 from crt_lightning.data.readers.repeats import COLUMN_BLIND_GRADERS, without_indexes
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.statistics import Scores
-from crt_lightning.evaluation.store import BenchmarkFolder, ModelFolder, differences, model_folders
+from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, ModelFolder, differences, model_folders
+from crt_lightning.grading.fingerprint import edited
 
 IN_DOMAIN = ["gsm8k", "math500"]
 OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
@@ -131,6 +132,9 @@ def _common_benchmarks(folders: list[ModelFolder], wanted: Sequence[str] | None)
 
 def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_different_settings: bool) -> list[str]:
     changes = differences(base.settings, other.settings)
+    if changes.pop(FINGERPRINTS, None) and all(FINGERPRINTS in each.settings for each in (base, other)):
+        parts = " and ".join(edited(base.settings[FINGERPRINTS], other.settings[FINGERPRINTS]))
+        changes[FINGERPRINTS] = f"{parts}, which `evaluate --regrade` brings up to date"
     # Two readings of the same data are comparable wherever they give the same questions.
     reading = ", --reading_version" if changes.pop("reading_version", None) else ""
     require(

@@ -173,6 +173,11 @@ def select_among(results: Results, rule: Rule) -> Selection:
     index, bounds = choose(changes, lengths, rule)
     claim = f"within {rule.margin * 100:g} points of the base's accuracy at {rule.confidence * 100:g}% confidence"
     questions = sum(map(len, changes[0]))
+    if not any(model.outcomes[name].correct.any() for model in results.models for name in seen):
+        explanation = (
+            "No model gets any question right, so equal accuracy shows nothing. Check the grader with `grade`."
+        )
+        return Selection(None, explanation, bounds, lengths, reserved)
     if index is None:
         return Selection(None, _why_none(bounds, rule, claim, questions), bounds, lengths, reserved)
     model, saving = results.others[index], 1 - lengths[index] / length(results.base)

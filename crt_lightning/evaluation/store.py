@@ -20,11 +20,14 @@ from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import append, as_lines, keep_whole_groups, read_log, write_text
+from crt_lightning.base.files import append, as_lines, atomic_file, keep_whole_groups, read_log, write_text
+from crt_lightning.grading.fingerprint import without_folders
 
 FORMAT_VERSION = 1
 BASE = "base"
 TIMELINE = "timeline.jsonl"
+# The key in settings.json for the hashes of the user's own grading code and of the columns that it reads.
+FINGERPRINTS = "grading_fingerprints"
 
 
 @dataclass(frozen=True)
@@ -53,16 +56,31 @@ class BenchmarkFolder:
             f"{self.path} holds {responses:,} of its {wanted:,} responses. Run its evaluate command again to finish it",
         )
 
-    def check(self, settings: Mapping[str, Any]) -> None:
-        """Refuse to add to results that were made in another way."""
-        if (self.path / "settings.json").exists():
-            changes = differences(self.settings, settings)
-            advice = f"{self.path} holds results made under other settings. Name another --out"
-            require(not changes, "\n  ".join([advice, *changes.values()]))
+    @property
+    def exists(self) -> bool:
+        return (self.path / "settings.json").exists()
+
+    def check(self, settings: Mapping[str, Any], any_grader: bool) -> None:
+        """Refuse to add to results that were made in another way. evaluation/regrade.py compares the fingerprints."""
+        changes = differences(self.settings, settings) if self.exists else {}
+        for key in (FINGERPRINTS, *["grader"] * any_grader):
+            changes.pop(key, None)
+        remedy = "Give --regrade, or name" if list(changes) == ["grader"] else "Name"
+        advice = f"{self.path} holds results made under other settings. {remedy} another --out"
+        require(not changes, "\n  ".join([advice, *changes.values()]))
+
+    def rewrite(
+        self, settings: Mapping[str, Any], questions: Iterable[Mapping[str, Any]], rows: Iterable[Mapping[str, Any]]
+    ) -> None:
+        """The settings go last, so that results which were stopped half way still ask to be regraded."""
+        with atomic_file(self.path / "responses.jsonl") as file:
+            file.writelines(as_lines([row]).encode() for row in rows)
+        write_text(self.path / "questions.jsonl", as_lines(questions))
+        write_json(self.path / "settings.json", settings)
 
     def begin(self, settings: Mapping[str, Any], questions: Iterable[Mapping[str, Any]]) -> int:
         """Make the folder, or drop what a crash left of a question, and return the number of questions done."""
-        if not (self.path / "settings.json").exists():
+        if not self.exists:
             write_text(self.path / "questions.jsonl", as_lines(questions))
             write_text(self.path / "responses.jsonl", "")
             write_json(self.path / "settings.json", settings)
@@ -91,6 +109,8 @@ class ModelFolder:
             f"{self.path} holds results for other weights, those of {self.description['name']} when it was evaluated "
             f"in {self.description['dtype']}. Name another --out",
         )
+        if self.description["location"] != description["location"]:  # the model has moved
+            write_json(self.path / "model.json", self.description | {"location": description["location"]})
 
     def benchmark(self, name: str) -> BenchmarkFolder:
         return BenchmarkFolder(self.path / name)
@@ -116,6 +136,7 @@ def stored_settings(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    old, new = (without_folders(dict(each)) for each in (old, new))
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     return {key: f"{key}: {json.dumps(old.get(key))} against {json.dumps(new.get(key))}" for key in changed}
 
@@ -123,7 +144,7 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str
 def read_json(path: Path) -> dict[str, Any]:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise CRTError(f"cannot read {path}: {error}") from error
 
 

@@ -25,10 +25,14 @@ from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.sources import GENERATED_DATASETS, Sources, entries_of, named_rows, own_rows
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
+from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
+from crt_lightning.grading.fingerprint import grading_fingerprints
 from crt_lightning.grading.functions import without_pickle_files
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Problem
+from crt_lightning.run.checkpoint import newest_sound, read_metadata
+from crt_lightning.run.folder import RunFolder
 from crt_lightning.sampling import SamplingSettings
 
 DEFAULT_MAX_TOKENS = 32_768
@@ -74,7 +78,9 @@ class TaskReader:
     prompts: PromptFormat
     grader: Grader
     columns: tuple[str | None, str | None]  # of the question and of the answer
+    run: RunFolder | None
     run_data: dict[str, Any] | None
+    base: ModelSource
     stored: dict[str, dict[str, Any]]
     data_root: Path | None
     limit: int | None
@@ -127,6 +133,8 @@ class TaskReader:
             del recipe["date"]
         if (version := self._reader(name).version) != FIRST_READING:
             recipe["reading_version"] = version
+        if fingerprints := grading_fingerprints([grader], (problem.columns for problem in problems)):
+            recipe[FINGERPRINTS] = fingerprints
         samples = samples or (benchmark.samples if benchmark else DEFAULT_SAMPLES)
         return Task(name, problems, int(samples), sampling, grader, recipe)
 
@@ -147,6 +155,12 @@ class TaskReader:
         stored, of_run = self.stored.get(benchmark, {}).get("date"), (self.run_data or {}).get("date")
         return parse_date(self.date or stored or of_run, "--date") or datetime.date.today()
 
+    def _scored_by_run(self) -> list[str] | None:
+        checkpoint = self.run and newest_sound(self.run, read_metadata)
+        states = read_metadata(checkpoint).values() if checkpoint else ()
+        # Lightning keeps the data module's state under the name of its class.
+        return next((state["held_out"] for state in states if isinstance(state, dict) and "held_out" in state), None)
+
     def _own_rows(self, entry: str, reader: RowReader, repeats: Repeats) -> Iterable[Row]:
         if entry in GENERATED_DATASETS:
             return repeats.filter(named_rows(entry, "test", None, replace(reader, question=None, answer=None)))
@@ -158,7 +172,8 @@ class TaskReader:
             )
             known = inspect.signature(ProblemDataModule).parameters  # a subclass may have recorded more
             data = ProblemDataModule(**{key: value for key, value in (self.run_data or {}).items() if key in known})
-            return data.held_out_rows(self.grader, repeats)
+            assert self.run
+            return data.held_out_rows(self.grader, repeats, self.run.held_out, self.base, self._scored_by_run)
         if notice := left_out_of(entry, "test"):
             say(notice)
         return repeats.filter(own_rows(entry, "test", reader))

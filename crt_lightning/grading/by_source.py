@@ -34,7 +34,7 @@ class BySource(Grader):
         return self.for_source(attempt.source).extract(attempt)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return _in_groups(self, ((attempt.source, attempt) for attempt in attempts), lambda own, some: own.grade(some))
+        return in_groups(self, ((attempt.source, attempt) for attempt in attempts), lambda own, some: own.grade(some))
 
     def close(self) -> None:
         for grader in self.graders.values():
@@ -48,10 +48,10 @@ def gold_statuses(grader: Grader, golds: Iterable[tuple[str, str]]) -> list[Gold
         pairs = zip(texts, own.check_golds(texts), strict=True)
         return [status if text or own.gold_form == "any" else GoldStatus.UNUSABLE for text, status in pairs]
 
-    return _in_groups(grader, golds, check)
+    return in_groups(grader, golds, check)
 
 
-def _in_groups(
+def in_groups(
     grader: Grader, items: Iterable[tuple[str, _Item]], work: Callable[[Grader, list[_Item]], list[_Result]]
 ) -> list[_Result]:
     """Each source's grader gets all its items at once. The results are in the order of the items."""

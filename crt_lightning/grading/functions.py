@@ -4,7 +4,6 @@ import asyncio
 import hashlib
 import importlib.util
 import inspect
-import math
 import pkgutil
 import re
 import sys
@@ -48,6 +47,7 @@ _CONTEXT_NAMES = ("question", "prompt", "source", "data_source", "extra_info", "
 # What verl passes, in its order. Its batch manager passes lists, under these names with an "s".
 _VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_NAMES = ("prompts", "completions", "completion_ids")
+_LISTS_OF_COLUMNS = ("prompts", "extra_infos")
 _PICKLED = ".pkl"
 # Pickled bytecode runs only on the version of Python that wrote it.
 _PICKLE_HEADER = f"crt-lightning function, format 1, Python {sys.version_info.major}.{sys.version_info.minor}".encode()
@@ -123,8 +123,8 @@ class UserFunction:
     def __init__(self, function: Function, chat: bool | None = None) -> None:
         self.name, self._chat = _label(function), chat
         try:
-            self._function: Callable[..., Any] = resolve(function) if isinstance(function, str) else function
-            parameters = inspect.signature(self._function).parameters.values()
+            self.function: Callable[..., Any] = resolve(function) if isinstance(function, str) else function
+            parameters = inspect.signature(self.function).parameters.values()
         except Exception as error:
             raise CRTError(f"cannot load the function {self.name}: {type(error).__name__}: {error}") from error
         self._named = {
@@ -137,8 +137,17 @@ class UserFunction:
     def needs_gold(self) -> bool:
         return any(name in _GOLD_NAMES or name == "ground_truths" for name in self._required)
 
+    @property
+    def columns_read(self) -> set[str] | None:
+        """The names of those that it may read. None is any."""
+        is_given_all = self._takes_any and self._takes_lists() and "solution_strs" not in self._named
+        if "columns" in self._named or is_given_all:
+            return None
+        names = {*self._named, *(name.removesuffix("s") for name in self._named if name in _LISTS_OF_COLUMNS)}
+        return names | {"reward_model", "ground_truth", *["extra_info"] * self._takes_any}
+
     def scores(self, attempts: Sequence[Attempt]) -> list[float | None]:
-        """None stands where the function gives no score."""
+        """None and NaN are passed on."""
         if not self._takes_lists():
             return [self._score(self._call_on_one(attempt)) for attempt in attempts]
         results = self._call_on_lists(attempts) if attempts else []
@@ -196,7 +205,7 @@ class UserFunction:
         positional = [
             keywords.pop(name, each.default) for name, each in self._named.items() if each.kind is each.POSITIONAL_ONLY
         ]
-        result = self._function(*positional, **keywords)
+        result = self.function(*positional, **keywords)
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
     def _score(self, result: Any) -> float | None:
@@ -211,7 +220,7 @@ class UserFunction:
         require(
             hasattr(score, "__float__"), f"{self.name} returned {result!r:.80}, which is no number and has no score"
         )
-        return None if math.isnan(score) else float(score)
+        return float(score)
 
 
 def _trl_trainer() -> dict[str, Any]:

@@ -10,6 +10,8 @@ from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
 
 THINK_TAGS = ("<think>", "</think>")
+# A grader's share of failures is taken over at least this many responses.
+FEWEST_CALLS_JUDGED = 64
 
 
 @dataclass(frozen=True)
@@ -51,9 +53,13 @@ class Grader(Remembered, ABC):
 
     `gold_form` says what it wants of a row's answer column: the final_answer of what may be a worked solution, the
     text as it stands, or any value or none.
+
+    A batch is not used if `grade` raises, or if over `max_error_share` of its verdicts are among `failures`.
     """
 
     gold_form: Literal["final_answer", "text", "any"] = "final_answer"
+    failures: tuple[Verdict, ...] = (Verdict.TIMEOUT, Verdict.ERROR)
+    max_error_share: float = 0.25
 
     @abstractmethod
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]: ...

@@ -1,20 +1,21 @@
 """The grader that asks a user's function."""
 
+import math
 import os
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from functools import cache
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
 
-from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.errors import CRTError, Outage, located, require
+from crt_lightning.base.text import printable
 from crt_lightning.grading.functions import Function, UserFunction, name_for_workers
-from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading.interface import FEWEST_CALLS_JUDGED, Attempt, GoldStatus, Grader, Verdict
 from crt_lightning.grading.workers.pool import Failure, WorkerPool, require_limits
 
-# The share of failures is taken over a whole batch, or over this many calls if the batches are smaller.
-_RECENT_CALLS = 64
+_CALLS_BETWEEN_CHECKS = 32  # for each worker. A whole batch of timeouts would take very long to notice.
+_KNOWN_RESPONSES = 4
 
 # A score, no score, the text of an exception, a mistake in the settings, or no reply.
 _Outcome = float | None | str | CRTError | Failure
@@ -29,7 +30,7 @@ class Verifier(Grader):
         threshold: The least score of a correct response. True is 1.
         timeout: Seconds that one response may take.
         workers: Processes that call it. By default one per core, up to four.
-        max_error_share: The run stops when the function fails on more than this share of a batch.
+        max_error_share: A batch is not used if the function fails on more than this share of it.
         chat: Whether a TRL-style function gets messages or text. By default messages, unless the row's prompt is text.
     """
 
@@ -46,24 +47,32 @@ class Verifier(Grader):
     ) -> None:
         require_limits(timeout, workers)
         require(0 <= max_error_share <= 1, "max_error_share must be from 0 to 1")
-        loaded = UserFunction(function)
-        self._name, self._needs_gold = loaded.name, loaded.needs_gold
+        self._name, self._needs_gold = (loaded := UserFunction(function)).name, loaded.needs_gold
         self.function = name_for_workers(function)
         if self.function != function:
             self._remember(function=self.function)
         self.threshold, self.max_error_share, self.chat = threshold, max_error_share, chat
+        workers = workers or min(4, os.cpu_count() or 1)
+        self._chunk_size = _CALLS_BETWEEN_CHECKS * workers
         # No limit on address space: a function that imports torch would pass any that we could set.
-        self._pool = WorkerPool(self.function, workers or min(4, os.cpu_count() or 1), timeout, memory_bytes=-1)
+        self._pool = WorkerPool(self.function, workers, timeout, memory_bytes=-1)
         self._recent_failures: list[bool] = []
+        self._known: list[tuple[Attempt, Verdict]] = []  # responses that it has scored, the correct ones first
+        # None means that there is no answer, but not from a function that has never said anything else.
+        self.failures = (*Grader.failures, Verdict.NO_ANSWER)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        outcomes = self._pool.map(f"{__name__}:_outcome", [(self.function, self.chat, each) for each in attempts])
-        for outcome in outcomes:
-            if isinstance(outcome, CRTError):
-                raise outcome
-        verdicts = [self._verdict(outcome) for outcome in outcomes]
-        self._report_failures(attempts, outcomes, [verdict is Verdict.ERROR for verdict in verdicts])
-        return verdicts
+        outcomes: list[_Outcome] = []
+        for start in range(0, len(attempts), self._chunk_size):
+            was_known = bool(self._known)
+            outcomes += self._confirmed_outcomes(attempts[start : start + self._chunk_size])
+            if self._known and not was_known:  # what failed until now was an outage
+                self._recent_failures = []
+                outcomes[:start] = self._confirmed_outcomes(attempts[:start]) if start else []
+            if sum(map(_is_failure, outcomes)) > self.max_error_share * max(len(attempts), FEWEST_CALLS_JUDGED):
+                break  # the report raises, whatever the rest would give
+        self._report_failures(attempts, outcomes)
+        return [self._verdict(outcome) for outcome in outcomes]
 
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
         return [GoldStatus.PARSED if gold or not self._needs_gold else GoldStatus.UNUSABLE for gold in golds]
@@ -78,19 +87,65 @@ class Verifier(Grader):
             return Verdict.NO_ANSWER
         return Verdict.TIMEOUT if outcome is Failure.TIMEOUT else Verdict.ERROR
 
-    def _report_failures(self, attempts: Sequence[Attempt], outcomes: list[_Outcome], failed: list[bool]) -> None:
-        recent = self._recent_failures = [*self._recent_failures, *failed][-max(len(failed), _RECENT_CALLS) :]
-        if not any(failed):
-            return
-        first = failed.index(True)
-        cause = outcomes[first] if isinstance(outcomes[first], str) else "its process died"
-        report = (
-            f"{self._name} failed on {sum(failed)} of {len(failed)} responses, "
-            f"first on one to {attempts[first].question!r:.80}: {cause}"
-        )
-        keeps_on = len(recent) >= _RECENT_CALLS and fmean(recent) > self.max_error_share
-        require(not keeps_on, f"{report}\nThat keeps on happening: mend it, or raise the grader's max_error_share")
-        print(f"warning: {report}", file=sys.stderr, flush=True)
+    def _outcomes(self, attempts: Sequence[Attempt]) -> list[_Outcome]:
+        outcomes = self._pool.map(f"{__name__}:_outcome", [(self.function, self.chat, each) for each in attempts])
+        for outcome in outcomes:
+            if isinstance(outcome, CRTError):
+                raise outcome
+        return outcomes
+
+    def _confirmed_outcomes(self, attempts: Sequence[Attempt]) -> list[_Outcome]:
+        """A response goes without a score only if it gets none twice, at a time when the function scores others."""
+        outcomes = self._outcomes(attempts)
+        self._note_scores(attempts, outcomes)
+        if Verdict.CORRECT not in map(self._verdict, outcomes) and any(Verdict.CORRECT in pair for pair in self._known):
+            self._require_working()
+        if self._known and (places := [place for place, each in enumerate(outcomes) if not isinstance(each, float)]):
+            self._require_working()
+            for place, outcome in zip(places, self._outcomes([attempts[place] for place in places]), strict=True):
+                outcomes[place] = outcome
+            self._require_working()
+        return outcomes
+
+    def _note_scores(self, attempts: Sequence[Attempt], outcomes: list[_Outcome]) -> None:
+        pairs = zip(attempts, outcomes, strict=True)
+        known = [(attempt, self._verdict(each)) for attempt, each in pairs if isinstance(each, float)] + self._known
+        self._known = [pair for pair in known if pair[1] is Verdict.CORRECT][:_KNOWN_RESPONSES] or known[:1]
+        if self._known:
+            self.failures = Grader.failures
+
+    def _require_working(self) -> None:
+        """Ask again about responses that it has scored. This also finds a function that gives 0 for its own errors."""
+        for attempt, verdict in self._known:
+            (outcome,) = self._outcomes([attempt])
+            if self._verdict(outcome) in (verdict, Verdict.CORRECT):
+                return
+        if self._known:
+            raise Outage(f"{self._name} no longer scores responses as it did before: {_cause(outcome)}")
+
+    def _report_failures(self, attempts: Sequence[Attempt], outcomes: list[_Outcome]) -> None:
+        failed = [self._verdict(outcome) in self.failures for outcome in outcomes]
+        recent = [*self._recent_failures, *failed][-max(len(failed), FEWEST_CALLS_JUDGED) :]
+        if any(failed):
+            first = failed.index(True)
+            report = (
+                f"{self._name} failed on {sum(failed)} of {len(failed)} responses, "
+                f"first on one to {attempts[first].question!r:.80}: {_cause(outcomes[first])}"
+            )
+            if len(recent) >= FEWEST_CALLS_JUDGED and fmean(recent) > self.max_error_share:
+                raise Outage(f"{report}\nThat keeps on happening: mend it, or raise the grader's max_error_share")
+            print(f"warning: {printable(report)}", file=sys.stderr, flush=True)
+        self._recent_failures = recent
+
+
+def _is_failure(outcome: _Outcome) -> bool:
+    return isinstance(outcome, str | Failure)
+
+
+def _cause(outcome: _Outcome) -> str:
+    if isinstance(outcome, Failure):
+        return "it ran past its timeout" if outcome is Failure.TIMEOUT else "its process died"
+    return outcome if isinstance(outcome, str) else f"it returned {outcome}"
 
 
 # A grader, or from Python a function for a Verifier to call. The command line reads the annotations.
@@ -114,9 +169,9 @@ _loaded = cache(UserFunction)
 def _outcome(function: str, chat: bool | None, attempt: Attempt) -> _Outcome:
     """Runs in a worker."""
     try:
-        return _loaded(function, chat).scores([attempt])[0]
+        score = _loaded(function, chat).scores([attempt])[0]
     except CRTError as error:
         return error
     except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{type(error).__name__}: {error!s:.300} ({place.filename}, line {place.lineno})"
+        return located(error)
+    return "it returned NaN" if score is not None and math.isnan(score) else score

@@ -66,6 +66,11 @@ def _add_adapters(model: PreTrainedModel, settings: LoraSettings) -> None:
     peft.inject_adapter_in_model(config, model)
 
 
+def frozen_under_adapters(model: nn.Module) -> set[str]:
+    """The names of the weights that are still the base model's."""
+    return {name for name, _ in model.named_parameters(remove_duplicate=False) if ".lora_" not in name}
+
+
 def merged(
     state: Mapping[str, Tensor],
     settings: LoraSettings,

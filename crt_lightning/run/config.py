@@ -16,6 +16,7 @@ from crt_lightning.base.files import atomic_file, is_scratch, write_text
 from crt_lightning.data.readers.shards import absolute_entry, is_glob, is_table
 from crt_lightning.data.readers.versions import FIRST_READING
 from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.moving import relocated
 
 SHIPPED = Path(str(files("crt_lightning"))) / "configs"
 # Lightning's arguments that have another name here.
@@ -67,10 +68,12 @@ class RunConfig:
 def read_config(run: RunFolder) -> dict[str, Any]:
     try:
         config = yaml.safe_load(run.config.read_bytes())
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError) as error:
         raise CRTError(f"cannot read {run.config}: {' '.join(str(error).split())}") from error
+    groups = [config.get(key) for key in ("model", "data", "trainer")] if isinstance(config, dict) else [None]
+    require(all(isinstance(group, dict) for group in groups), f"{run.config} is not the config of a run")
     config["data"].setdefault("reading_version", FIRST_READING)
-    return config
+    return relocated(config, run.path)
 
 
 def built_from(entry: dict[str, Any], kind: Any, name: str) -> Any:
@@ -117,7 +120,7 @@ def _checked(path: Path) -> Path:
                 contents = yaml.safe_load(file)
         except UnicodeDecodeError as error:
             raise CRTError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-        except (OSError, yaml.YAMLError) as error:
+        except (OSError, yaml.YAMLError, RecursionError) as error:
             raise CRTError(" ".join(str(error).split())) from error
         require(isinstance(contents, dict), f"{path} holds no settings: expected keys such as model, data and trainer")
     return path

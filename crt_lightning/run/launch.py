@@ -2,28 +2,33 @@
 
 import atexit
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from datetime import timedelta
 from typing import Any
 
 from lightning import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from crt_lightning.base.devices import chosen_accelerator, memory_shortage
-from crt_lightning.base.errors import CRTError
-from crt_lightning.base.ranks import settle, world_size
+from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.ranks import is_known_to_all, rank, require_every_rank, settle, world_size
+from crt_lightning.base.signals import forgetting_stop_signals
+from crt_lightning.base.watchdog import watching_ranks
 from crt_lightning.run.strategy import ShardedStrategy
 
 _SEED_VARIABLE = "PL_GLOBAL_SEED"
+_LOST_RANK = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe|Timed out waiting)", re.DOTALL)
 
 
-def fixed_trainer_arguments(accelerator: Any) -> dict[str, Any]:
+def fixed_trainer_arguments(accelerator: Any, rank_timeout: float) -> dict[str, Any]:
     """What this way of training needs of Lightning's Trainer."""
     return {
         "accelerator": chosen_accelerator(accelerator),
-        "strategy": ShardedStrategy(),
+        "strategy": ShardedStrategy(collective_timeout(rank_timeout)),
         "use_distributed_sampler": False,
         "enable_progress_bar": False,
         "enable_model_summary": False,
@@ -32,6 +37,15 @@ def fixed_trainer_arguments(accelerator: Any) -> dict[str, Any]:
         "num_sanity_val_steps": 0,
         "inference_mode": False,  # what a sampler allocates in validation, it writes to in training
     }
+
+
+def collective_timeout(rank_timeout: float) -> timedelta:
+    """torch's own limit comes after the watchdog's, which can name the rank."""
+    return timedelta(seconds=rank_timeout + 30)
+
+
+def require_rank_timeout(seconds: float, setting: str) -> None:
+    require(1 <= seconds <= 30 * 86400, f"{setting} is in seconds, from 1 to 30 days")
 
 
 @contextmanager
@@ -66,16 +80,30 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 @contextmanager
-def supervising(strategy: Any, close_samplers: Callable[[], None], memory_advice: str) -> Iterator[None]:
-    """Leave no rank or worker behind, and explain the failures that a user can put right."""
-    try:
-        yield
-        settle()
-    except BaseException as error:
-        # The ranks that this one started would wait for it, and hold their GPUs.
+def supervising(
+    strategy: Any, close_samplers: Callable[[], None], memory_advice: str, rank_timeout: tuple[str, float]
+) -> Iterator[None]:
+    """Leave no rank or worker behind, and explain the failures that a user can put right.
+
+    `rank_timeout` is the setting's name and its value.
+    """
+
+    def end_started_ranks() -> None:
+        """They would wait for this one, and hold their GPUs."""
         for process in getattr(strategy and strategy.launcher, "procs", []):
             process.send_signal(signal.SIGKILL)
-        cause = _explained(error, memory_advice)
+
+    is_alone = max(getattr(strategy, "world_size", 1), world_size()) == 1
+    watch = nullcontext() if is_alone else watching_ranks(rank_timeout[1], rank_timeout[0], end_started_ranks)
+    try:
+        with forgetting_stop_signals(), watch:
+            yield
+            require_every_rank()
+        settle()
+    except BaseException as error:
+        end_started_ranks()
+        # Where every rank knows of it, the first reports it.
+        cause = SystemExit(0) if rank() and is_known_to_all(error) else _explained(error, memory_advice)
         if world_size() > 1:
             # Closing a vLLM engine ends the process group, and under NCCL that waits for ranks that may never come.
             # Python's own exit would do the same. Until then the samplers stay open, and the error can be printed.
@@ -94,6 +122,8 @@ def _explained(error: BaseException, memory_advice: str) -> BaseException:
         return CRTError(str(error))
     if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):
         return KeyboardInterrupt()  # Lightning has turned it into a silent failure
+    if isinstance(error, RuntimeError) and (lost := _LOST_RANK.search(str(error))):
+        return CRTError(f"rank {rank()} has lost contact with another, which has died or hangs ({lost[1].lower()})")
     if shortage := memory_shortage(error):
         return CRTError(f"{shortage}. {memory_advice}")
     return error

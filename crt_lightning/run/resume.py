@@ -9,13 +9,15 @@ from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.data.readers.versions import FIRST_READING, NEWEST_READING
-from crt_lightning.grading.functions import without_pickle_files
-from crt_lightning.run.checkpoint import read_metadata
+from crt_lightning.grading.fingerprint import without_folders
+from crt_lightning.run.checkpoint import newest_sound, read_metadata, verify
 from crt_lightning.run.folder import RunFolder
 
-# These take effect on resuming, or make no difference to it. The data's contents are compared once it is read.
+# These take effect on resuming, or make no difference to it. The model's and the data's contents are compared
+# once they are read.
 _CHANGEABLE = (
     "checkpoints", "export", "samples", "progress",
+    "model.name", "model.grader_patience", "trainer.rank_timeout",
     "model.optimizer", "model.update", "model.sampler", "model.reference_sampler", "model.reference_cache",
     "model.grader.init_args.timeout", "model.grader.init_args.max_error_share", "model.trust_remote_code",
     "model.grader.init_args.workers", "data.root", "data.train_files", "data.val_files",
@@ -55,31 +57,38 @@ class Resumption:
     step: int
     in_place: bool
     changes: list[str]
+    regrade: bool
 
 
-def find_resumption(checkpoint: Path, folder: RunFolder, settings: _Settings, defaults: _Settings) -> Resumption:
+def find_resumption(
+    checkpoint: Path, is_newest: bool, folder: RunFolder, settings: _Settings, defaults: _Settings, regrade: bool
+) -> Resumption:
+    """`is_newest` says that any later checkpoint is damaged."""
     metadata = read_metadata(checkpoint)
     step = metadata["global_step"]
     in_place = checkpoint.resolve() == folder.checkpoint(step).resolve()
-    require(
-        not in_place or checkpoint.resolve() == _last_checkpoint(folder).resolve(),
-        f"resuming from {checkpoint} would overwrite that run's later steps. Name a new trainer.default_root_dir",
-    )
+    if in_place and not is_newest:
+        require(
+            folder.last_checkpoint() == folder.checkpoint(step) or newest_sound(folder) == folder.checkpoint(step),
+            f"resuming from {checkpoint} would overwrite that run's later steps. Name a new trainer.default_root_dir",
+        )
     max_steps = settings["trainer"]["max_steps"]
     require(not 0 <= max_steps < step, f"trainer.max_steps is {max_steps}, but the checkpoint is from step {step}")
-    return Resumption(checkpoint, step, in_place, allowed_changes(metadata["config"], settings, defaults))
+    changes = allowed_changes(metadata["config"], settings, defaults, regrade)
+    return Resumption(checkpoint, step, in_place, changes, regrade)
 
 
-def find_checkpoint(ckpt_path: str, folder: RunFolder | None) -> Path:
-    return _last_checkpoint(folder) if ckpt_path == "last" else Path(ckpt_path).expanduser()
-
-
-def _last_checkpoint(folder: RunFolder | None) -> Path:
+def find_checkpoint(ckpt_path: str, folder: RunFolder | None, reads_all: bool) -> Path | None:
+    """None for a run that ended before it saved. One rank `reads_all` of the files, and the others follow it."""
+    check = verify if reads_all else read_metadata
+    if ckpt_path != "last":
+        check(path := Path(ckpt_path).expanduser())
+        return path
     if folder is None:
         raise CRTError("--ckpt_path last needs the run's folder: give --config RUN/config.yaml")
-    if checkpoint := folder.last_checkpoint():
-        return checkpoint
-    raise CRTError(f"--ckpt_path last: there is no checkpoint in {folder.path}")
+    found = newest_sound(folder, check)
+    require(found or folder.ended_before_saving, f"--ckpt_path last: there is no checkpoint in {folder.path}")
+    return found
 
 
 def with_inherited(settings: _Settings, checkpoint: Path | None) -> _Settings:
@@ -93,9 +102,9 @@ def with_inherited(settings: _Settings, checkpoint: Path | None) -> _Settings:
     return filled
 
 
-def allowed_changes(saved: _Settings, current: _Settings, defaults: _Settings) -> list[str]:
+def allowed_changes(saved: _Settings, current: _Settings, defaults: _Settings, regrade: bool) -> list[str]:
     """`defaults` is `current` with each setting at its default. It stands in for those that the checkpoint lacks."""
-    saved_values, new, at_default = (dict(_flatten(without_pickle_files(each))) for each in (saved, current, defaults))
+    saved_values, new, at_default = (dict(_flatten(without_folders(each))) for each in (saved, current, defaults))
     assumed = {key: value for key, value in at_default.items() if key in new and value != _PRESENT}
     old = assumed | {key: new[key] for key in INHERITED} | _released_values() | saved_values
     changes = {
@@ -103,7 +112,12 @@ def allowed_changes(saved: _Settings, current: _Settings, defaults: _Settings) -
         for key in old | new
         if key not in old or key not in new or old[key] != new[key]
     }
-    refused = [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in _CHANGEABLE))]
+    changeable = [*_CHANGEABLE, *["model.grader"] * regrade]
+    if old.get("model.warm_start") and new.get("model.warm_start"):  # it is no longer read, wherever it now is
+        changeable.append("model.warm_start")
+    refused = [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in changeable))]
+    if any(text.startswith("model.grader.") for text in refused):
+        refused.append("To change the grader on purpose, give --regrade")
     require(not refused, "\n  ".join(["these settings differ from the checkpoint's and cannot change:", *refused]))
     return list(changes.values())
 

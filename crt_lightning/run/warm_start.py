@@ -1,5 +1,6 @@
 """The weights that a policy starts from when they are not those of the model that it is guarded against."""
 
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -9,7 +10,7 @@ from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.lora import LoraSettings, merged
 from crt_lightning.models.sharding import ShardedModel
 from crt_lightning.models.source import ModelSource
-from crt_lightning.run.checkpoint import read_metadata, read_policy
+from crt_lightning.run.checkpoint import newest_sound, read_metadata, read_policy, verify
 from crt_lightning.run.folder import RunFolder
 
 
@@ -20,14 +21,16 @@ class WarmStart:
         self._location, self._original = Path(location).expanduser(), original
         self._origin: str | None = None  # the fingerprint of the model that a checkpoint was trained from
 
-    @property
+    @cached_property
     def path(self) -> Path:
-        return RunFolder(self._location).last_checkpoint() or self._location
+        return newest_sound(RunFolder(self._location)) or self._location
 
     def check(self) -> None:
         """A resumed run must not call this: the folder may be gone by then, and is no longer needed."""
         is_known = self._is_model or (self.path / "meta.pt").is_file()
         require(is_known, f"model.warm_start: {self._location} is no checkpoint, export, or run that has a checkpoint")
+        if self.path == self._location and not self._is_model:
+            verify(self.path)
         self._origin = None if self._is_model else read_metadata(self.path)["fingerprint"]
 
     def require_same_origin(self, policy: ShardedModel) -> None:
@@ -44,7 +47,7 @@ class WarmStart:
             state, saved_lora = untied_state(ModelSource(str(self.path), trusted).load(torch.float32)), LoraSettings()
         else:
             saved_lora = LoraSettings(**read_metadata(self.path)["config"]["model"]["lora"])
-            state = read_policy(self.path, trusted)[1]
+            state = read_policy(self.path, trusted, self._original.name)[1]
         if saved_lora != lora:
             state = dict(merged(state, saved_lora, torch.float32, lambda weight: weight))
         wanted = [name for name in targets if saved_lora == lora or ".lora_" not in name]

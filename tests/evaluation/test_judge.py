@@ -1,5 +1,8 @@
 import json
+import os
+import signal
 import threading
+import time
 
 import pytest
 
@@ -88,6 +91,30 @@ def test_it_retries_counts_unusable_replies_and_resumes(judge, folder):
 def test_a_refused_key_or_a_useless_judge_stops_it(judge):
     assert "401" in judge(lambda request: (401, "bad key sk-secret"), status=1)
     assert "no usable reply" in judge(lambda request: chat("Great!"), status=1)
+
+
+def test_a_row_that_fails_for_good_fails_alone(judge):
+    output = judge(lambda request: (529, "overloaded") if number_of(request) == 3 else chat(json.dumps(SCORES)))
+    assert "7 responses scored, 1 unusable" in output and "529" in output
+
+
+@pytest.mark.parametrize(("ending", "status"), [("Ctrl-C", 130), ("refusal", 1)])
+def test_replies_that_are_on_their_way_are_kept(ending, status, judge, folder):
+    together, answered = threading.Barrier(4, timeout=60), []
+
+    def answer(request):
+        is_first = number_of(request) < 4 and together.wait() == 0
+        if is_first and ending == "refusal":
+            return 401, "no"
+        if is_first:
+            os.kill(os.getpid(), signal.SIGINT)
+        time.sleep(1)
+        answered.append(number_of(request))
+        return chat(json.dumps(SCORES))
+
+    judge(answer, "--concurrency=4", status=status)
+    kept = [row["question"] for row in toys.read_rows(folder / "gsm8k/judgements.jsonl")]
+    assert len(kept) >= 3 and sorted(kept) == sorted(answered)
 
 
 def test_reading_a_reply():

@@ -152,3 +152,8 @@ def test_a_regression_shows_a_wrong_response_however_rare(command, tmp_path):
     results = saved.save_run(tmp_path / "run", {0: (1.0, 50), 1: (0.9, 30)})
     command("report", results, "--out", tmp_path / "report.html")
     assert "30 tokens, wrong (9 of 10 correct)" in (tmp_path / "report.html").read_text()
+
+
+def test_select_chooses_nothing_where_no_model_is_ever_right(command, tmp_path):
+    folders = [saved.save(tmp_path / f"m{length}", {"gsm8k": saved.steady(400, 0, length)}) for length in (20, 10)]
+    assert "shows nothing" in command("select", *folders, status=3)

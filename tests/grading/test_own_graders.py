@@ -65,7 +65,7 @@ def test_each_style_of_function_gets_its_arguments(function, columns):
 def test_a_function_that_hangs_dies_or_raises_costs_one_response(capsys):
     found = verdicts("unruly", ["what", "hang", "die", "pass", "yes"], timeout=2)
     assert found == [Verdict.ERROR, Verdict.TIMEOUT, Verdict.ERROR, Verdict.NO_ANSWER, RIGHT]
-    assert "failed on 2 of 5 responses, first on one to 'Well?': KeyError: 'what'" in capsys.readouterr().err
+    assert "failed on 3 of 5 responses, first on one to 'Well?': KeyError: 'what'" in capsys.readouterr().err
 
 
 def test_only_a_function_that_keeps_raising_stops_the_run():

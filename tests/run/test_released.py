@@ -27,17 +27,8 @@ WRITTEN_WITH = {"torch": "2.13.0+cpu", "transformers": "5.19.0", "cpu": "AVX2"}
 
 @pytest.fixture(params=sorted((toys.TESTS / "released").iterdir()), ids=lambda path: path.name)
 def released(request, tmp_path, monkeypatch):
-    """The stored folder. The working folder is a copy, in which only the absolute paths differ."""
-
-    def moved(text):
-        return text.replace("/example/", f"{copy}/")
-
+    """The stored folder. The working folder is a copy, and so a run that has moved."""
     copy = shutil.copytree(request.param, tmp_path / "example")
-    for path in (copy / "run/config.yaml", *copy.glob("results/*/model.json")):
-        path.write_text(moved(path.read_text()))
-    for path in copy.glob("run/checkpoints/*/meta.pt"):
-        metadata = torch.load(path)
-        torch.save(metadata | {"config": json.loads(moved(json.dumps(metadata["config"])))}, path)
     monkeypatch.chdir(copy)
     return request.param
 
@@ -103,3 +94,14 @@ def test_the_held_out_problems_of_a_run_are_still_the_same(released, command, tm
         for folder in (tmp_path / "example/again", released / "results")
     )
     assert found == expected
+
+
+def test_an_edit_of_the_data_makes_no_trained_question_held_out(released, command, tmp_path):
+    rows = toys.read_rows(path := tmp_path / "example/problems.jsonl")
+    expected = toys.read_rows(released / "results/base/held_out/questions.jsonl")
+    gone = {row["question"] for row in expected[1:]}
+    toys.write_rows(path, [row for row in rows if row.get("question") not in gone])
+    assert "the training data has changed" in command("evaluate", "run", "--samples=1", "--max_tokens=2", "--out=again")
+    assert [row["id"] for row in toys.read_rows(tmp_path / "example/again/base/held_out/questions.jsonl")] == [
+        expected[0]["id"]
+    ]

@@ -133,16 +133,8 @@ def test_a_run_is_never_overwritten_but_can_be_branched(stopped_after, fit, run,
     assert toys.metrics(tmp_path / "branch") == toys.metrics(unbroken)[2:]
 
 
-@pytest.mark.parametrize("file", ["meta.pt", ".metadata", "__0_0.distcp", "reference.safetensors"])
-def test_a_damaged_checkpoint_is_named(file, stopped_after, fit, run):
-    stopped_after(4)
-    path = run / "checkpoints/step-4" / file
-    path.write_bytes(path.read_bytes()[:100])
-    assert "step-4 is damaged" in fit(LAST, status=1)
-
-
 def test_a_later_format_is_refused(stopped_after, fit, run):
     stopped_after(2)
     path = run / "checkpoints/step-2/meta.pt"
-    torch.save(torch.load(path) | {"format_version": 2}, path)
-    assert "checkpoint format 2" in fit(LAST, status=1)
+    torch.save(torch.load(path) | {"format_version": 3}, path)
+    assert "checkpoint format 3" in fit(LAST, status=1)

@@ -10,6 +10,7 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.data.readers.text import Record, Records, lines_of, open_text, require_row_fits
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_DEEPEST = 100
 
 
 class Number(str):
@@ -80,6 +81,18 @@ def _parse(text: str, where: str) -> Any:
         return record
 
     try:
-        return json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=checked)
+        parsed = json.loads(text, parse_int=Number, parse_float=Number, object_pairs_hook=checked)
     except RecursionError as error:
         raise CRTError(f"{where}: nested too deeply") from error
+    require(text.count("[") + text.count("{") <= _DEEPEST or is_shallow(parsed), f"{where}: nested too deeply")
+    return parsed
+
+
+def is_shallow(value: Any) -> bool:
+    """The parser takes more levels than the code that walks, pickles or prints a row can."""
+    level = [value]
+    for _ in range(_DEEPEST):
+        groups = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        if not (level := [inner for group in groups for inner in group]):
+            return True
+    return False

@@ -13,6 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import write_text
+from crt_lightning.base.text import printable
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&!$~#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
@@ -73,7 +74,7 @@ class Page:
         }
         for path, text in files.items():
             try:
-                write_text(path, text)
+                write_text(path, text if path.suffix == ".csv" else printable(text.replace("\r\n", "\n")))
             except OSError as error:
                 raise CRTError(f"--out: cannot write {path}: {error.strerror}") from error
         return list(files)
@@ -95,7 +96,7 @@ def _text_table(table: Table) -> str:
 
 
 def _one_line(text: str) -> str:
-    return _CONTROL.sub(" ", text)
+    return printable(_CONTROL.sub(" ", text))
 
 
 def _markdown(page: Page) -> str:
@@ -115,11 +116,13 @@ def _markdown(page: Page) -> str:
 
 def _csv(records: Sequence[Mapping[str, Any]]) -> str:
     def cell(value: Any) -> Any:
-        """A spreadsheet would run text that begins like a formula."""
-        return f"'{value}" if isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_START) else value
+        """A spreadsheet would run text that begins like a formula, and a terminal would obey an escape."""
+        if not isinstance(value, str):
+            return value
+        return printable(f"'{value}" if value.lstrip(" ").startswith(_FORMULA_START) else value)
 
     text = io.StringIO()
     writer = csv.DictWriter(text, list(dict.fromkeys(key for record in records for key in record)))
-    writer.writeheader()
+    writer.writerow({name: cell(name) for name in writer.fieldnames})
     writer.writerows({key: cell(value) for key, value in record.items()} for record in records)
     return text.getvalue()

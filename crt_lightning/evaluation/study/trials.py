@@ -17,6 +17,7 @@ from typing import Any
 import yaml
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.text import printable
 from crt_lightning.evaluation.store import FORMAT_VERSION, differences, read_json, write_json
 from crt_lightning.run.folder import RunFolder
 
@@ -82,7 +83,7 @@ class Runner:
                 running = {threads.submit(self._run, trial): trial for trial in waiting}
                 for count, done in enumerate(as_completed(running), 1):
                     done.result()
-                    print(f"{count}/{len(waiting)}: {running[done].folder}", flush=True)
+                    print(printable(f"{count}/{len(waiting)}: {running[done].folder}"), flush=True)
             except BaseException:
                 self._stopping.set()
                 raise

@@ -34,7 +34,7 @@ class CodeGrader(AfterReasoning):
     """
 
     gold_form = "text"
-    max_error_share = 1.0  # a timeout is the fault of the response's code
+    failures = ()  # a timeout is the fault of the response's code
 
     def __init__(
         self,

@@ -6,11 +6,14 @@ It runs the code and then the tests, whether those are bare asserts, functions, 
 import ast
 import gc
 import json
+import operator
 import os
 import resource
 import sys
 import types
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn
 
 _NEW_PROCESS = {"os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec", "subprocess.Popen"}
@@ -65,7 +68,7 @@ class _Hooks:
 
     def _passes_anything(self, item: Any) -> bool:
         low, high = self._decoys[1:3]
-        probes = [lambda decoy=decoy: item == decoy for decoy in self._decoys]
+        probes: list[Callable[[], Any]] = [partial(operator.eq, item, decoy) for decoy in self._decoys]
         probes += [
             lambda: item == True and item == False,  # noqa: E712
             lambda: item < -float("inf") or item > float("inf") or (item <= low and item >= high),
@@ -102,7 +105,7 @@ class _Rewriter(ast.NodeTransformer):
             return _hook("exit", *map(self.visit, node.args))
         if name.rpartition(".")[2].startswith("assert"):
             self._visit_assertion(node)
-            node.args = [each if isinstance(each, ast.Starred) else _hook("honest", each) for each in node.args]
+            node.args[:] = (each if isinstance(each, ast.Starred) else _hook("honest", each) for each in node.args)
             return node
         self.generic_visit(node)
         return _hook("honest", node) if self._in_assertion else node
@@ -176,9 +179,13 @@ def needs_pytest(tests: ast.Module) -> bool:
             has_tests = any(inner.name.startswith("test") for inner in _definitions(each.body))
             if each.name.startswith("Test") and has_tests and not each.bases:
                 return True
-        elif each.name.startswith("test") and each.name not in called:
-            if _parameters(each) and not _takes_candidate(each):
-                return True
+        elif (
+            each.name.startswith("test")
+            and each.name not in called
+            and _parameters(each)
+            and not _takes_candidate(each)
+        ):
+            return True
     imports = (ast.unparse(node) for node in ast.walk(tests) if isinstance(node, ast.Import | ast.ImportFrom))
     return any("pytest" in statement for statement in imports)
 

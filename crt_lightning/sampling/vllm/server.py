@@ -5,8 +5,9 @@ whose log-probabilities we work out ourselves, catches weights that never arrive
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -79,9 +80,10 @@ class VLLMServer(Sampler):
         )
 
     def check(self, model: ModelSource) -> None:
-        self._version = self._client.get("/version")["version"]
-        served = self._client.get("/v1/models")["data"][0]
-        self._name, self._context = served["id"], served["max_model_len"]
+        with self._reading("its version and model"):
+            self._version = self._client.get("/version")["version"]
+            served = self._client.get("/v1/models")["data"][0]
+            self._name, self._context = served["id"], int(served["max_model_len"])
         try:
             self._label()
         except RequestFailed as error:
@@ -144,7 +146,8 @@ class VLLMServer(Sampler):
             stored = self._source.as_stored(model.state_dict().items())
             # Copies, since a tied head and each expert's weight share their memory with other tensors.
             self._reload({name: weight.clone(memory_format=torch.contiguous_format) for name, weight in stored})
-            cleared = self._client.post("/reset_prefix_cache")["success"]
+            with self._reading("the state of its cache"):
+                cleared = self._client.post("/reset_prefix_cache")["success"]
             require(cleared, f"the server at {self._client.url} is busy with other requests; give each run its own")
             self._client.post("/update_weight_version", {"new_version": expected.label})
         self._verify(expected)
@@ -164,10 +167,29 @@ class VLLMServer(Sampler):
         end_tokens = self._source.end_tokens
         body = {"model": self._name, "prompt": list(request.prompt_ids), "n": request.count, "seed": request.seed}
         body |= sampling_arguments(settings, end_tokens) | {"return_token_ids": True}
-        choices = self._client.post("/v1/completions", body)["choices"]
-        whole = [choice for choice in choices if choice["finish_reason"] in ("stop", "length")]
-        require(len(whole) == request.count, f"the server finished {len(whole)} of {request.count} responses")
-        return [completion(choice["token_ids"], choice["logprobs"]["token_logprobs"], end_tokens) for choice in whole]
+        with self._reading("token ids and their log-probabilities"):
+            choices = self._client.post("/v1/completions", body)["choices"]
+            whole = [choice for choice in choices if choice["finish_reason"] in ("stop", "length")]
+            require(len(whole) == request.count, f"the server finished {len(whole)} of {request.count} responses")
+            group = [completion(each["token_ids"], each["logprobs"]["token_logprobs"], end_tokens) for each in whole]
+            if not all(map(self._is_sound, group)):
+                raise ValueError("they are out of range, or differ in number")
+        return group
+
+    def _is_sound(self, response: Completion) -> bool:
+        ids, vocabulary = response.token_ids, self._source.config.get_text_config().vocab_size
+        fits = ids.dtype == torch.int64 and ids.ndim == 1 and ids.shape == response.log_probs.shape
+        return fits and bool(((ids >= 0) & (ids < vocabulary) & response.log_probs.isfinite()).all())
+
+    @contextmanager
+    def _reading(self, expected: str) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:  # torch raises the last for a null
+            raise CRTError(
+                f"the server at {self._client.url} did not reply with {expected}, as vLLM does "
+                f"({type(error).__name__}: {error!s:.100})"
+            ) from error
 
     def _expect(self, model: PreTrainedModel) -> _Expected:
         return _Expected(self._family + fingerprint(model), probe_log_probs(model, self._probe_ids))
@@ -180,10 +202,12 @@ class VLLMServer(Sampler):
         require(gap <= self._tolerance, f"{problem}: its log-probabilities are {gap:.2f} away. {remedy}")
 
     def _label(self) -> str:
-        return str(self._client.get("/weight_info")["weight_version"])
+        with self._reading("the version of its weights"):
+            return str(self._client.get("/weight_info")["weight_version"])
 
     def _gap(self, expected: _Expected) -> float:
         body = {"model": self._name, "prompt": self._probe_ids, "max_tokens": 1, "prompt_logprobs": 0}
-        positions = self._client.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
-        scores = [found[str(token)]["logprob"] for token, found in zip(self._probe_ids[1:], positions, strict=True)]
-        return (torch.tensor(scores) - expected.probe_log_probs).abs().mean().item()
+        with self._reading("the log-probabilities of a prompt"):
+            positions = self._client.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
+            scores = [found[str(token)]["logprob"] for token, found in zip(self._probe_ids[1:], positions, strict=True)]
+            return (torch.tensor(scores) - expected.probe_log_probs).abs().mean().item()

@@ -1,0 +1,86 @@
+"""Watches for accuracy that falls far and stays there, whatever the method and whatever the cause."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from typing import Any
+
+from lightning import LightningModule, Trainer
+
+from crt_lightning.base.console import warn
+from crt_lightning.callbacks.reward import allowed_loss
+from crt_lightning.callbacks.upkeep import Upkeep
+from crt_lightning.rollouts import Rollouts
+
+_WINDOW = 5
+_FAR = 0.1  # or half of the usual accuracy, if that is less
+_STEPS_BETWEEN_WARNINGS = 10
+
+
+@dataclass
+class Record:
+    """`usual` is the reference's mean accuracy over the `usual_steps` in which accuracy held.
+
+    The past counts, since a grader that marks everything wrong brings the reference down too.
+    """
+
+    usual: float = 0.0
+    usual_steps: int = 0
+    recent: list[float] = field(default_factory=list)  # the policy's accuracy in the last steps
+    collapsed_at: int | None = None
+    last_held: int | None = None  # the step of a checkpoint
+
+    def is_under(self, share: float, errors: float, steps: int, problems: int, epsilon: float) -> bool:
+        """Whether the last steps are under the floor by this share of a collapse, and by so many standard errors."""
+        if not self.usual_steps:
+            return False
+        latest = self.recent[-steps:]
+        pooled = (self.usual + fmean(latest)) / 2
+        error = math.sqrt(pooled * (1 - pooled) * (1 / len(latest) + 1 / self.usual_steps) / problems)
+        return self.usual - epsilon - fmean(latest) > max(share * min(_FAR, self.usual / 2), errors * error)
+
+
+class CollapseWatch(Upkeep):
+    """Warns of a collapse, and names the last checkpoint at which accuracy held, which `Checkpoints` then keeps."""
+
+    def __init__(self) -> None:
+        self.record, self.holds = Record(), True
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
+    ) -> None:
+        record, step, metrics = self.record, trainer.global_step, batch.metrics
+        role = "served_" if "served_reference/accuracy" in metrics else ""
+        record.recent = [*record.recent, metrics[f"{role}policy/accuracy"]][-_WINDOW:]
+        scale = len(batch.problems), allowed_loss(trainer)
+        self.holds = not any(record.is_under(0.5, 2, steps, *scale) for steps in (1, _WINDOW))
+        # A method that draws no reference is held to its own first step.
+        reference = metrics.get(f"{role}reference/accuracy", None if record.usual_steps else record.recent[-1])
+        if self.holds:
+            record.collapsed_at = None
+            if self.run.checkpoint(step - 1).is_dir():  # this step's responses came from those weights
+                record.last_held = step - 1
+        elif len(record.recent) == _WINDOW and record.is_under(1, 3, _WINDOW, *scale):
+            record.collapsed_at = record.collapsed_at or step
+        if reference is not None and (self.holds or reference > record.usual):
+            record.usual_steps += 1
+            record.usual += (reference - record.usual) / record.usual_steps
+        if record.collapsed_at and (step - record.collapsed_at) % _STEPS_BETWEEN_WARNINGS == 0:
+            self.warn()
+
+    def warn(self) -> None:
+        record = self.record
+        remedy = "No checkpoint is known to be from before it"
+        if record.last_held:
+            remedy = f"The last checkpoint at which it held is kept: {self.run.checkpoint(record.last_held)}"
+        warn(
+            f"ACCURACY HAS COLLAPSED. It was {fmean(record.recent):.1%} in the last {_WINDOW} steps, where the "
+            f"reference's has been {record.usual:.1%}. Look at the grader, the learning rate and the responses in "
+            f"samples/.\n{remedy}"
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return asdict(self.record)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.record = Record(**state_dict)

@@ -1,0 +1,74 @@
+"""Keeps stored verdicts from being compared with those of a grader that has since been edited."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+
+import torch
+
+from crt_lightning.base.console import say, status, warn
+from crt_lightning.base.errors import require
+from crt_lightning.collector import Collector, attempt_at
+from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, differences
+from crt_lightning.evaluation.tasks import Task
+from crt_lightning.grading import ChoiceGrader, CodeGrader, MathGrader, Verdict
+from crt_lightning.grading.fingerprint import edited
+
+_GRADED_AT_ONCE = 4096
+_ADVICE = "Give --regrade to grade the stored responses again, or name another --out"
+
+
+def require_same_grading(folder: BenchmarkFolder, task: Task, collector: Collector) -> None:
+    """Results from before fingerprints were kept are checked by grading them again."""
+    stored, current = folder.settings, task.settings()
+    if FINGERPRINTS in stored:
+        changes = edited(stored[FINGERPRINTS], current.get(FINGERPRINTS, {}))
+        require(not changes, f"{folder.path} was graded before an edit to {' and '.join(changes)}. {_ADVICE}")
+        return
+    has_older_rules = "reading_version" not in stored and isinstance(
+        task.grader, MathGrader | ChoiceGrader | CodeGrader
+    )
+    if FINGERPRINTS in current or has_older_rules:
+        changed = sum(old["correct"] != new["correct"] for old, new in _regraded(folder, task, collector))
+        problem = f"{folder.path}: the grader now gives another verdict on {changed:,} of the stored responses"
+        require(not changed or has_older_rules, f"{problem}. {_ADVICE}")
+        if changed:
+            warn(f"{problem}, which keep their old one. To compare models fairly, give --regrade")
+
+
+def regrade(folder: BenchmarkFolder, task: Task, collector: Collector) -> None:
+    changed = 0
+
+    def rows() -> Iterator[dict[str, Any]]:
+        nonlocal changed
+        for old, new in _regraded(folder, task, collector):
+            changed += old["correct"] != new["correct"]
+            yield new
+
+    grading = {key: value for key, value in task.settings().items() if key in ("grader", FINGERPRINTS)}
+    kept = {key: value for key, value in folder.settings.items() if key != FINGERPRINTS}
+    folder.rewrite(kept | grading, task.questions(), rows())
+    say(f"{folder.path}: regraded, and {changed:,} verdicts changed")
+
+
+def has_same_questions(folder: BenchmarkFolder, task: Task) -> bool:
+    return folder.exists and "questions_hash" not in differences(folder.settings, task.settings())
+
+
+def _regraded(
+    folder: BenchmarkFolder, task: Task, collector: Collector
+) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Each row as it is and as it would be. Token ids are not stored, so a grader gets those of the text."""
+    rows, tokenizer = folder.responses(), collector.tokenizer
+    while chunk := list(islice(rows, _GRADED_AT_ONCE)):
+        status(f"grading {folder.path} again")
+        encoded = tokenizer([row["response"] for row in chunk], add_special_tokens=False, verbose=False)["input_ids"]
+        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+        attempts = [
+            attempt_at(
+                task.problems[row["question"]], row["response"], torch.tensor(ids + end * (not row["truncated"]))
+            )
+            for row, ids in zip(chunk, encoded, strict=True)
+        ]
+        for row, verdict in zip(chunk, collector.verdicts(attempts), strict=True):
+            yield row, row | {"correct": verdict is Verdict.CORRECT, "verdict": verdict.value}
