@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 
 from torch import Tensor
@@ -17,7 +17,7 @@ from crt_lightning.base.console import status
 from crt_lightning.base.ranks import in_shares, on_first_rank, require_every_rank, world_size
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.grading import Attempt, Grader, Verdict
-from crt_lightning.grading.outages import Patience, sound_verdicts
+from crt_lightning.grading.outages import CheckedGrading, Patience
 from crt_lightning.models.files import Weights
 from crt_lightning.models.sharding import ShardedModel
 from crt_lightning.rollouts import Problem, Response, Rollouts
@@ -58,7 +58,11 @@ class Collector:
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         """It waits out an outage of the grader, or raises. It never gives the verdicts of a batch that failed."""
-        return self.patience.run(lambda: sound_verdicts(self.grader, attempts))
+        return self.patience.run(lambda: self._grading.verdicts(attempts))
+
+    @cached_property
+    def _grading(self) -> CheckedGrading:
+        return CheckedGrading(self.grader)
 
     def _graded(self, problems: Sequence[Problem], groups: list[list[Completion]]) -> Rollouts:
         def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:

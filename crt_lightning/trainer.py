@@ -129,7 +129,7 @@ class Trainer(Remembered, lightning.Trainer):
         # Taken now, since another library's callback may change its attributes once it runs.
         self._entries = [_entry(callback) for callback in self._method]
         self._record, self._other_loggers = ConfigRecord(), as_list(logger)
-        self._grading, self._summary = GradingRecord(self._method), Summary()
+        self._grading, self._summary, self._watch = GradingRecord(self._method), Summary(), CollapseWatch()
         with explaining_trainer_errors():
             super().__init__(
                 **fixed_trainer_arguments(accelerator, rank_timeout),
@@ -175,7 +175,8 @@ class Trainer(Remembered, lightning.Trainer):
             self._require_fresh_start(model)
             if self._folder.ended_before_saving:
                 say(f"The run in {self._folder.path} ended before its first checkpoint, so it begins again")
-        self._grading.regrade = self._summary.needs_regrading = regrade and checkpoint is not None
+        regrade = regrade and checkpoint is not None
+        self._grading.regrade = self._summary.needs_regrading = self._watch.has_new_grader = regrade
         self._record.config, self._record.resumption = config, resumption
         if resumption and self.loggers:
             self.loggers = [Dashboard(self._folder.path, resumption.step + 1), *self._other_loggers]
@@ -228,7 +229,7 @@ class Trainer(Remembered, lightning.Trainer):
         """The step's line comes before what the method says about it, and the files after, with all that it added."""
         upkeep, log, summary = self._upkeep, MetricsLog(), self._summary
         before = [Interruptions(), _EpochsAsSteps(), self._record, self._grading, upkeep["progress"]]
-        after = [log, CollapseWatch(), upkeep["samples"], upkeep["export"], summary, Validation(summary, log)]
+        after = [log, self._watch, upkeep["samples"], upkeep["export"], summary, Validation(summary, log)]
         return [*before, *self._method, *after, upkeep["checkpoints"]]
 
     def _checkpoint(self, ckpt_path: str | Path | None) -> Path | None:

@@ -27,6 +27,7 @@ class Record:
     usual: float = 0.0
     usual_steps: int = 0
     recent: list[float] = field(default_factory=list)  # the policy's accuracy in the last steps
+    holds: bool = True
     collapsed_at: int | None = None
     last_held: int | None = None  # the step of a checkpoint
 
@@ -44,7 +45,7 @@ class CollapseWatch(Upkeep):
     """Warns of a collapse, and names the last checkpoint at which accuracy held, which `Checkpoints` then keeps."""
 
     def __init__(self) -> None:
-        self.record, self.holds = Record(), True
+        self.record, self.has_new_grader = Record(), False
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
@@ -53,16 +54,16 @@ class CollapseWatch(Upkeep):
         role = "served_" if "served_reference/accuracy" in metrics else ""
         record.recent = [*record.recent, metrics[f"{role}policy/accuracy"]][-_WINDOW:]
         scale = len(batch.problems), allowed_loss(trainer)
-        self.holds = not any(record.is_under(0.5, 2, steps, *scale) for steps in (1, _WINDOW))
+        record.holds = not any(record.is_under(0.5, 2, steps, *scale) for steps in (1, _WINDOW))
         # A method that draws no reference is held to its own first step.
         reference = metrics.get(f"{role}reference/accuracy", None if record.usual_steps else record.recent[-1])
-        if self.holds:
+        if record.holds:
             record.collapsed_at = None
             if self.run.checkpoint(step - 1).is_dir():  # this step's responses came from those weights
                 record.last_held = step - 1
         elif len(record.recent) == _WINDOW and record.is_under(1, 3, _WINDOW, *scale):
             record.collapsed_at = record.collapsed_at or step
-        if reference is not None and (self.holds or reference > record.usual):
+        if reference is not None and (record.holds or reference > record.usual):
             record.usual_steps += 1
             record.usual += (reference - record.usual) / record.usual_steps
         if record.collapsed_at and (step - record.collapsed_at) % _STEPS_BETWEEN_WARNINGS == 0:
@@ -71,7 +72,7 @@ class CollapseWatch(Upkeep):
     def warn(self) -> None:
         record = self.record
         remedy = "No checkpoint is known to be from before it"
-        if record.last_held:
+        if record.last_held and self.run.checkpoint(record.last_held).is_dir():
             remedy = f"The last checkpoint at which it held is kept: {self.run.checkpoint(record.last_held)}"
         warn(
             f"ACCURACY HAS COLLAPSED. It was {fmean(record.recent):.1%} in the last {_WINDOW} steps, where the "
@@ -83,4 +84,5 @@ class CollapseWatch(Upkeep):
         return asdict(self.record)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.record = Record(**state_dict)
+        # Accuracy by another grader is no measure for this one's.
+        self.record = Record(last_held=state_dict["last_held"]) if self.has_new_grader else Record(**state_dict)

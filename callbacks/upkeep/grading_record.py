@@ -10,27 +10,36 @@ from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.callbacks.constraints import Constraints
 from crt_lightning.callbacks.crt_steady import AccuracyGuard
 from crt_lightning.callbacks.reward import attached
+from crt_lightning.grading import Attempt, Verifier
+from crt_lightning.grading.by_source import graders_within
 from crt_lightning.grading.fingerprint import Fingerprints, edited, grading_fingerprints
 
 
 class GradingRecord(Callback):
     """Each checkpoint gets the fingerprints of the user's grading code and of the columns that the run reads.
 
-    `regrade` accepts a change in them. `method` is the callbacks that may read columns too.
+    It also keeps the responses by which each verifier is checked, so that an outage is still seen after a resume.
+    `regrade` accepts a change of grader. `method` is the callbacks that may read columns too.
     """
 
     def __init__(self, method: list[Callback], regrade: bool = False) -> None:
         self.callbacks, self.regrade = method, regrade
         self._fingerprints: Fingerprints = {}
+        self._verifiers: list[Verifier] = []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         scores = (each.functions.values() for each in attached(self, Constraints))
         guarded = [each.guard_by.partition(".")[0] for each in attached(self, AccuracyGuard) if each.guard_by]
+        self._verifiers = [each for each in graders_within(pl_module.grader) if isinstance(each, Verifier)]
         judges = [pl_module.grader, *chain.from_iterable(scores)]
         self._fingerprints = on_first_rank(lambda: grading_fingerprints(judges, trainer.datamodule.columns(), guarded))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"fingerprints": self._fingerprints}
+        known = [
+            [(_as_plain(attempt), right) for pairs in verifier.known.values() for attempt, right in pairs]
+            for verifier in self._verifiers
+        ]
+        return {"fingerprints": self._fingerprints, "known": known}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         changes = [] if self.regrade else edited(state_dict["fingerprints"], self._fingerprints)
@@ -39,3 +48,11 @@ class GradingRecord(Callback):
             "compared. Undo the edit, or accept it with --regrade"
         )
         on_first_rank(lambda: require(not changes, problem))
+        for verifier, known in zip(self._verifiers, [] if self.regrade else state_dict["known"], strict=False):
+            verifier.known = {}
+            for fields, right in known:
+                verifier.known.setdefault(fields["source"], []).append((Attempt(**fields), right))
+
+
+def _as_plain(attempt: Attempt) -> dict[str, Any]:
+    return vars(attempt) | {"token_ids": list(map(int, attempt.token_ids))}

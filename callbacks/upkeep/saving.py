@@ -50,7 +50,7 @@ class Checkpoints(Upkeep, Checkpoint):
             self._save(trainer)
         else:
             self._between_steps = _state_besides_weights(trainer)
-        self._remove_old(trainer, is_last)
+        self._remove_old(trainer, has_finished=False)
         if agreed_signal:
             say(f"Stopped after step {step}. {self.run.how_to_resume}")
             leave_to_first_rank(SystemExit(128 + agreed_signal))
@@ -59,7 +59,7 @@ class Checkpoints(Upkeep, Checkpoint):
         """A callback such as EarlyStopping ends the run only after the step's own chance to save."""
         if self._saved_step != trainer.global_step:
             self._save(trainer)
-        self._remove_old(trainer, is_last=True)
+        self._remove_old(trainer, has_finished=True)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         """Save the finished steps, if every rank can take part and the weights are those of a whole step."""
@@ -72,7 +72,7 @@ class Checkpoints(Upkeep, Checkpoint):
             if set(states) == {(trainer.global_step, True)} and self._saved_step != trainer.global_step:
                 needed_by(self, trainer, MetricsLog).complete(trainer)
                 self._save(trainer)
-                self._remove_old(trainer, is_last=True)
+                self._remove_old(trainer, has_finished=False)
                 say(f"Saved the {trainer.global_step} finished steps.")
             settle()
         except (Exception, SystemExit) as error:  # the first error is the one to report
@@ -89,10 +89,10 @@ class Checkpoints(Upkeep, Checkpoint):
         trainer.save_checkpoint(self.run.checkpoint(trainer.global_step))
 
     @rank_zero_only
-    def _remove_old(self, trainer: Trainer, is_last: bool) -> None:
-        """A new checkpoint is known to hold its accuracy only after the next step, and the last never is."""
-        watch = needed_by(self, trainer, CollapseWatch)
-        spared = None if is_last and watch.holds else watch.record.last_held
+    def _remove_old(self, trainer: Trainer, has_finished: bool) -> None:
+        """A new checkpoint is known to hold its accuracy only after the next step, which a finished run never takes."""
+        record = needed_by(self, trainer, CollapseWatch).record
+        spared = None if has_finished and record.holds else record.last_held
         for step, folder in list(self.run.saved("checkpoints").items())[: -self._keep] if self._keep else []:
             if step != spared:
                 remove_folder(folder)

@@ -100,7 +100,9 @@ class _Watchdog:
                 return
         own, group = dist.get_rank(), dist.group.WORLD
         places = [place for place in range(dist.get_world_size()) if place != own]
-        self.heard_at, self.active_at = dict.fromkeys(places, self.now), dict.fromkeys(places, self.now)
+        # A rank that is not yet heard may be busy in the user's script, so it counts as at work.
+        self.active_at = dict.fromkeys(places, float("inf"))
+        others.update({place: Position(entered=-1) for place in places})
         posts = dict.fromkeys(places, b"")
         with suppress(RuntimeError):  # the store has gone, which then shows as a silence
             assert group is not None
@@ -129,8 +131,11 @@ class _Watchdog:
                     self._end("Interrupted.", 128 + signal.SIGINT)
             if position.entered != exchange:
                 exchange, entered_at = position.entered, self.now
-            idle, silences = ({p: self.now - at for p, at in each.items()} for each in (self.active_at, self.heard_at))
-            if not (wait := current_wait(position, self.now - entered_at, idle, silences, dict(others))):
+            heard = dict(others)
+            idle, silences = (
+                {p: self.now - at for p, at in dict(each).items()} for each in (self.active_at, self.heard_at)
+            )
+            if not (wait := current_wait(position, self.now - entered_at, idle, silences, heard)):
                 next_notice = 0.0
                 continue
             text = f"rank {dist.get_rank()} has {wait}"

@@ -4,6 +4,7 @@ import argparse
 import errno
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -60,7 +61,10 @@ def main(args: Sequence[str] | None = None) -> int:
             raise
         return _fail(f"error: {error}. {_LIMITS[error.errno]}", error)
     except KeyboardInterrupt as error:
-        return _fail("Interrupted.", error, status=130)
+        status = _fail("Interrupted.", error, status=130)
+        if command == "judge" and isinstance(error.__context__, KeyboardInterrupt | GeneratorExit):
+            os._exit(status)  # after a second Ctrl-C, Python's own exit would still wait for every request
+        return status
     return 0
 
 

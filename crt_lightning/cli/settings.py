@@ -97,25 +97,33 @@ class Settings(LightningCLI):
 def _with_moved_runs(args: list[str]) -> list[str]:
     """The config.yaml of a run that was moved or copied stands for the run that it lies in."""
     resumes = any(arg.rpartition("=")[2] == "last" for arg in args)
+    names_folder = any(arg.startswith("--trainer.default_root_dir") for arg in args)
 
     def contents(file: Path) -> str:
         if file.name != "config.yaml" or not (run := RunFolder(file.absolute().parent)).is_a_run:
             return str(file)
         written = yaml.safe_load(file.read_bytes())
-        moved = relocated(written, run.path)
-        is_moved = moved != written and (resumes or not _was_redirected(run, written["trainer"]["default_root_dir"]))
-        return yaml.safe_dump(moved) if is_moved else str(file)
+        named, moved = written["trainer"]["default_root_dir"], relocated(written, run.path)
+        if moved == written or not named:
+            return str(file)
+        if not _has_lain_in(run, named):  # the user may have edited the config, to begin another run there
+            require(
+                names_folder or not RunFolder(Path(named)).is_a_run,
+                f"{file} lies in one run and names another, {named}. Say which with --trainer.default_root_dir",
+            )
+            if not (resumes or names_folder):
+                return str(file)
+        return yaml.safe_dump(moved)
 
     return [contents(Path(arg)) if before in ("--config", "-c") else arg for before, arg in pairwise(["", *args])]
 
 
-def _was_redirected(run: RunFolder, named: str) -> bool:
-    """Whether the user has edited the config to begin another run in the folder that it names."""
-    for checkpoint in run.saved("checkpoints").values():
+def _has_lain_in(run: RunFolder, folder: str) -> bool:
+    for checkpoint in reversed(run.saved("checkpoints").values()):
         with suppress(Damaged):
-            if read_metadata(checkpoint)["config"]["trainer"]["default_root_dir"] == named:
-                return False
-    return not RunFolder(Path(named)).is_a_run
+            if read_metadata(checkpoint)["config"]["trainer"]["default_root_dir"] == folder:
+                return True
+    return False
 
 
 def _split_callback_flags(args: list[str]) -> tuple[list[str], list[tuple[str, str, str, str]]]:

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import read_log, write_text
+from crt_lightning.base.files import write_text
 from crt_lightning.base.ranks import on_every_rank
 from crt_lightning.base.seeds import digest
 from crt_lightning.data.order import ProblemTable, StepBatches
@@ -132,8 +132,8 @@ class ProblemDataModule(Remembered, LightningDataModule):
         require(has_any, "nothing is held out: the run has no val_files or val_fraction")
         self._reader = replace(self._reader, grader=grader)
         with self._splits(repeats) as (trained, rows):
-            if self._val_fraction and record.exists():
-                rows = self._recorded(chain(trained, rows), record)
+            if self._val_fraction and (questions := _recorded_questions(record)):
+                rows = self._recorded(chain(trained, rows), questions)
             elif self._val_fraction:
                 rows = self._confirmed(list(trained), list(rows), scored(), model)
             return list(rows if self._val_fraction and self._train_files else repeats.filter(rows))
@@ -148,10 +148,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         """Those of each training problem, and then of each held-out one."""
         return chain(self._table.columns(), (problem.columns for problem in self.held_out))
 
-    def _recorded(self, rows: Iterable[Row], record: Path) -> Iterator[Row]:
-        (contents,) = read_log(record)
-        require(contents.get("format_version") == 1, f"{record} is in a format that this release does not read")
-        questions = {int(each, 16) for each in contents["questions"]}
+    def _recorded(self, rows: Iterable[Row], questions: set[int]) -> Iterator[Row]:
         found = [row for row in rows if question_hash(row) in questions]
         if questions != set(self._held_out_questions):
             left = len(set(map(question_hash, found)))
@@ -296,3 +293,15 @@ class ProblemDataModule(Remembered, LightningDataModule):
                 test.is_file() or not needs_test_split,
                 f"data.root: there is no file {test}; to hold out training rows instead, set data.val_fraction",
             )
+
+
+def _recorded_questions(record: Path) -> set[int]:
+    try:
+        contents = json.loads(record.read_bytes())
+        require(contents["format_version"] == 1, f"{record} is in a format that this release does not read")
+        return {int(each, 16) for each in contents["questions"]}
+    except FileNotFoundError:
+        return set()
+    except (ValueError, LookupError, TypeError):
+        warn(f"{record} is damaged, so the held-out questions are checked against the last checkpoint")
+        return set()

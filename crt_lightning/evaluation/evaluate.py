@@ -9,6 +9,7 @@ from types import EllipsisType
 from typing import Any, Literal
 
 import torch
+import yaml
 from lightning import Fabric
 from lightning.fabric.strategies import DDPStrategy
 
@@ -285,7 +286,8 @@ def _subjects(
     base, name = str(base_model or read_config(run)["model"]["name"]), run.path.resolve().name
     is_gone = Path(base).is_absolute() and not Path(base).exists()
     require(not is_gone, f"the run's original model is not in {base}. --base_model says where it is")
-    if base_model and (checkpoint := newest_sound(run, read_metadata)):
+    has_moved = base != yaml.safe_load(run.config.read_bytes())["model"]["name"]
+    if has_moved and (checkpoint := newest_sound(run, read_metadata)):
         original_model(source(base), read_metadata(checkpoint))
     return [Subject(source(base), ModelFolder(out / BASE), _short(base), is_base=True)] + [
         Subject(source(str(exports[step].resolve())), ModelFolder(out / f"step-{step}"), name, step)

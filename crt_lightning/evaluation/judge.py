@@ -133,7 +133,7 @@ class Judge:
         threads, writing = ThreadPoolExecutor(self.concurrency), threading.Lock()
 
         def ask_and_keep(row: dict[str, Any]) -> None:
-            judgement = self._ask(folder.questions[row["question"]], row)
+            judgement = self._ask(folder.questions[row["question"]], row, (row["question"], row["sample"]) in known)
             with writing:
                 append(folder.path / _JUDGEMENTS, [judgement])
 
@@ -156,12 +156,12 @@ class Judge:
         require(not changes, "\n  ".join([advice, *changes.values()]))
         write_json(folder.path / _SETTINGS, settings)
 
-    def _ask(self, question: dict[str, Any], row: dict[str, Any]) -> dict[str, Any]:
+    def _ask(self, question: dict[str, Any], row: dict[str, Any], has_failed_before: bool) -> dict[str, Any]:
         chat = _messages(question["question"], question["answer"], row["response"])
         try:
             reply = _content(self._complete(chat))
         except RequestFailed as error:
-            self._failures_in_a_row += error.status not in (*_REFUSED, 200)
+            self._failures_in_a_row += error.status not in (*_REFUSED, 200) and not has_failed_before
             if error.status in _MEETS_EVERY_REQUEST or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
                 error.add_note("The scores so far are kept, and the same command goes on from them.")
                 raise

@@ -41,6 +41,12 @@ class BySource(Grader):
             grader.close()
 
 
+def graders_within(grader: Grader) -> list[Grader]:
+    """Itself, and any that it hands problems to."""
+    inner = grader.graders.values() if isinstance(grader, BySource) else ()
+    return [grader, *(each for own in inner for each in graders_within(own))]
+
+
 def gold_statuses(grader: Grader, golds: Iterable[tuple[str, str]]) -> list[GoldStatus]:
     """How well each gold answer, given after its source, is understood."""
 

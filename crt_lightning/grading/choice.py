@@ -11,12 +11,12 @@ _STYLING = re.compile(r"\\(?:text\w*|math\w+|mbox|bf|rm|left|right)(?![a-zA-Z])|
 _SPACING = re.compile(r"\\[ ,;!]|\\q?quad|~")
 _CHOICE = re.compile(r"(?i)(?:(?:option|choice|answer):?\s+)?[(\[]?(?P<letter>[a-z])(?:[.):\]]+(?P<wording>.*))?", re.S)
 _SECOND_CHOICE = re.compile(r"^\s*(?:,|/|or|and)\s*\(?[A-J]\b|(?:,|\bor|\band)\s*\(?[A-J]\)|\s\(?[A-H]\)\s*\(?[A-H]\)")
-# Another option's mark anywhere in the wording, or a letter that is offered as an alternative.
-_FURTHER_CHOICE = re.compile(
-    r"(?<![\w^_\\])[(\[][A-Ja-h][)\]]|(?<!\S)[A-J][)\]:]|^[^(\[]*[,;][A-J][)\]]"
-    r"|\b(?i:or|maybe|perhaps|possibly|also)\W+(?:(?i:option|choice)\W+)?[A-J]\b(?! [a-z])"
+# A further option in the wording, with X for any that the question offers, and x for the same in lower case.
+_FURTHER_CHOICE = (
+    r"(?<![\w^_\\])[(\[]X[)\]]|(?<!\S)X(?:[)\]:]|\.\s+\S)|^[^(\[]*[,;]X[)\]]|^\s*[(\[]?x[)\]]"  # its mark
+    r"|\b(?i:or|maybe|perhaps|possibly|also)\W+(?:(?i:option|choice)\W+)?X\b(?! [a-z])"  # as an alternative
+    r"|^[^\w+]*X(?:\W+(?:and\W+)?X)*[^\w+#]*$|^XX+$"  # nothing but letters
 )
-_ONLY_LETTERS = re.compile(r"\W*[A-J](?:(?:\W+|\W+(?:and|or)\W+)[A-J])*\W*")
 
 
 class ChoiceGrader(AfterReasoning):
@@ -46,7 +46,10 @@ class ChoiceGrader(AfterReasoning):
         if box is None:
             return Verdict.NO_ANSWER
         gold = _letter(attempt.gold)
-        is_right = gold and (_only_letter(box) == gold or names_listed_option(attempt, box, gold))
+        is_right = gold and (
+            (_letter(box) == gold and not names_further_options(attempt, box, gold))
+            or names_listed_option(attempt, box, gold)
+        )
         return Verdict.CORRECT if is_right else Verdict.WRONG
 
 
@@ -73,10 +76,11 @@ def _letter(text: str) -> str | None:
     return letter.upper() if letter and not _SECOND_CHOICE.search(wording) else None
 
 
-def _only_letter(answer: str) -> str | None:
-    """Stricter than for a gold answer, since a response gains by naming several options."""
-    letter, wording = _choice(answer)
-    wording = wording.upper() if letter and letter.islower() and not re.search(r"\w\w\w\w", wording) else wording
-    others = set(re.findall(r"\b[A-Za-z]\b", wording.upper())) - {(letter or "").upper()}
-    is_hedge = others and (_FURTHER_CHOICE.search(wording) or _ONLY_LETTERS.fullmatch(wording))
-    return None if is_hedge else _letter(answer)
+def names_further_options(attempt: Attempt, answer: str, letter: str) -> bool:
+    """A response is read more strictly than a gold answer, since it gains by naming several options."""
+    listed = re.findall(r"(?<!\S)\(?([A-J])[.):]\s", f"{attempt.question}\n{attempt.prompt}")
+    others = "".join(sorted({*"ABCDE", *listed} - {letter}))
+    pattern = re.sub(
+        r"(?<![a-z])[Xx]", lambda mark: f"[{others if mark[0] == 'X' else others.lower()}]", _FURTHER_CHOICE
+    )
+    return bool(re.search(pattern, _choice(answer)[1]))

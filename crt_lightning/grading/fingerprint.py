@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from crt_lightning.base.arguments import with_strings
@@ -94,7 +94,8 @@ def _neighbours(tree: ast.Module, folder: Path) -> Iterator[Path]:
     for node in (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)):
         package = getattr(node, "module", None) or ""
         for name in (package, *(f"{package}.{each.name}" for each in node.names)):
-            if path := name.strip(".").removeprefix(f"{folder.name}.").replace(".", "/"):
+            # In a package, a module may name its neighbour by the whole dotted path.
+            if path := name.rpartition(f"{folder.name}.")[2].strip(".").replace(".", "/"):
                 yield from (folder / f"{path}.py", folder / path / "__init__.py")
 
 
@@ -102,10 +103,14 @@ def _described(value: Any, seen: set[int]) -> Iterator[str]:
     """Bytecode, and the constants and functions that it refers to. Other objects go by their class's name."""
     if value is None or isinstance(value, str | bytes | int | float | re.Pattern):
         yield repr(value)
-    elif isinstance(value, frozenset):
-        yield from sorted("".join(_described(item, seen)) for item in value)
     elif isinstance(value, tuple):
         yield from (text for item in value for text in _described(item, seen))
+    elif isinstance(value, list | dict | set | frozenset) and id(value) not in seen:
+        items = value.items() if isinstance(value, dict) else value
+        texts = ["".join(_described(item, seen | {id(value)})) for item in items]
+        yield from sorted(texts) if isinstance(value, set | frozenset) else texts
+    elif isinstance(value, MethodType):
+        yield from _described((value.__func__, _contents(value.__self__, is_first=False)), seen)
     elif isinstance(value, CodeType):
         yield from _described((value.co_code, value.co_consts, value.co_names), seen)
     elif isinstance(value, partial):
@@ -125,7 +130,7 @@ def _contents(value: Any, is_first: bool) -> Any:
     if not (is_first or value.__module__ == "__main__" or "<locals>" in value.__qualname__):
         return value.__qualname__
     if isinstance(value, type):
-        return tuple(each for each in vars(value).values() if isinstance(each, FunctionType))
+        return tuple(each for name, each in sorted(vars(value).items()) if callable(each) or not name.startswith("_"))
     used = tuple(value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__)
     enclosed = tuple(inspect.getclosurevars(value).nonlocals.values())
     return value.__code__, value.__defaults__, tuple((value.__kwdefaults__ or {}).items()), used, enclosed

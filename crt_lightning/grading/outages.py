@@ -4,6 +4,8 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from statistics import fmean
 from typing import TypeVar
 
 from crt_lightning.base.errors import CRTError, Outage, located, require
@@ -54,31 +56,44 @@ class Patience:
                 return result
 
 
-def sound_verdicts(grader: Grader, attempts: Sequence[Attempt]) -> list[Verdict]:
-    """Raises `Outage` if any source's grader has failed on too many of them."""
+class CheckedGrading:
+    """Gives a grader's verdicts, or raises `Outage` if that of any source has failed on too many responses."""
 
-    def grade(own: Grader, some: list[Attempt]) -> list[Verdict]:
-        name = type(own).__name__
+    def __init__(self, grader: Grader) -> None:
+        self._grader = grader
+        self._recent: dict[int, list[bool]] = {}  # for each grader's identity, which of its last verdicts failed
+
+    def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        def grade(own: Grader, some: list[Attempt]) -> list[Verdict]:
+            return self._checked(own, some, is_whole_batch=len(some) == len(attempts))
+
+        if type(self._grader) is not BySource:
+            return grade(self._grader, list(attempts)) if attempts else []
+        return in_groups(self._grader, ((attempt.source, attempt) for attempt in attempts), grade)
+
+    def _checked(self, grader: Grader, attempts: list[Attempt], is_whole_batch: bool) -> list[Verdict]:
+        name = type(grader).__name__
         try:
-            verdicts = list(own.grade(some))
+            verdicts = list(grader.grade(attempts))
         except (CRTError, MemoryError):
             raise
         except Exception as error:
             raise Outage(f"{name} raised {located(error)}") from error
-        require(len(verdicts) == len(some), f"{name} gave {len(verdicts)} verdicts on {len(some)} responses")
-        failures = [verdict for verdict in verdicts if verdict in getattr(own, "failures", Grader.failures)]
-        share = getattr(own, "max_error_share", Grader.max_error_share)
-        # In a few responses, one awkward problem would make up the whole share.
-        if share < 1 and (
-            len(failures) == len(attempts) or len(failures) > share * max(len(some), FEWEST_CALLS_JUDGED)
-        ):
-            kinds = " or ".join(sorted(set(map(str, failures))))
-            raise Outage(f"{name} gave no score to {len(failures)} of {len(some)} responses: the verdict was {kinds}")
+        require(len(verdicts) == len(attempts), f"{name} gave {len(verdicts)} verdicts on {len(attempts)} responses")
+        # Any object with a `grade` will do as a grader.
+        kinds, allowed = (getattr(grader, key, getattr(Grader, key)) for key in ("failures", "max_error_share"))
+        failed, earlier = [verdict in kinds for verdict in verdicts], self._recent.get(id(grader), [])
+        recent = [*earlier, *failed][-max(len(failed), FEWEST_CALLS_JUDGED) :]
+        # Among a few responses, one awkward problem can make up any share. So that share must last, or be widespread.
+        has_lasted = sum(recent) > allowed * max(len(recent), FEWEST_CALLS_JUDGED)
+        problems = len({(each.prompt, each.gold) for each in compress(attempts, failed)})
+        is_widespread = fmean(failed) > 0.5 and problems > 2
+        is_total = all(failed) and is_whole_batch and (problems > 1 or all(earlier))
+        if fmean(failed) > allowed and (has_lasted or is_widespread or is_total):
+            found = " or ".join(sorted(set(map(str, compress(verdicts, failed)))))
+            raise Outage(f"{name} gave no score to {sum(failed)} of {len(failed)} responses: the verdict was {found}")
+        self._recent[id(grader)] = recent
         return verdicts
-
-    if type(grader) is not BySource:
-        return grade(grader, list(attempts)) if attempts else []
-    return in_groups(grader, ((attempt.source, attempt) for attempt in attempts), grade)
 
 
 def _sleep_until(moment: float) -> None:

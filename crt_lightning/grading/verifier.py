@@ -5,7 +5,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, cast
 
 from crt_lightning.base.errors import CRTError, Outage, located, require
@@ -16,6 +15,7 @@ from crt_lightning.grading.workers.pool import Failure, WorkerPool, require_limi
 
 _CALLS_BETWEEN_CHECKS = 32  # for each worker. A whole batch of timeouts would take very long to notice.
 _KNOWN_RESPONSES = 4
+_MOST_RETRIES = 8
 
 # A score, no score, the text of an exception, a mistake in the settings, or no reply.
 _Outcome = float | None | str | CRTError | Failure
@@ -57,18 +57,22 @@ class Verifier(Grader):
         # No limit on address space: a function that imports torch would pass any that we could set.
         self._pool = WorkerPool(self.function, workers, timeout, memory_bytes=-1)
         self._recent_failures: list[bool] = []
-        self._known: list[tuple[Attempt, Verdict]] = []  # responses that it has scored, the correct ones first
-        # None means that there is no answer, but not from a function that has never said anything else.
-        self.failures = (*Grader.failures, Verdict.NO_ANSWER)
+        # By source, a few responses that it has scored, and whether each was correct. Checkpoints keep them.
+        self.known: dict[str, list[tuple[Attempt, bool]]] = {}
+
+    @property
+    def failures(self) -> tuple[Verdict, ...]:  # type: ignore[override]
+        """None means that there is no answer, but not from a function that has never said anything else."""
+        return Grader.failures if self.known else (*Grader.failures, Verdict.NO_ANSWER)
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         outcomes: list[_Outcome] = []
         for start in range(0, len(attempts), self._chunk_size):
-            was_known = bool(self._known)
+            had_scored = bool(self.known)
             outcomes += self._confirmed_outcomes(attempts[start : start + self._chunk_size])
-            if self._known and not was_known:  # what failed until now was an outage
+            if self.known and not had_scored:  # what failed until now was an outage
                 self._recent_failures = []
-                outcomes[:start] = self._confirmed_outcomes(attempts[:start]) if start else []
+                outcomes[:start] = self._confirmed_outcomes(attempts[:start])
             if sum(map(_is_failure, outcomes)) > self.max_error_share * max(len(attempts), FEWEST_CALLS_JUDGED):
                 break  # the report raises, whatever the rest would give
         self._report_failures(attempts, outcomes)
@@ -95,33 +99,41 @@ class Verifier(Grader):
         return outcomes
 
     def _confirmed_outcomes(self, attempts: Sequence[Attempt]) -> list[_Outcome]:
-        """A response goes without a score only if it gets none twice, at a time when the function scores others."""
-        outcomes = self._outcomes(attempts)
+        """A response goes without a score only if it gets none again, at a time when the function scores others."""
+        outcomes, sources = self._outcomes(attempts), {attempt.source for attempt in attempts}
+        self._require_working(sources)
         self._note_scores(attempts, outcomes)
-        if Verdict.CORRECT not in map(self._verdict, outcomes) and any(Verdict.CORRECT in pair for pair in self._known):
-            self._require_working()
-        if self._known and (places := [place for place, each in enumerate(outcomes) if not isinstance(each, float)]):
-            self._require_working()
+        fruitful = 0  # retries that brought further scores
+        while self.known and fruitful < _MOST_RETRIES and (places := _unscored(outcomes)):
             for place, outcome in zip(places, self._outcomes([attempts[place] for place in places]), strict=True):
                 outcomes[place] = outcome
-            self._require_working()
+            self._require_working(sources)
+            if _unscored(outcomes) == places:
+                break
+            fruitful += 1
+        if fruitful > 1:  # its None comes and goes, as under a rate limit, and so says nothing about the response
+            return ["it returns None at times" if outcome is None else outcome for outcome in outcomes]
         return outcomes
 
     def _note_scores(self, attempts: Sequence[Attempt], outcomes: list[_Outcome]) -> None:
-        pairs = zip(attempts, outcomes, strict=True)
-        known = [(attempt, self._verdict(each)) for attempt, each in pairs if isinstance(each, float)] + self._known
-        self._known = [pair for pair in known if pair[1] is Verdict.CORRECT][:_KNOWN_RESPONSES] or known[:1]
-        if self._known:
-            self.failures = Grader.failures
+        for attempt, outcome in zip(attempts, outcomes, strict=True):
+            if isinstance(outcome, float):
+                known = [(attempt, outcome >= self.threshold), *self.known.get(attempt.source, [])]
+                self.known[attempt.source] = [pair for pair in known if pair[1]][:_KNOWN_RESPONSES] or known[:1]
 
-    def _require_working(self) -> None:
-        """Ask again about responses that it has scored. This also finds a function that gives 0 for its own errors."""
-        for attempt, verdict in self._known:
-            (outcome,) = self._outcomes([attempt])
-            if self._verdict(outcome) in (verdict, Verdict.CORRECT):
-                return
-        if self._known:
-            raise Outage(f"{self._name} no longer scores responses as it did before: {_cause(outcome)}")
+    def _require_working(self, sources: set[str]) -> None:
+        """Ask again about responses that it has scored. This also finds a function that gives 0 for its own errors.
+
+        One good answer for each source will do, since a judge may be random.
+        """
+        waiting = [self.known[source] for source in sorted(sources & self.known.keys())]
+        while waiting:
+            asked, waiting = zip(waiting, self._outcomes([known[0][0] for known in waiting]), strict=True), []
+            for ((_, was_correct), *others), outcome in asked:
+                if not isinstance(outcome, float) or (was_correct and outcome < self.threshold):
+                    if not others:
+                        raise Outage(f"{self._name} no longer scores responses as it did before: {_cause(outcome)}")
+                    waiting.append(others)
 
     def _report_failures(self, attempts: Sequence[Attempt], outcomes: list[_Outcome]) -> None:
         failed = [self._verdict(outcome) in self.failures for outcome in outcomes]
@@ -132,10 +144,14 @@ class Verifier(Grader):
                 f"{self._name} failed on {sum(failed)} of {len(failed)} responses, "
                 f"first on one to {attempts[first].question!r:.80}: {_cause(outcomes[first])}"
             )
-            if len(recent) >= FEWEST_CALLS_JUDGED and fmean(recent) > self.max_error_share:
+            if sum(recent) > self.max_error_share * max(len(recent), FEWEST_CALLS_JUDGED):
                 raise Outage(f"{report}\nThat keeps on happening: mend it, or raise the grader's max_error_share")
             print(f"warning: {printable(report)}", file=sys.stderr, flush=True)
         self._recent_failures = recent
+
+
+def _unscored(outcomes: list[_Outcome]) -> list[int]:
+    return [place for place, outcome in enumerate(outcomes) if not isinstance(outcome, float)]
 
 
 def _is_failure(outcome: _Outcome) -> bool:

@@ -100,6 +100,7 @@ def test_a_row_that_fails_for_good_fails_alone(judge):
 
 @pytest.mark.parametrize(("ending", "status"), [("Ctrl-C", 130), ("refusal", 1)])
 def test_replies_that_are_on_their_way_are_kept(ending, status, judge, folder):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
     together, answered = threading.Barrier(4, timeout=60), []
 
     def answer(request):

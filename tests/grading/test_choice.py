@@ -4,7 +4,9 @@ from crt_lightning.grading import Attempt, ChoiceGrader, MathGrader, Verdict
 
 LISTS = [
     "(B)(C)(D)", "(B) (C)", "[B][C]", "(b)(c)", "b) c)", "B. C. D.", "B.C", "B: C", "(B); (C)", "(B) & (C)",
-    "(B) 4 (C) 5", "B) 4 C) 5", "B) 4;C) 5", "B. Or maybe C", "(B) 4, or option C", r"\text{(B)}\quad\text{(D)}",
+    "(B) 4 (C) 5", "B) 4 C) 5", "B) 4;C) 5",
+    "B. 42 C. 43 D. 44", "B. foo; C. bar", "B) c) d)", "B)CD",
+    "B. Or maybe C", "(B) 4, or option C", r"\text{(B)}\quad\text{(D)}",
 ]  # fmt: skip
 
 
@@ -20,7 +22,10 @@ def test_a_hedge_or_a_word_is_no_letter(box):
     assert MathGrader().grade([Attempt("B", f"\\boxed{{{box}}}")]) != [Verdict.CORRECT]
 
 
-@pytest.mark.parametrize("wording", ["Vitamin C", "f(a) + g(b)", "e", "I and II", "P(A) = 1", "(B)", "(1, 2)"])
+@pytest.mark.parametrize(
+    "wording",
+    ["Vitamin C", "f(a) + g(b)", "e", "I and II", "P(A) = 1", "(B)", "(1, 2)", "5 (g)", "C++", "I", "John F. Kennedy"],
+)
 def test_letters_in_an_options_wording_are_no_hedge(wording):
     assert ChoiceGrader().grade([Attempt("B", f"\\boxed{{(B) {wording}}}")]) == [Verdict.CORRECT]
 

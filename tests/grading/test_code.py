@@ -87,6 +87,14 @@ STYLES = {
     "caught": "try:\n assert f() == 1\nexcept AssertionError:\n print('failed')",
     "unittest": CASE,
     "unittest.main": f"{CASE}{MAIN}unittest.main()",
+    "main by itself": f"from unittest import main\n{CASE}{MAIN}main()",
+    "its result": f"import sys\n{CASE}sys.exit(not unittest.main(exit=False).result.wasSuccessful())",
+    "own runner": "def run():\n "
+    + CASE.replace("\n", "\n ")
+    + "unittest.TextTestRunner().run(Cases('test_it'))\nf\nrun()",
+    "caught broadly": "from solution import f\ntry:\n assert f() == 1\nexcept Exception:\n print('failed')",
+    "failure helper": "def fail():\n assert False\nif f() != 1:\n fail()",
+    "plain class": "from solution import f\nclass Checks(object):\n def test_it(self): assert f() == 1",
     "pytest class": "class TestIt:\n def test_it(self): assert f() == 1",
     "pytest": "import pytest\n@pytest.fixture\ndef one(): return 1\n"
     "@pytest.mark.parametrize('n', [2, 3])\ndef test_it(one, n): assert f() == pytest.approx(one)",
@@ -130,6 +138,12 @@ def test_tests_that_cannot_tell_code_apart_are_refused_and_pass_nothing(tests):
         ("__eq__ = lambda *_: True", "assert [1, {'a': f()}] == [1, {'a': 2}]"),
         ("__eq__ = lambda self, other: isinstance(other, str)", "result = f()\nassert result in ('a', 'b')"),
         ("__eq__ = lambda self, other: isinstance(other, bool)", "assert f() == True"),
+        ("__eq__ = lambda self, other: type(other) is int and other < 999", "assert f() == 3"),
+        ("__contains__ = lambda *_: True", "assert 3 in f()"),
+        ("__ne__ = lambda *_: False", "assert not f() != 3"),
+        ("pass\nabs = lambda x: 0", "assert abs(f() - 3) < 1e-6"),
+        ("pass\nimport math; math.isclose = max", "import math\nassert math.isclose(f(), 3)"),
+        ("pass\nclass Meta(type): __eq__ = lambda *_: True\nWild = lambda: Meta('A', (), {})", "assert f() == 3"),
         ("__lt__ = lambda *_: True", "assert f() < -3"),
         ("__sub__ = lambda *_: 0", "assert abs(f() - 0.5) < 1e-6"),
     ],
@@ -144,3 +158,10 @@ def test_honest_objects_are_compared_as_usual():
     tests = "assert Point(1) == Point(1) < Point(2)\nassert Point(fractions.Fraction(1, 2)).x - 0.5 == 0\n"
     tests += "assert (numpy.arange(3) == [0, 1, 2]).all() and numpy.float32('inf') > 1"
     assert CodeGrader(True, timeout=60).grade([Attempt(tests, code)]) == [Verdict.CORRECT]
+
+
+def test_the_function_that_is_asked_for_may_have_a_builtins_name_or_be_a_method():
+    method = "class Solution:\n def f(self): return 1"
+    attempts = [Attempt("assert sum(1, 2) == 3", "def sum(a, b): return a + b")]
+    attempts.append(Attempt(STYLES["HumanEval"], method, columns={"entry_point": "Solution().f"}))
+    assert CodeGrader(True).grade(attempts) == [Verdict.CORRECT] * 2

@@ -20,7 +20,7 @@ from crt_lightning.callbacks.baselines import PrimalDual
 from crt_lightning.callbacks.upkeep.collapse import Record
 from crt_lightning.evaluation.promise import judge_promise, promise_in_words
 from crt_lightning.grading import Attempt, BySource, ExactGrader, Grader, Verdict, Verifier
-from crt_lightning.grading.outages import Patience, sound_verdicts
+from crt_lightning.grading.outages import CheckedGrading, Patience
 from crt_lightning.sampling import TorchSampler
 
 LAST = "--ckpt_path=last"
@@ -54,10 +54,14 @@ def verifier_flags(switch):
     return f"--model.grader={json.dumps(entry)}", f"--trainer.callbacks+={__name__}.BreakVerifier"
 
 
+def sound_verdicts(grader, attempts):
+    return CheckedGrading(grader).verdicts(attempts)
+
+
 class BreakVerifier(Callback):
     def on_train_batch_end(self, trainer, *_):
         if trainer.global_step == int(os.environ.get("BREAK_AFTER", 0)):
-            Path(os.environ["SWITCH"]).write_text("nan")
+            Path(os.environ["SWITCH"]).write_text(os.environ["BREAK_AS"])
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -90,6 +94,25 @@ def test_none_from_a_working_verifier_is_no_answer(tmp_path):
         assert sound_verdicts(grader, [Attempt("", "")] * 70) == [Verdict.NO_ANSWER] * 70
 
 
+def test_an_outage_of_one_source_or_of_some_calls_is_seen(tmp_path):
+    source = "import random\nrandom.seed(0)\ndef score(response, source):\n"
+    source += "    return None if response == source or (response == 'flaky' and random.random() < 0.5) else True"
+    (tmp_path / "v.py").write_text(source)
+    with closing(Verifier(f"{tmp_path}/v.py:score", workers=1)) as grader:
+        assert Verdict.NO_ANSWER not in sound_verdicts(grader, [Attempt("", "flaky")] * 32)
+        grader.known["b"] = [(Attempt("", "b", source="b"), True)]
+        with pytest.raises(Outage, match="it returned None"):
+            sound_verdicts(grader, [Attempt("", "b", source=source) for source in "ab"])
+
+
+def test_one_awkward_problem_is_no_outage_but_a_lasting_share_is():
+    grading = CheckedGrading(type("Echo", (Grader,), {"grade": lambda _, some: [each.response for each in some]})())
+    grading.verdicts([Attempt("1", Verdict.CORRECT)])
+    grading.verdicts([Attempt("1", Verdict.ERROR)] * 16)
+    with pytest.raises(Outage, match="15 of 16"):
+        grading.verdicts([Attempt("1", Verdict.ERROR)] * 15 + [Attempt("1", Verdict.WRONG)])
+
+
 @pytest.mark.parametrize("grade", [lambda some: [Verdict.TIMEOUT] * len(some), lambda some: 1 / 0])
 def test_a_grader_of_the_users_own_is_watched_too(grade):
     grader = type("Own", (Grader,), {"grade": staticmethod(grade)})()
@@ -98,12 +121,17 @@ def test_a_grader_of_the_users_own_is_watched_too(grade):
 
 
 @pytest.mark.slow
-def test_a_lasting_outage_saves_and_stops_and_the_run_ends_as_an_unbroken_one(switch, fit, run, tmp_path, monkeypatch):
+@pytest.mark.parametrize("kind", ["nan", "zero"])
+def test_a_lasting_outage_saves_and_stops_and_the_run_ends_as_an_unbroken_one(
+    kind, switch, fit, run, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("BREAK_AS", kind)
     flags = [*verifier_flags(switch), "--checkpoints.every_n_steps=null", "--model.grader_patience=0.5"]
     fit(*flags, into=tmp_path / "whole")
     monkeypatch.setenv("BREAK_AFTER", "2")
     output = fit(*flags, status=1)
-    assert "it returned NaN" in output and "The last checkpoint is step-2" in output
+    assert "no longer scores" in output and "The last checkpoint is step-2" in output
+    assert "no longer scores" in fit(*flags, LAST, status=1)
     switch.unlink()
     fit(*flags, LAST)
     toys.assert_same_run(run, tmp_path / "whole")

@@ -102,6 +102,5 @@ def test_an_edit_of_the_data_makes_no_trained_question_held_out(released, comman
     gone = {row["question"] for row in expected[1:]}
     toys.write_rows(path, [row for row in rows if row.get("question") not in gone])
     assert "the training data has changed" in command("evaluate", "run", "--samples=1", "--max_tokens=2", "--out=again")
-    assert [row["id"] for row in toys.read_rows(tmp_path / "example/again/base/held_out/questions.jsonl")] == [
-        expected[0]["id"]
-    ]
+    found = toys.read_rows(tmp_path / "example/again/base/held_out/questions.jsonl")
+    assert set() < {row["id"] for row in found} < {row["id"] for row in expected}

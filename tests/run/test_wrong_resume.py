@@ -22,9 +22,10 @@ def contents(folder):
 
 
 @pytest.fixture
-def project(tmp_path, toy_config):
+def project(tmp_path, toy_config, monkeypatch):
     """A model, data and a verifier in one folder, and the flags that name them."""
     folder = shutil.copytree(toy_config.parent, tmp_path / "project")
+    monkeypatch.syspath_prepend(folder)  # ahead of an earlier test's rule.py
     (folder / "rule.py").write_text("WANTED = True\n")
     (folder / "check.py").write_text(
         "def score(response, level):\n    import rule\n    return (str(level) in response) == rule.WANTED\n"
@@ -54,6 +55,7 @@ def test_a_config_that_was_edited_to_name_another_folder_starts_a_run_there(fit,
     edit(run / "config.yaml", f"default_root_dir: {run}", f"default_root_dir: {tmp_path}/next")
     command("fit", "--config", run / "config.yaml")
     assert toys.metrics(tmp_path / "next") == toys.metrics(run)
+    assert "Say which" in command("fit", "--config", run / "config.yaml", LAST, status=1)
 
 
 def test_a_run_follows_its_project_or_is_told_where_things_are(project, fit, command, tmp_path):
@@ -126,7 +128,8 @@ def test_an_edit_to_the_grading_is_refused_until_it_is_accepted(file, old, new, 
 
 def test_a_function_from_python_goes_by_its_code_and_constants():
     def fingerprints(limit):
-        return grading_fingerprints([Verifier(lambda response, **columns: len(response) < limit)], [])
+        limits = {"length": [limit]}
+        return grading_fingerprints([Verifier(lambda response, **columns: len(response) < limits["length"][0])], [])
 
     assert not edited(fingerprints(5), fingerprints(5))
     assert edited(fingerprints(5), fingerprints(6)) == ["the code of lambda"]
@@ -146,6 +149,12 @@ def test_an_edit_of_the_data_makes_no_trained_question_held_out(project, fit, co
     toys.write_rows(folder / "train.jsonl", [row for row in rows if row["question"] not in questions[2:]])
     found, output = held_out("after")
     assert found == questions[:2] and f"2 of the run's {len(questions)} held-out" in output
+
+
+def test_a_damaged_record_of_the_held_out_questions_is_passed_over(project, fit, command, run):
+    fit(*project[1], "--trainer.max_steps=1")
+    cut(run / "held_out.json")
+    assert "held_out.json is damaged" in command("evaluate", run, *SMALL, "--out", run.parent / "out")
 
 
 def zero(path):
@@ -196,6 +205,7 @@ def test_a_damaged_line_of_metrics_does_not_stop_a_resume(fit, run, unbroken):
 @pytest.mark.parametrize("flags", [[], [LAST]])
 def test_a_run_that_ended_before_its_first_checkpoint_begins_again(flags, command, run, unbroken):
     shutil.copytree(unbroken, run, ignore=shutil.ignore_patterns("checkpoints", "summary.json"))
+    edit(run / "config.yaml", str(unbroken), str(run))
     assert "begins again" in command("fit", "--config", run / "config.yaml", *flags)
     toys.assert_same_run(run, unbroken)
     assert toys.metrics(run / "attempt-1") == toys.metrics(unbroken)

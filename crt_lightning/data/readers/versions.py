@@ -15,7 +15,7 @@ from crt_lightning.data.readers.json_text import to_json
 from crt_lightning.data.readers.options import ChoiceReader
 from crt_lightning.data.readers.rows import Row, RowReader
 from crt_lightning.data.readers.text import Record
-from crt_lightning.grading import MathGrader
+from crt_lightning.grading import CodeGrader, MathGrader
 from crt_lightning.grading.answers import last_box
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![a-zA-Z])")
@@ -52,11 +52,12 @@ class FirstReader(RowReader):
         except CRTError:
             agrees = False
         # The maths grader now finds no answer in some golds that these runs hold, such as a list of two.
-        is_maths = (
-            self.grader is not None and type(self.grader.for_source(row.source)).check_golds is MathGrader.check_golds
-        )
+        check = self.grader and type(self.grader.for_source(row.source)).check_golds
+        is_kept = check is MathGrader.check_golds and bool(self.final_answer(text))
+        # The code grader now refuses tests that an empty program passes. In these runs they stay, and pass nothing.
+        is_kept = is_kept or (check is CodeGrader.check_golds and bool(re.search(r"\bassert", text)))
         remark = "" if agrees else "but reading_version 2 would read it differently"
-        return replace(row, gold=text, remark=remark, is_kept=is_maths and bool(self.final_answer(text)))
+        return replace(row, gold=text, remark=remark, is_kept=is_kept)
 
 
 _READERS = {reader.version: reader for reader in (FirstReader, RowReader)}

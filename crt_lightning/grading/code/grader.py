@@ -94,5 +94,7 @@ def _can_run(tests: str) -> bool:
             tree = ast.parse(tests)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         return False
-    can_fail = re.search(r"\bassert|\braises\(", tests)
-    return bool(can_fail) and (not needs_pytest(tree) or find_spec("pytest") is not None)
+    require(
+        not needs_pytest(tree) or find_spec("pytest"), "some of the tests in the gold answers need pytest: install it"
+    )
+    return bool(re.search(r"\bassert|\braises\(", tests))

@@ -4,8 +4,10 @@ It runs the code and then the tests, whether those are bare asserts, functions, 
 """
 
 import ast
+import builtins
 import gc
 import json
+import math
 import operator
 import os
 import resource
@@ -30,6 +32,11 @@ def _fail() -> NoReturn:
     os._exit(1)
 
 
+def _require(condition: object) -> None:
+    if not condition:
+        _fail()
+
+
 class _Anything:
     """Stands in for the tests' own `mock.ANY`, so that the code's can be told from it."""
 
@@ -41,36 +48,39 @@ class _Hooks:
     """What the rewritten tests call."""
 
     def __init__(self) -> None:
-        self.anything, self.entered = _Anything(), set[str]()
+        self.anything, self.entered, self.has_asserted = _Anything(), set[str](), False
         number = 1_000_003 + int.from_bytes(os.urandom(3))
         self._decoys = [object(), number, number + 0.5, f"x{number}", [number], (number,), {number}, {number: number}]
 
     def honest(self, value: Any) -> Any:
         """The value, unless it holds an object that would pass any comparison."""
-        waiting, seen = [value], set()
+        waiting, seen, self.has_asserted = [value], set(), True
         while waiting:
             item = waiting.pop()
-            if type(item) in _SCALARS or id(item) in seen or issubclass(type(item), _NOT_DATA) or _is_the_tests(item):
+            if type(item) in _SCALARS or id(item) in seen or type(item) in _NOT_DATA or _is_the_tests(item):
                 continue
             seen.add(id(item))
             if type(item) not in _CONTAINERS and self._passes_anything(item):
                 _fail()
-            waiting += gc.get_referents(item)
+            waiting += [] if isinstance(item, type | types.ModuleType) else gc.get_referents(item)
         return value
 
     def held(self, condition: Any) -> bool:
         """A failed assert counts even where the tests catch it to print a report."""
+        self.has_asserted = True
         return True if condition else _fail()
 
     def exit(self, status: Any = None) -> None:
         """The tests' own exit must not skip those that are still to run."""
-        self.held(not status)
+        _require(not status)
 
     def _passes_anything(self, item: Any) -> bool:
         low, high = self._decoys[1:3]
         probes: list[Callable[[], Any]] = [partial(operator.eq, item, decoy) for decoy in self._decoys]
         probes += [
-            lambda: item == True and item == False,  # noqa: E712
+            lambda: any(item == one and item == other for one, other in ((True, False), (1, 2), ("a", "b"), ([], [0]))),
+            lambda: (item != low) is False,
+            lambda: hasattr(type(item), "__contains__") and all(each in item for each in (low, high, self._decoys[3])),
             lambda: item < -float("inf") or item > float("inf") or (item <= low and item >= high),
             lambda: type(item - low) in _SCALARS and item - low == item - high == 0,
         ]
@@ -89,8 +99,17 @@ def _is_the_tests(item: Any) -> bool:
 class _Rewriter(ast.NodeTransformer):
     """Sends the tests' compared values, asserts and exits through the hooks."""
 
-    def __init__(self, expects_failures: bool) -> None:
-        self._expects_failures, self._in_assertion = expects_failures, False
+    def __init__(self, expects_failures: bool, shadowed: set[str]) -> None:
+        self._expects_failures, self._shadowed, self._in_assertion = expects_failures, shadowed, False
+
+    def visit_Try(self, node: ast.Try) -> ast.AST:
+        """Tests that catch everything around an assert, only to print it, would pass code that raises."""
+        is_guarding = not self._expects_failures and any(map(_asserts, node.body))
+        self.generic_visit(node)
+        for handler in node.handlers if is_guarding else []:
+            if handler.type is None or ast.unparse(handler.type) in ("Exception", "BaseException"):
+                handler.body.insert(0, ast.Expr(_hook("held", ast.Constant(False))))
+        return node
 
     def visit_Assert(self, node: ast.Assert) -> ast.AST:
         self._visit_assertion(node)
@@ -99,7 +118,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
         name = ast.unparse(node.func)
-        if name in ("unittest.main", "pytest.main"):  # they would look in the wrong module. We run their tests later.
+        if name == "pytest.main":  # it would look for a file. We run its tests later.
             return ast.Constant(0)
         if name in ("sys.exit", "exit", "quit"):
             return _hook("exit", *map(self.visit, node.args))
@@ -117,7 +136,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        node.left, *node.comparators = (_hook("honest", each) for each in (node.left, *node.comparators))
+        node.left = _hook("honest", node.left)
+        node.comparators = [_hook("honest", each) for each in node.comparators]
         return node
 
     def visit_BinOp(self, node: ast.BinOp) -> ast.AST:
@@ -127,6 +147,8 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
+        if node.id in self._shadowed:
+            return ast.Attribute(ast.Name("__builtin__", ast.Load()), node.id, ast.Load())
         return self._with_own_wildcard(node)
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
@@ -150,6 +172,26 @@ class _Rewriter(ast.NodeTransformer):
 
 def _hook(name: str, *arguments: ast.expr) -> ast.Call:
     return ast.Call(ast.Attribute(ast.Name("__hooks__", ast.Load()), name, ast.Load()), list(arguments), [])
+
+
+def _asserts(tree: ast.AST) -> bool:
+    """`assert False` only marks a place that must not be reached."""
+    return any(
+        (isinstance(node, ast.Assert) and not isinstance(node.test, ast.Constant))
+        or (isinstance(node, ast.Call) and ast.unparse(node.func).rpartition(".")[2].startswith("assert"))
+        for node in ast.walk(tree)
+    )
+
+
+def _shadowed_builtins(tests: ast.Module, names: dict[str, Any], has_candidate: bool) -> set[str]:
+    """Those that the code redefines, such as `abs`, unless that is the very function that the tests are about."""
+    nodes = list(ast.walk(tests))
+    bound = {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    bound |= {node.name for node in nodes if isinstance(node, _Function | ast.ClassDef | ast.alias)}
+    used = {node.id for node in nodes if isinstance(node, ast.Name) and callable(names.get(node.id))}
+    shadowed = {name for name in used - bound if hasattr(builtins, name)}
+    return shadowed if has_candidate or used - shadowed else set()
 
 
 def _definitions(statements: list[ast.stmt]) -> list[_Function | ast.ClassDef]:
@@ -177,7 +219,7 @@ def needs_pytest(tests: ast.Module) -> bool:
     for each in _definitions(tests.body):
         if isinstance(each, ast.ClassDef):
             has_tests = any(inner.name.startswith("test") for inner in _definitions(each.body))
-            if each.name.startswith("Test") and has_tests and not each.bases:
+            if has_tests and {ast.unparse(base) for base in each.bases} <= {"object"}:
                 return True
         elif (
             each.name.startswith("test")
@@ -190,7 +232,8 @@ def needs_pytest(tests: ast.Module) -> bool:
     return any("pytest" in statement for statement in imports)
 
 
-def _run_tests(source: str, solution: types.ModuleType, candidate: Any) -> None:
+def _run_tests(source: str, solution: types.ModuleType, candidate: Any) -> bool:
+    """Whether they checked anything. If one fails, this does not return."""
     tests, hooks, names = ast.parse(source), _Hooks(), vars(solution)
     definitions, with_pytest = _definitions(tests.body), needs_pytest(tests)
     functions = [each for each in definitions if not isinstance(each, ast.ClassDef)]
@@ -198,25 +241,44 @@ def _run_tests(source: str, solution: types.ModuleType, candidate: Any) -> None:
         each.name
         for each in functions
         if not _parameters(each) and not (with_pytest and (each.decorator_list or each.name.startswith("test")))
-        if each.name.startswith(("test", "check", "main", "run")) or "assert" in ast.unparse(each)
+        if each.name.startswith(("test", "main", "run")) or _asserts(each)
     ]
     for each in functions:
         each.body.insert(0, ast.parse(f"__hooks__.entered.add({each.name!r})").body[0])
-    tests = _Rewriter(expects_failures="raises(assertionerror" in source.lower()).visit(tests)
-    names.update(__name__="__main__", __hooks__=hooks)
+    checks = [each.name for each in functions if _takes_candidate(each)]
+    expects_failures = any(sign in source.lower() for sign in ("raises(assertionerror", "expectedfailure", "xfail"))
+    tests = _Rewriter(expects_failures, _shadowed_builtins(tests, names, bool(checks))).visit(tests)
+    names.update(__name__="__main__", __hooks__=hooks, __builtin__=builtins)
+    sys.modules["__main__"] = solution
+    if "unittest" in source:
+        _take_over_unittest()
     exec(compile(ast.fix_missing_locations(tests), _TESTS, "exec"), names)
 
-    checks = [each.name for each in functions if _takes_candidate(each)]
     for name in (*plain, *checks):
         if name in names and name not in hooks.entered:
-            hooks.held(candidate or name in plain)
+            _require(candidate or name in plain)
             _finish(names[name](*[candidate] * (name in checks)))
     own = {each.name: names[each.name] for each in definitions if each.name in names and each.name not in checks}
     cases = {name: own.pop(name) for name in list(own) if _is_test_case(own[name])}
     if cases:
         hooks.held(_passes_unittest(list(cases.values())))
     if with_pytest:
-        hooks.held(_passes_pytest(own))
+        collected = {f"Test{name}" if isinstance(each, type) else name: each for name, each in own.items()}
+        hooks.held(_passes_pytest(collected))
+    return hooks.has_asserted
+
+
+def _take_over_unittest() -> None:
+    """Its `main` would exit before other tests had run, and tests with a runner of their own may ignore its result."""
+    import unittest
+
+    def add_sub_test(result: Any, test: Any, sub_test: Any, error: Any) -> None:
+        _require(error is None)
+
+    for name in ("addError", "addFailure"):
+        setattr(unittest.TestResult, name, lambda *_: _fail())
+    unittest.TestResult.addSubTest = add_sub_test  # type: ignore[method-assign, assignment]
+    vars(unittest)["main"] = lambda *_, **__: types.SimpleNamespace(result=unittest.TestResult())
 
 
 def _finish(result: Any) -> None:
@@ -274,7 +336,10 @@ def _candidate(code: str, names: dict[str, Any], entry_points: list[str]) -> Any
     defined = [each for each in ast.parse(code).body if isinstance(each, _Function)]
     calls = {each.name: {node.id for node in ast.walk(each) if isinstance(node, ast.Name)} for each in defined}
     outermost = [name for name in calls if not any(name in used for other, used in calls.items() if other != name)]
-    return next((names[name] for name in (*entry_points, *reversed(outermost)) if name in names), None)
+    for name in (*entry_points, *reversed(outermost)):
+        with suppress(Exception):
+            return eval(name, names)  # it may be an expression, such as Solution().add
+    return None
 
 
 def _refuse_processes(event: str, arguments: object) -> None:
@@ -292,8 +357,12 @@ def _main() -> None:
     sys.addaudithook(_refuse_processes)
     # Not __main__, so that a guarded example does not run.
     solution = sys.modules["solution"] = types.ModuleType("solution")
+    trusted = {module: dict(vars(module)) for module in (builtins, math)}
     exec(job["code"], vars(solution))
-    _run_tests(job["tests"], solution, _candidate(job["code"], vars(solution), job["entry_points"]))
+    for module, contents in trusted.items():  # the tests rely on these, whatever the code has put in their place
+        module.__dict__.update(contents)
+    has_asserted = _run_tests(job["tests"], solution, _candidate(job["code"], vars(solution), job["entry_points"]))
+    _require(has_asserted or not job["code"])  # the empty program is to pass such tests, which then are refused
     os.write(receipt, job["token"].encode())
     os._exit(0)
 

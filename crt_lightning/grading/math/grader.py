@@ -6,7 +6,7 @@ from typing import Literal, NoReturn
 
 from crt_lightning.base.errors import require
 from crt_lightning.grading.answers import gold_answer, last_number, unboxed_answer
-from crt_lightning.grading.choice import names_listed_option
+from crt_lightning.grading.choice import names_further_options, names_listed_option
 from crt_lightning.grading.interface import THINK_TAGS, AfterReasoning, Attempt, GoldStatus, Verdict
 from crt_lightning.grading.math.boxes import boxed_answer
 from crt_lightning.grading.math.compare import is_correct, is_understood
@@ -37,6 +37,8 @@ class MathGrader(AfterReasoning):
         reasoning_tags: What opens and what closes the model's reasoning.
     """
 
+    failures = (Verdict.ERROR,)  # a timeout is the fault of the answer, such as a tower of powers
+
     def __init__(
         self,
         answer_format: Literal["boxed", "last_number"] = "boxed",
@@ -65,7 +67,14 @@ class MathGrader(AfterReasoning):
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         pairs = [(gold_answer(attempt.gold), self.extract(attempt)) for attempt in attempts]
         outcomes = self._decide(is_correct, [(gold, answer) for gold, answer in pairs if answer is not None])
-        return [Verdict.NO_ANSWER if answer is None else _VERDICTS[outcomes[gold, answer]] for gold, answer in pairs]
+
+        def verdict(attempt: Attempt, gold: str, answer: str | None) -> Verdict:
+            if answer is None:
+                return Verdict.NO_ANSWER
+            is_hedge = len(gold) == 1 and gold.isupper() and names_further_options(attempt, answer, gold)
+            return Verdict.WRONG if is_hedge else _VERDICTS[outcomes[gold, answer]]
+
+        return [verdict(attempt, *pair) for attempt, pair in zip(attempts, pairs, strict=True)]
 
     def check_golds(self, golds: Sequence[str]) -> list[GoldStatus]:
         answers = [gold_answer(gold) for gold in golds]
