@@ -380,6 +380,8 @@ class Fault(Callback):
             Path("/dev/full").write_text("so")
         if fault == f"freeze at {hook}":
             os.kill(os.getpid(), signal.SIGSTOP)
+        if fault == f"die at {hook}":
+            os.kill(os.getpid(), signal.SIGKILL)
         if fault == f"hang at {hook}":
             threading.Event().wait()
 

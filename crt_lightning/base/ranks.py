@@ -1,6 +1,7 @@
 """All the talk between ranks that FSDP does not do itself. Every rank must make the same calls in the same order."""
 
 import pickle
+import re
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -14,6 +15,7 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 _AGREED = "known_to_every_rank"
 _SECONDS_TO_REACH_OTHERS = 10.0
+_LOST_CONTACT = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe|Timed out waiting)", re.DOTALL)
 
 
 def rank() -> int:
@@ -75,9 +77,15 @@ def is_known_to_all(error: BaseException) -> bool:
     return world_size() == 1 or hasattr(error, _AGREED)
 
 
+def lost_contact(error: BaseException) -> str | None:
+    """The cause, if the error is that of a collective which another rank never finished."""
+    found = _LOST_CONTACT.search(str(error)) if isinstance(error, RuntimeError) else None
+    return found[1].lower() if found else None
+
+
 def tell_others(error: Exception) -> bool:
     """Have every rank end together for an error that this one met on its own. False if they are out of reach."""
-    if not is_known_to_all(error) and others_can_be_told(_SECONDS_TO_REACH_OTHERS):
+    if not is_known_to_all(error) and not lost_contact(error) and others_can_be_told(_SECONDS_TO_REACH_OTHERS):
         _exchange(None, error, "")
         settle()
         setattr(error, _AGREED, True)

@@ -103,4 +103,4 @@ def _sleep_until(moment: float) -> None:
 
 def _warn(text: str) -> None:
     """On any rank, since each grades its own share."""
-    print(f"warning: {printable(text)}", file=sys.stderr, flush=True)
+    print(f"warning: {printable(text)}\n", end="", file=sys.stderr, flush=True)  # one write, or the ranks would mix

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import re
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -15,13 +14,12 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from crt_lightning.base.devices import chosen_accelerator, memory_shortage
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.ranks import is_known_to_all, rank, require_every_rank, settle, world_size
+from crt_lightning.base.ranks import is_known_to_all, lost_contact, rank, require_every_rank, settle, world_size
 from crt_lightning.base.signals import forgetting_stop_signals
 from crt_lightning.base.watchdog import watching_ranks
 from crt_lightning.run.strategy import ShardedStrategy
 
 _SEED_VARIABLE = "PL_GLOBAL_SEED"
-_LOST_RANK = re.compile(r"gloo.*(closed by peer|reset by peer|Broken pipe|Timed out waiting)", re.DOTALL)
 
 
 def fixed_trainer_arguments(accelerator: Any, rank_timeout: float) -> dict[str, Any]:
@@ -122,8 +120,8 @@ def _explained(error: BaseException, memory_advice: str) -> BaseException:
         return CRTError(str(error))
     if isinstance(error, SystemExit) and isinstance(error.__context__, KeyboardInterrupt):
         return KeyboardInterrupt()  # Lightning has turned it into a silent failure
-    if isinstance(error, RuntimeError) and (lost := _LOST_RANK.search(str(error))):
-        return CRTError(f"rank {rank()} has lost contact with another, which has died or hangs ({lost[1].lower()})")
+    if cause := lost_contact(error):
+        return CRTError(f"rank {rank()} has lost contact with another, which has died or hangs ({cause})")
     if shortage := memory_shortage(error):
         return CRTError(f"{shortage}. {memory_advice}")
     return error

@@ -52,3 +52,10 @@ def test_an_error_on_one_rank_saves_the_finished_steps(start, run):
     status, output = toys.finish(start("disk at start"))
     assert status == 1 and output.count("the disk is full") == 1 and "Saved the 2 finished steps" in output
     assert [path.name for path in (run / "checkpoints").iterdir()] == ["step-2"]
+
+
+@pytest.mark.slow
+def test_a_rank_that_is_killed_is_one_message(toy_config, run):
+    words = ["fit", "--config", toy_config, "--trainer.default_root_dir", run, *FLAGS]
+    status, output = toys.run_forked(*words, ranks=2, env={"FAULT": "die at start", "FAULTY_RANK": "1"})
+    assert status == 1 and "rank 0 has lost contact" in output and "Traceback" not in output
