@@ -69,7 +69,8 @@ def test_a_family_trains_resumes_and_exports(kind, rank, train, run, tmp_path):
     stored, exported, files = families.tensors(original), toys.weights(run, 2), side_files(original)
     assert {name: each.shape for name, each in exported.items()} == {name: each.shape for name, each in stored.items()}
     assert all(exported[name].equal(stored[name]) for name in stored if re.search("mtp|visual|vision|projector", name))
-    shutil.rmtree(original)
+    if rank == "null":  # a checkpoint of adapters needs its base
+        shutil.rmtree(original)
     toys.assert_exports_as(run, exported, tmp_path / "later")
     for found in map(side_files, (run / "exports/step-2", tmp_path / "later")):
         assert json.loads(found["config.json"]) == json.loads(files["config.json"])
