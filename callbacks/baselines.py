@@ -59,7 +59,7 @@ class PrimalDual(Guard, RewardCallback):
         rewards = self.multiplier * batch.correct.double() - normalised_lengths(batch.lengths)
         gap = float(accuracy_gap(batch.correct, batch.reference.correct, self.epsilon))
         batch.metrics |= {"pd/multiplier": self.multiplier, "pd/gap": gap}
-        if not has_evidence(batch, batch.reference):
+        if not has_evidence(batch):
             return batch.correct.double()
         self.multiplier = max(0.0, self.multiplier + self.step_size * gap)
         return rewards

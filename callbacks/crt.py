@@ -50,12 +50,12 @@ class RectificationController(Guard, RewardCallback):
         lengths, reference_lengths = slots.normalised_lengths.value(batch)
         if self.stage == 1:
             gap = slots.accuracy_gap.value(batch, self.epsilon)
-            needs_accuracy = violated = gap > tau or not has_evidence(batch, batch.reference)
+            needs_accuracy = violated = gap > tau or not has_evidence(batch)
             rewards_length = not needs_accuracy
         else:
             gap = length_gap(lengths, reference_lengths, self.delta)
             under_floor = slots.stage_two_accuracy_gap.value(batch, self.epsilon)  # None in the paper: it has no floor
-            needs_accuracy = under_floor is not None and (under_floor > tau or not has_evidence(batch, batch.reference))
+            needs_accuracy = under_floor is not None and (under_floor > tau or not has_evidence(batch))
             violated = gap > tau
             rewards_length = violated and not needs_accuracy
         further = slots.further_reward.value(batch, not needs_accuracy)  # None in the paper

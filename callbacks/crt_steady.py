@@ -16,7 +16,7 @@ from torch import Tensor
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_plus import Evidence
-from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, needed_by
+from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, has_evidence, needed_by
 from crt_lightning.data.readers.columns import NO_VALUE, short_columns
 from crt_lightning.grpo import centred
 from crt_lightning.rollouts import Problem, Rollouts
@@ -144,9 +144,9 @@ class AccuracyGuard(Guard, Callback):
             ratio = (policy.lengths[members].double().mean() / reference.lengths[members].double().mean()).item()
             earlier = self._steering.get(name) or Steering.starting(self._reward.price, ratio)
             # Where neither model is right, the tie is no evidence that accuracy holds, and tokens are free.
-            has_evidence = policy.correct[members].any() or reference.correct[members].any()
-            self._steering[name] = earlier.updated(surpluses[members], ratio) if has_evidence else earlier
-            prices[members] = price = self._steering[name].price(self.damping) if has_evidence else 0.0
+            is_measured = has_evidence(policy, members)
+            self._steering[name] = earlier.updated(surpluses[members], ratio) if is_measured else earlier
+            prices[members] = price = self._steering[name].price(self.damping) if is_measured else 0.0
             if self.guard_by:
                 batch.metrics[f"steady/slices/{name}/price"] = price
                 self._log_gap(batch, f"steady/slices/{name}", surpluses[members])

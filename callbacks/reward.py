@@ -12,6 +12,7 @@ from crt_lightning.grpo import group_advantages
 from crt_lightning.rollouts import Rollouts
 
 _Kind = TypeVar("_Kind")
+_EVERY_PROBLEM = slice(None)
 
 
 class RewardCallback(Remembered, Callback, ABC):
@@ -79,6 +80,6 @@ def allowed_loss(trainer: Trainer) -> float:
     return next((each.epsilon for each in attached(trainer, Guard)), 0.0)
 
 
-def has_evidence(policy: Rollouts, reference: Rollouts) -> bool:
+def has_evidence(batch: Rollouts, problems: Tensor | slice = _EVERY_PROBLEM) -> bool:
     """Where neither model is ever right, equal accuracy shows nothing, and must not free the length reward."""
-    return bool(policy.correct.any() or reference.correct.any())
+    return bool(batch.correct[problems].any() or batch.reference.correct[problems].any())

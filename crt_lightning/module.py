@@ -141,6 +141,11 @@ class GRPOModule(Remembered, LightningModule):
         """The step whose result is the frozen reference: 0 for the original model."""
         return self._reference.step
 
+    @property
+    def saves_adapters_only(self) -> bool:
+        """The weights under adapters are the original model's, unless a warm start has replaced them."""
+        return bool(self._lora.rank) and not self.warm_start
+
     def roll_out(self, problems: Sequence[Problem]) -> Rollouts:
         """Sample the current policy on held-out problems, with the same random numbers each time."""
         return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling)
@@ -280,8 +285,7 @@ class GRPOModule(Remembered, LightningModule):
         snapshot = self._reference.snapshot if self._reference.step else {}
         checkpoint["reference_weights"] = kept_by_first_rank((name, whole(part)) for name, part in snapshot.items())
         checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self.sharded.fingerprint
-        # So it is for the weights under adapters, unless a warm start has replaced them.
-        checkpoint["adapters_only"] = bool(self._lora.rank) and not self.warm_start
+        checkpoint["adapters_only"] = self.saves_adapters_only
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._patience.has_worked = True

@@ -21,7 +21,6 @@ from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
-from crt_lightning.base.text import printable
 from crt_lightning.callbacks import StageSwitch
 from crt_lightning.callbacks.upkeep.progress import MOST_CUT_OFF
 from crt_lightning.data import ProblemDataModule
@@ -184,7 +183,7 @@ class Preflight(Callback):
         trained = sum(weight.numel() for weight in module.policy.parameters() if weight.requires_grad)
         # The weights, AdamW's two moments and the Stage II reference. An old one goes only once the new one is whole,
         # and the last at which accuracy held may be kept besides.
-        stored = trained if self._settings["model"]["lora"]["rank"] and not module.warm_start else weights
+        stored = trained if module.saves_adapters_only else weights
         checkpoint = 4 * stored + (8 + module.compute_dtype.itemsize) * trained
         saves = steps // (saving["every_n_steps"] or steps + 1) + 2
         checkpoints = most_checkpoints or min(saves, (saving["keep"] or saves) + 2)
@@ -217,7 +216,9 @@ class Preflight(Callback):
 
 def _quoted(text: str) -> str:
     shown = text if len(text) <= 1200 else f"{text[:600]}\n[...]\n{text[-600:]}"
-    return textwrap.indent(printable(shown), "  | ", lambda line: True)
+    # Stricter than the console: a tab or a zero-width character in a prompt should show.
+    visible = "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in shown)
+    return textwrap.indent(visible, "  | ", lambda line: True)
 
 
 def _rehearse_ending(trainer: Any, parent: Path, dtype: torch.dtype) -> None:

@@ -1,6 +1,7 @@
 """Keeps text from users and models from acting on a terminal."""
 
 import re
+import sys
 
 # Control characters but the tab and the line feed, and those that reverse the direction of writing.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -9,3 +10,8 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def printable(text: str) -> str:
     """With each of those spelt as Python would, such as \\x1b."""
     return _ACTIVE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def warn_on_any_rank(text: str) -> None:
+    """For graders, which load no torch, and of which each rank has its own. It is one write, or the ranks would mix."""
+    print(f"warning: {printable(text)}\n", end="", file=sys.stderr, flush=True)

@@ -16,7 +16,7 @@ from typing import Any
 
 from crt_lightning.base.arguments import with_strings
 from crt_lightning.base.seeds import digest
-from crt_lightning.grading.by_source import BySource
+from crt_lightning.grading.by_source import graders_within
 from crt_lightning.grading.functions import UserFunction, without_pickle_files
 from crt_lightning.grading.verifier import Verifier
 
@@ -55,12 +55,11 @@ def _parts(judge: Any) -> Iterator[tuple[str, Any, set[str] | None]]:
     if isinstance(judge, UserFunction):
         yield judge.name, judge.function, judge.columns_read
         return
-    if not type(judge).__module__.startswith("crt_lightning."):
-        yield type(judge).__name__, type(judge), None
-    if isinstance(judge, Verifier):
-        yield from _parts(UserFunction(judge.function))
-    elif isinstance(judge, BySource):
-        yield from (part for grader in judge.graders.values() for part in _parts(grader))
+    for grader in graders_within(judge):
+        if not type(grader).__module__.startswith("crt_lightning."):
+            yield type(grader).__name__, type(grader), None
+        if isinstance(grader, Verifier):
+            yield from _parts(UserFunction(grader.function))
 
 
 def _code_fingerprint(code: Any, name: str) -> str:

@@ -11,7 +11,7 @@ from crt_lightning.base.errors import require
 
 THINK_TAGS = ("<think>", "</think>")
 # A grader's share of failures is taken over at least this many responses.
-FEWEST_CALLS_JUDGED = 64
+_FEWEST_CALLS_JUDGED = 64
 
 
 @dataclass(frozen=True)
@@ -95,3 +95,12 @@ class AfterReasoning(Grader):
         # Only the prompt's end counts, since a system prompt may mention the tags.
         is_open = opening in conclusion or (attempt.prompt.rstrip().endswith(opening) and not closed)
         return "" if is_open and not self.allow_unclosed_reasoning else conclusion
+
+
+def recent_failures(earlier: list[bool], failed: list[bool]) -> list[bool]:
+    """This batch's, and as many of the earlier ones as a share must be taken over."""
+    return [*earlier, *failed][-max(len(failed), _FEWEST_CALLS_JUDGED) :]
+
+
+def exceeds_share(failures: int, calls: int, share: float) -> bool:
+    return failures > share * max(calls, _FEWEST_CALLS_JUDGED)

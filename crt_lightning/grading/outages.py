@@ -1,6 +1,5 @@
 """Tells a grader that has stopped working from responses that are wrong, and waits for it to come back."""
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,9 +9,9 @@ from typing import TypeVar
 
 from crt_lightning.base.errors import CRTError, Outage, located, require
 from crt_lightning.base.signals import stop_signal
-from crt_lightning.base.text import printable
+from crt_lightning.base.text import warn_on_any_rank
 from crt_lightning.grading.by_source import BySource, in_groups
-from crt_lightning.grading.interface import FEWEST_CALLS_JUDGED, Attempt, Grader, Verdict
+from crt_lightning.grading.interface import Attempt, Grader, Verdict, exceeds_share, recent_failures
 
 _Result = TypeVar("_Result")
 # A grader that has not yet worked is more likely wrong than down, and no work is at stake.
@@ -41,7 +40,9 @@ class Patience:
                 if deadline is None:
                     deadline = time.monotonic() + allowed
                     if allowed:
-                        _warn(f"{outage}\nThose verdicts will not be used. Trying again for {allowed:g} seconds")
+                        warn_on_any_rank(
+                            f"{outage}\nThose verdicts will not be used. Trying again for {allowed:g} seconds"
+                        )
                 if stop_signal():
                     raise
                 if time.monotonic() >= deadline:
@@ -51,7 +52,7 @@ class Patience:
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
                 if deadline is not None:
-                    _warn("grading works again")
+                    warn_on_any_rank("grading works again")
                 self.has_worked = True
                 return result
 
@@ -83,9 +84,9 @@ class CheckedGrading:
         # Any object with a `grade` will do as a grader.
         kinds, allowed = (getattr(grader, key, getattr(Grader, key)) for key in ("failures", "max_error_share"))
         failed, earlier = [verdict in kinds for verdict in verdicts], self._recent.get(id(grader), [])
-        recent = [*earlier, *failed][-max(len(failed), FEWEST_CALLS_JUDGED) :]
+        recent = recent_failures(earlier, failed)
         # Among a few responses, one awkward problem can make up any share. So that share must last, or be widespread.
-        has_lasted = sum(recent) > allowed * max(len(recent), FEWEST_CALLS_JUDGED)
+        has_lasted = exceeds_share(sum(recent), len(recent), allowed)
         problems = len({(each.prompt, each.gold) for each in compress(attempts, failed)})
         is_widespread = fmean(failed) > 0.5 and problems > 2
         is_total = all(failed) and is_whole_batch and (problems > 1 or all(earlier))
@@ -99,8 +100,3 @@ class CheckedGrading:
 def _sleep_until(moment: float) -> None:
     while (left := moment - time.monotonic()) > 0 and not stop_signal():
         time.sleep(min(left, 0.2))
-
-
-def _warn(text: str) -> None:
-    """On any rank, since each grades its own share."""
-    print(f"warning: {printable(text)}\n", end="", file=sys.stderr, flush=True)  # one write, or the ranks would mix

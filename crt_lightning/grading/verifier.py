@@ -2,15 +2,14 @@
 
 import math
 import os
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
 from crt_lightning.base.errors import CRTError, Outage, located, require
-from crt_lightning.base.text import printable
+from crt_lightning.base.text import warn_on_any_rank
 from crt_lightning.grading.functions import Function, UserFunction, name_for_workers
-from crt_lightning.grading.interface import FEWEST_CALLS_JUDGED, Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict, exceeds_share, recent_failures
 from crt_lightning.grading.workers.pool import Failure, WorkerPool, require_limits
 
 _CALLS_BETWEEN_CHECKS = 32  # for each worker. A whole batch of timeouts would take very long to notice.
@@ -47,7 +46,8 @@ class Verifier(Grader):
     ) -> None:
         require_limits(timeout, workers)
         require(0 <= max_error_share <= 1, "max_error_share must be from 0 to 1")
-        self._name, self._needs_gold = (loaded := UserFunction(function)).name, loaded.needs_gold
+        loaded = UserFunction(function)
+        self._name, self._needs_gold = loaded.name, loaded.needs_gold
         self.function = name_for_workers(function)
         if self.function != function:
             self._remember(function=self.function)
@@ -73,7 +73,7 @@ class Verifier(Grader):
             if self.known and not had_scored:  # what failed until now was an outage
                 self._recent_failures = []
                 outcomes[:start] = self._confirmed_outcomes(attempts[:start])
-            if sum(map(_is_failure, outcomes)) > self.max_error_share * max(len(attempts), FEWEST_CALLS_JUDGED):
+            if exceeds_share(sum(map(_is_failure, outcomes)), len(attempts), self.max_error_share):
                 break  # the report raises, whatever the rest would give
         self._report_failures(attempts, outcomes)
         return [self._verdict(outcome) for outcome in outcomes]
@@ -137,16 +137,16 @@ class Verifier(Grader):
 
     def _report_failures(self, attempts: Sequence[Attempt], outcomes: list[_Outcome]) -> None:
         failed = [self._verdict(outcome) in self.failures for outcome in outcomes]
-        recent = [*self._recent_failures, *failed][-max(len(failed), FEWEST_CALLS_JUDGED) :]
+        recent = recent_failures(self._recent_failures, failed)
         if any(failed):
             first = failed.index(True)
             report = (
                 f"{self._name} failed on {sum(failed)} of {len(failed)} responses, "
                 f"first on one to {attempts[first].question!r:.80}: {_cause(outcomes[first])}"
             )
-            if sum(recent) > self.max_error_share * max(len(recent), FEWEST_CALLS_JUDGED):
+            if exceeds_share(sum(recent), len(recent), self.max_error_share):
                 raise Outage(f"{report}\nThat keeps on happening: mend it, or raise the grader's max_error_share")
-            print(f"warning: {printable(report)}", file=sys.stderr, flush=True)
+            warn_on_any_rank(report)
         self._recent_failures = recent
 
 

@@ -57,7 +57,6 @@ class Resumption:
     step: int
     in_place: bool
     changes: list[str]
-    regrade: bool
 
 
 def find_resumption(
@@ -75,7 +74,7 @@ def find_resumption(
     max_steps = settings["trainer"]["max_steps"]
     require(not 0 <= max_steps < step, f"trainer.max_steps is {max_steps}, but the checkpoint is from step {step}")
     changes = allowed_changes(metadata["config"], settings, defaults, regrade)
-    return Resumption(checkpoint, step, in_place, changes, regrade)
+    return Resumption(checkpoint, step, in_place, changes)
 
 
 def find_checkpoint(ckpt_path: str, folder: RunFolder | None, reads_all: bool) -> Path | None:

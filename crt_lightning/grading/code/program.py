@@ -149,12 +149,9 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Name(self, node: ast.Name) -> ast.AST:
         if node.id in self._shadowed:
             return ast.Attribute(ast.Name("__builtin__", ast.Load()), node.id, ast.Load())
-        return self._with_own_wildcard(node)
+        return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        return self._with_own_wildcard(node)
-
-    def _with_own_wildcard(self, node: ast.Name | ast.Attribute) -> ast.AST:
         if isinstance(node.ctx, ast.Load) and ast.unparse(node) in ("mock.ANY", "unittest.mock.ANY"):
             return _hook("anything").func
         return self.generic_visit(node)
