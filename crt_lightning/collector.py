@@ -47,14 +47,25 @@ class Collector:
         cache: SampleCache | None = None,
     ) -> tuple[Rollouts, bool]:
         """The rollouts, and whether they came from the cache. If they do, `load_weights` is not called."""
+        groups, was_cached = self.draw(requests, settings, title, load_weights, cache)
+        return self.graded(problems, groups), was_cached
+
+    def draw(
+        self,
+        requests: Sequence[Request],
+        settings: SamplingSettings,
+        title: str,
+        load_weights: Callable[[], None] = lambda: None,
+        cache: SampleCache | None = None,
+    ) -> tuple[list[list[Completion]], bool]:
         if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
-            return self._graded(problems, cached), True
+            return cached, True
         load_weights()
         progress = _status_line(requests, title)
         groups = in_shares(lambda share: self.sampler.sample(share, settings, progress), requests)
         if cache:
             on_first_rank(lambda: cache.write(requests, settings, groups))
-        return self._graded(problems, groups), False
+        return groups, False
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         """It waits out an outage of the grader, or raises. It never gives the verdicts of a batch that failed."""
@@ -64,7 +75,7 @@ class Collector:
     def _grading(self) -> CheckedGrading:
         return CheckedGrading(self.grader)
 
-    def _graded(self, problems: Sequence[Problem], groups: list[list[Completion]]) -> Rollouts:
+    def graded(self, problems: Sequence[Problem], groups: list[list[Completion]]) -> Rollouts:
         def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
             texts = _decode(self.tokenizer, [drawn for _, drawn in share])
             attempts = [attempt_at(problem, next(texts), drawn.token_ids) for problem, drawn in share]
@@ -155,10 +166,10 @@ def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -
     return [Request(problem.prompt_ids, count, derive_seed(*purpose, place)) for place, problem in enumerate(problems)]
 
 
-def attempt_at(problem: Problem, response: str, token_ids: Tensor) -> Attempt:
-    return Attempt(
-        problem.gold, response, problem.prompt, problem.question, problem.source, problem.columns, token_ids.numpy()
-    )
+def attempt_at(problem: Problem, response: str, token_ids: Tensor | None = None) -> Attempt:
+    """An endpoint gives no token ids."""
+    ids = () if token_ids is None else token_ids.numpy()
+    return Attempt(problem.gold, response, problem.prompt, problem.question, problem.source, problem.columns, ids)
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

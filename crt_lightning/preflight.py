@@ -22,9 +22,10 @@ from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.callbacks import StageSwitch
-from crt_lightning.callbacks.upkeep.progress import MOST_CUT_OFF
 from crt_lightning.data import ProblemDataModule
-from crt_lightning.evaluation.measures import decoding_in_words
+from crt_lightning.evaluation.benchmarks import DEFAULT_SAMPLES
+from crt_lightning.evaluation.gate import Rule, questions_to_pass, round_up
+from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
 from crt_lightning.models.sharding import kept_by_first_rank
 from crt_lightning.models.source import ModelSource
 from crt_lightning.module import GRPOModule
@@ -53,6 +54,7 @@ class Prospects:
     length_spread: float  # within a problem, over the mean
     mixed: float  # problems with both right and wrong responses
     guard_noise: float
+    response_variance: float  # of being right, among the responses to one problem
 
     @classmethod
     def of(cls, batches: Sequence[Rollouts], batch_size: int, reference_samples: int) -> "Prospects":
@@ -72,7 +74,13 @@ class Prospects:
             length_spread=(lengths.std(1) / lengths.mean(1)).mean().item(),
             mixed=(correct.var(1) > 0).double().mean().item(),
             guard_noise=math.sqrt(variance / batch_size),
+            response_variance=correct.var(1).mean().item(),
         )
+
+    def questions_for_gate(self) -> int:
+        """At the defaults of `evaluate` and `select`. A model that changes which problems it solves needs more."""
+        rule = Rule()
+        return round_up(questions_to_pass(2 * self.response_variance / DEFAULT_SAMPLES, rule) / rule.reserve)
 
     def concerns(self, cut_on_purpose: bool) -> Iterator[str]:
         if self.accuracy < _LOWEST_ACCURACY:
@@ -102,7 +110,10 @@ class Prospects:
 
 @dataclass(frozen=True)
 class CheckResult:
-    """`seconds` and `disk_bytes` are upper estimates for the whole run. With no `concerns` it is worth starting."""
+    """`seconds` and `disk_bytes` are upper estimates for the whole run. With no `concerns` it is worth starting.
+
+    `more_questions` is how many more must be held out, at the least, for `report` to be able to say "ship this".
+    """
 
     prospects: Prospects
     steps: int
@@ -110,6 +121,7 @@ class CheckResult:
     disk_bytes: int
     has_tried_saving: bool
     concerns: list[str]
+    more_questions: int
 
 
 class Preflight(Callback):
@@ -163,7 +175,7 @@ class Preflight(Callback):
         is_late = time.monotonic() - self._began + batch.metrics["time/step"] > _SECONDS
         trainer.should_stop = on_first_rank(lambda: has_enough or is_late)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         free, batches = on_first_rank(lambda: shutil.disk_usage(self._folder).free), self._batches
         # Without room for this, the run has none either, and the report says so.
         if has_room := self._disk_bytes(pl_module, steps=1, most_checkpoints=1) < free:
@@ -174,8 +186,10 @@ class Preflight(Callback):
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
         seconds *= self._steps * self._full_batch / len(batches[0].problems)
-        self.result = CheckResult(prospects, self._steps, seconds, needed, has_room, concerns)
-        self._announce(pl_module, free)
+        held_out = trainer.datamodule.held_out_in_all
+        more = round_up(max(prospects.questions_for_gate() - held_out, 0))
+        self.result = CheckResult(prospects, self._steps, seconds, needed, has_room, concerns, more)
+        self._announce(pl_module, free, held_out)
 
     def _disk_bytes(self, module: GRPOModule, steps: int, most_checkpoints: int | None = None) -> int:
         saving, export = self._settings["checkpoints"], self._settings["export"]
@@ -190,7 +204,7 @@ class Preflight(Callback):
         exports = math.ceil(steps / (export["every_n_steps"] or steps or 1))
         return checkpoints * checkpoint + exports * weights * getattr(torch, export["dtype"]).itemsize
 
-    def _announce(self, module: GRPOModule, free: int) -> None:
+    def _announce(self, module: GRPOModule, free: int, held_out: int) -> None:
         result, seen = self.result, self.result.prospects
         problem, response = self._batches[0].problems[0], self._batches[0].responses[0][0]
         decoding = decoding_in_words(module.sampling.temperature, module.sampling.top_p)
@@ -209,6 +223,11 @@ class Preflight(Callback):
             f"  disk         {result.disk_bytes / 2**30:,.2f} GiB at most, of {free / 2**30:,.0f} free\n"
             f"  saving       {'a checkpoint resumed, and an export loaded' if result.has_tried_saving else 'not tried'}"
         )
+        needed = f"A model that loses nothing needs about {seen.questions_for_gate():,} or more to pass"
+        outlook = (
+            f'expect "cannot tell yet" without {result.more_questions:,} more' if result.more_questions else "enough"
+        )
+        say(f"  verdict      {held_out:,} held-out questions: {outlook}.\n{'':15}{needed}")
         for concern in result.concerns:
             warn(concern)
         say("Look into the warnings before you start." if result.concerns else "The run is worth starting.")

@@ -23,7 +23,7 @@ from crt_lightning.callbacks.upkeep.logs import MetricsLog
 from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
 from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
 from crt_lightning.evaluation.promise import judge_promise, promise_in_words
-from crt_lightning.evaluation.statistics import Scores, compare, per_problem
+from crt_lightning.evaluation.statistics import Scores, compare, in_brackets, per_problem
 from crt_lightning.rollouts import Problem, Rollouts
 
 _FORMAT_VERSION = 1
@@ -110,10 +110,8 @@ def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float]) 
 
 def _table(summary: dict[str, Any]) -> str:
     def cell(row: dict[str, Any], name: str, form: str, unit: str, scale: int) -> str:
-        if row[f"{name}_interval"] is None:
-            return f"{scale * row[name]:{form}}{unit}".ljust(30)
-        value, low, high = (scale * number for number in (row[name], *row[f"{name}_interval"]))
-        return f"{value:{form}}{unit} [{low:{form}}, {high:{form}}]".ljust(30)
+        value, interval = f"{scale * row[name]:{form}}{unit}", row[f"{name}_interval"]
+        return f"{value} {in_brackets(interval, form, scale) if interval else ''}".ljust(29) + " "
 
     lines = [
         f"\nHeld out: {summary['problems']} problems, {summary['samples']} responses each, with 95% intervals",

@@ -1,6 +1,12 @@
 """JSON over HTTP, with a time-out and bounded retries."""
 
+import os
 import re
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 import urllib3
@@ -9,6 +15,8 @@ from crt_lightning.base.errors import CRTError, require
 
 # Among the 500s are some servers' own codes, such as 529 for an overload and Cloudflare's 52x.
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
+# The server refuses this one request, most often as too long.
+REFUSED = (400, 413, 422)
 _LONGEST_PAUSE = 30
 _CONNECT_TIMEOUT = 10.0
 
@@ -58,16 +66,22 @@ class JsonClient:
         )
 
     def get(self, path: str) -> Any:
-        return self._request("GET", path, None)
+        return self._request("GET", path, None)[0]
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        return self._request("POST", path, body)
+        return self._request("POST", path, body)[0]
+
+    def timed_post(self, path: str, body: dict[str, Any]) -> tuple[Any, float | None]:
+        """With the seconds that it took, unless it needed several tries, whose pauses are our own."""
+        began = time.perf_counter()
+        reply, was_retried = self._request("POST", path, body)
+        return reply, None if was_retried else time.perf_counter() - began
 
     def without_key(self, text: str) -> str:
         """Some servers quote the key in their errors."""
         return self._key.sub("[key]", text) if self._key else text
 
-    def _request(self, method: str, path: str, body: dict[str, Any] | None) -> Any:
+    def _request(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[Any, bool]:
         url = self.url + path
         try:
             response = self._pool.request(method, url, json=body, redirect=False)
@@ -78,9 +92,26 @@ class JsonClient:
         if response.status != 200:
             raise RequestFailed(f"{url} answered {response.status}: {text}", response.status)
         try:
-            return response.json() if response.data else None
+            return response.json() if response.data else None, bool(response.retries and response.retries.history)
         except (ValueError, RecursionError) as error:
             raise RequestFailed(f"{url} did not answer in JSON: {text}", response.status) from error
+
+
+def key_from(variable: str) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+@contextmanager
+def request_threads(count: int) -> Iterator[ThreadPoolExecutor]:
+    """However the block ends, requests that are under way may finish, since they are paid for. The rest are dropped."""
+    threads = ThreadPoolExecutor(count)
+    try:
+        yield threads
+    except KeyboardInterrupt:
+        print("Waiting for the replies that are on their way. Ctrl-C again gives them up.", file=sys.stderr)
+        raise
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def _spellings(character: str) -> str:

@@ -5,6 +5,7 @@ import sys
 
 # Control characters but the tab and the line feed, and those that reverse the direction of writing.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
 def printable(text: str) -> str:
@@ -15,3 +16,12 @@ def printable(text: str) -> str:
 def warn_on_any_rank(text: str) -> None:
     """For graders, which load no torch, and of which each rank has its own. It is one write, or the ranks would mix."""
     print(f"warning: {printable(text)}\n", end="", file=sys.stderr, flush=True)
+
+
+def in_natural_order(text: str) -> list[tuple[int, str]]:
+    """A key for sorting, by which "level 9" comes before "level 10"."""
+    return [(len(part) * part.isdigit(), part) for part in re.split(r"(\d+)", text)]
+
+
+def one_line(text: str) -> str:
+    return printable(_CONTROL.sub(" ", text))

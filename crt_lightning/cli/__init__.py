@@ -22,10 +22,10 @@ _COMMANDS = {
     "validate": ("training", "score a checkpoint on its run's held-out problems"),
     "evaluate": ("evaluation", "sample and grade a model, or a run's exports, on benchmarks"),
     "report": ("evaluation", "compare evaluated models in tables and a page"),
-    "select": ("evaluation", "name the shortest checkpoint that keeps the base's accuracy"),
+    "select": ("evaluation", "name the shortest checkpoint or free setting that keeps the base's accuracy"),
     "judge": ("evaluation", "have another model score evaluated responses"),
     "study": ("study", "train and compare several methods over several seeds"),
-    "export": ("training", "turn a checkpoint into a Hugging Face folder"),
+    "export": ("training", "turn a checkpoint into a Hugging Face folder or an adapter, with a model card"),
     "grade": ("grade", "grade a file of responses as training would"),
 }
 _LIMITS = {
@@ -62,7 +62,7 @@ def main(args: Sequence[str] | None = None) -> int:
         return _fail(f"error: {error}. {_LIMITS[error.errno]}", error)
     except KeyboardInterrupt as error:
         status = _fail("Interrupted.", error, status=130)
-        if command == "judge" and isinstance(error.__context__, KeyboardInterrupt | GeneratorExit):
+        if command in ("judge", "evaluate") and isinstance(error.__context__, KeyboardInterrupt | GeneratorExit):
             os._exit(status)  # after a second Ctrl-C, Python's own exit would still wait for every request
         return status
     return 0

@@ -3,7 +3,6 @@
 import argparse
 import inspect
 import json
-import os
 import shlex
 import sys
 from pathlib import Path
@@ -23,7 +22,7 @@ def evaluate(args: list[str]) -> None:
     exit_if_help_is_asked(args, evaluate_help)
     refuse_unknown_flags(args, known := [flag.name for flag in evaluate_flags()])
     from crt_lightning.base.console import quieten_libraries, say
-    from crt_lightning.evaluation.evaluate import carried_settings
+    from crt_lightning.evaluation.origin import carried_settings
 
     quieten_libraries()
     parser = evaluate_parser()
@@ -57,13 +56,14 @@ def evaluate_parser() -> Any:
     from crt_lightning.sampling import Sampler, TorchSampler
 
     kinds: dict[Any, str] = {
-        str | None: "data_root question_column answer_column system_prompt date base_model",
-        int | None: "limit samples max_tokens reading_version",
-        str: "user_prompt",
-        float: "grader_patience rank_timeout",
-        int: "seed devices",
-        float | None: "temperature top_p",
-        dict[str, Any] | None: "chat_template_kwargs",
+        str
+        | None: "data_root question_column answer_column system_prompt date base_model thinking_end url served_name",
+        int | None: "limit samples max_tokens reading_version top_k",
+        str: "user_prompt concise_prompt key_env",
+        float: "grader_patience rank_timeout timeout",
+        int: "seed devices concurrency retries",
+        float | None: "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty",
+        dict[str, Any] | None: "chat_template_kwargs extra_body",
         Literal["auto", "cpu", "cuda"]: "accelerator",
         Literal["auto", "bfloat16", "float32"]: "dtype",
         bool | str: "cache",
@@ -77,7 +77,8 @@ def evaluate_parser() -> Any:
         add(f"--{name}", nargs="+", default=[parameters[name].default])
     for name in ("train_files", "val_files"):
         add(f"--{name}", nargs="+")
-    for name in ("as_trained", "allow_code_execution", "trust_remote_code", "regrade"):
+    add("--thinking_budget", type=int, nargs="+")
+    for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "regrade"):
         add(f"--{name}", type=bool, nargs="?", const=True, default=False)
     for kind, names in kinds.items():
         for name in names.split():
@@ -92,8 +93,15 @@ def report(args: list[str]) -> None:
         "report", "Compare evaluated models with a base. Prints tables, and writes them as HTML, Markdown and CSV."
     )
     parser.add_argument("--out", type=Path, help="the page (default: report.html)")
-    parser.add_argument("--by", nargs="+", metavar="COLUMN", help="break the verdict down by these columns")
     parser.add_argument("--question", metavar="BENCHMARK:N", help="show each model's response to this one, from 0")
+    for name, text in {
+        "price_in": "the price of a million input tokens",
+        "price_out": "the price of a million output tokens",
+        "requests_per_day": "gives the saving in a month",
+        "price_gpu_hour": "gives the days until training has paid for itself",
+        "gpu_hours": "what training took (default: the time of the run's steps on all its devices)",
+    }.items():
+        parser.add_argument(f"--{name}", type=float, metavar="N", help=text)
     given = parser.parse_args(args)
     written = crt_lightning.report(**vars(given))
     print(printable(f"{written.text}\n\nWrote {', '.join(map(str, written.files))}"))
@@ -101,24 +109,16 @@ def report(args: list[str]) -> None:
 
 def select(args: list[str]) -> None:
     summary = (
-        "Name the shortest checkpoint whose accuracy is within a margin of the base's. Exits with 3 if there is none."
+        "Name the shortest checkpoint or free setting that keeps the base's accuracy. Exits with 3 if there is none."
     )
     given = _comparing_parser("select", summary).parse_args(args)
-    from crt_lightning.evaluation.report.page import Table, as_text
+    from crt_lightning.evaluation.report.page import as_text
+    from crt_lightning.evaluation.report.tables import candidates
 
     choice = crt_lightning.select(**vars(given))
-    rows = [
-        [
-            each.label,
-            f"{each.length:.1f}",
-            f"{each.accuracy_change * 100:+z.1f}",
-            f"{each.worst_change * 100:+z.1f}",
-            "yes" if each.is_within_margin else "no",
-        ]
-        for each in choice.candidates
-    ]
-    header = ["Checkpoint", "Len", "Acc change, points", "At worst", "Within the margin"]
-    table = Table(f"Against {choice.base}, on {', '.join(choice.benchmarks)}, at {choice.decoding}", header, rows)
+    table = candidates(
+        f"Against {choice.base}, on {', '.join(choice.benchmarks)}, at {choice.decoding}", choice.candidates
+    )
     print(as_text(choice.notes, [table]), as_text([choice.explanation]), sep="\n\n")
     if choice.chosen is None:
         sys.exit(_NONE_QUALIFIES)
@@ -140,15 +140,14 @@ def judge(args: list[str]) -> None:
     add("--timeout", type=float, default=300, help="seconds to wait for a reply (default: 300)")
     add("--retries", type=int, default=4, help="further tries after a request fails (default: 4)")
     given = parser.parse_args(args)
-    from crt_lightning.base.http import JsonClient
+    from crt_lightning.base.http import JsonClient, key_from
     from crt_lightning.evaluation.judge import judge_results
 
     def show(folder: Path, done: int, wanted: int) -> None:
         if done % _REPLIES_BETWEEN_LINES == 0:
             print(printable(f"{folder}: {done}/{wanted}"), file=sys.stderr)
 
-    key = os.environ.get(given.key_env, "").strip()
-    client = JsonClient(given.url, key, given.timeout, given.retries, given.concurrency)
+    client = JsonClient(given.url, key_from(given.key_env), given.timeout, given.retries, given.concurrency)
     sizes = given.limit, given.samples, given.concurrency
     for judged in judge_results(client, given.model, given.folders, given.benchmarks, *sizes, show):
         print(printable(f"{judged.path}: {judged.scored:,} responses scored, {judged.unusable:,} unusable replies"))
@@ -165,6 +164,8 @@ def _comparing_parser(command: str, summary: str) -> Parser:
     add("--benchmarks", nargs="+", metavar="NAME", help="use only these")
     add("--margin", type=float, help="the accuracy that may be lost (default: 0.02, two points)")
     add("--confidence", type=float, help="that the choice is within it (default: 0.95)")
-    add("--reserve", type=float, help="questions kept for the report's verdict (default: 0.3)")
+    add("--reserve", type=float, help="the share of questions kept for the test (default: 0.75)")
+    add("--by", nargs="+", metavar="COLUMN", help="hold the questions with each value to a margin of their own")
+    add("--slice_margin", type=float, help="that margin (default: 0.05)")
     add("--allow_different_settings", action="store_true", help="compare results whose caps, prompts or graders differ")
     return parser

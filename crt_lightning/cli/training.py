@@ -37,15 +37,15 @@ def validate(args: list[str]) -> None:
 
 
 def export(args: list[str]) -> None:
-    summary = (
-        "Turn a checkpoint into a folder for Hugging Face's from_pretrained. Shards are joined and adapters merged."
-    )
+    summary = "Write a model and its card for Transformers and vLLM. Shards are joined, and adapters merged."
     parser = Parser("crt-lightning export", description=summary)
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint's folder, or a run's for its last checkpoint")
+    parser.add_argument("checkpoint", type=Path, help="a checkpoint, an export, or a run for its last or chosen step")
     parser.add_argument("--out", type=Path, required=True, help="a new or empty folder")
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16", help="default: bfloat16")
     parser.add_argument("--trust_remote_code", action="store_true", help="run the Python that comes with the model")
     parser.add_argument("--base_model", help="where the model under a LoRA checkpoint's adapters is, if it has moved")
+    parser.add_argument("--report", type=Path, help="a report's page: it chooses a run's step, and goes into the card")
+    parser.add_argument("--adapter", action="store_true", help="write a LoRA run's adapter alone, for PEFT and vLLM")
     given = parser.parse_args(args)
     print(printable(f"Exported step {crt_lightning.export(**vars(given)).step} to {given.out}"))
 

@@ -113,6 +113,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         self._reader = reader_class(reading_version)(question_column, answer_column)
         self._check_datasets()
         self.held_out: list[Problem] = []
+        self.held_out_in_all = 0  # `evaluate` takes them all, where a run takes val_size
         self._held_out_questions: list[int] = []  # their hashes, where they are split from the training rows
         self.longest_prompt = 0  # in tokens
 
@@ -199,7 +200,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
                 pool, asked = self._read("Held-out data", held_out_rows, self._prompts, held_out_repeats)
         if self._val_size:
             require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
-            chosen = self._chosen(len(pool))
+            chosen, self.held_out_in_all = self._chosen(len(pool)), len(pool)
             self.held_out, overlap = pool.take(chosen), int(np.isin(asked[chosen], trained).sum())
         require(
             self.batch_size <= len(self._table),

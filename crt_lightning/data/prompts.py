@@ -64,14 +64,16 @@ class PromptFormat:
         if chats and (ignored := " or ".join(setting for setting in is_own if is_own[setting])):
             warn(f"{chats:,} rows are chats, which are sent with their own messages and ignore the {ignored}")
 
-    def render(self, rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase) -> list[tuple[str, list[int]]]:
-        """A row that brings its own messages is sent as it is."""
+    def render(self, rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase | None) -> list[tuple[str, list[int]]]:
+        """With no tokenizer a server will apply the template, and a grader gets only the messages' text."""
+        chats = [self.messages(row) for row in rows]
+        if tokenizer is None:
+            return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
         require(
             tokenizer.chat_template or "chat_template" in self.chat_template_kwargs,
             "the model has no chat template. Name a chat model, or give a template as the chat_template of "
             "data.chat_template_kwargs (--chat_template_kwargs in evaluate); docs/models.md has one",
         )
-        chats = [row.messages or self._chat(row.question) for row in rows]
         # This hides the function of the same name that Transformers gives to templates.
         clock = {"strftime_now": self.date.strftime} if self.date and self.prints_date(tokenizer) else {}
         try:
@@ -85,10 +87,13 @@ class PromptFormat:
         ids = tokenizer(prompts, add_special_tokens=False, verbose=False)["input_ids"]
         return list(zip(prompts, ids, strict=True))
 
-    def _chat(self, question: str) -> Messages:
+    def messages(self, row: Row) -> Messages:
+        """A row that brings its own is sent as it is."""
+        if row.messages:
+            return row.messages
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         # Not str.format: prompts hold braces of their own.
-        return [*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, question)}]
+        return [*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, row.question)}]
 
 
 def parse_date(value: str | datetime.date | None, setting: str) -> datetime.date | None:

@@ -31,7 +31,7 @@ class Screening:
     def __init__(
         self,
         prompts: PromptFormat,
-        tokenizer: PreTrainedTokenizerBase,
+        tokenizer: PreTrainedTokenizerBase | None,
         grader: Grader,
         max_prompt_tokens: int,
         limit_name: str = "data.max_prompt_tokens",
@@ -46,6 +46,9 @@ class Screening:
         self.chats = 0  # problems that bring their own messages
 
     def problems(self, rows: Iterable[Row]) -> Iterator[Problem]:
+        return (problem for _, problem in self.usable(rows))
+
+    def usable(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Problem]]:
         remaining = iter(rows)
         while chunk := list(islice(remaining, _CHUNK_ROWS)):
             status(f"reading {chunk[-1].where}")
@@ -69,7 +72,7 @@ class Screening:
                     self.asked.append(question_hash(row))
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
                     identity = digest(row.asked, row.gold)
-                    yield Problem(identity, row.source, row.question, row.gold, prompt, prompt_ids, row.columns)
+                    yield row, Problem(identity, row.source, row.question, row.gold, prompt, prompt_ids, row.columns)
 
     def report(self) -> str:
         """The count by source, then an indented line for each kind of row that deserves a look."""

@@ -2,39 +2,50 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from types import EllipsisType
 from typing import Any, Literal
 
 import torch
-import yaml
 from lightning import Fabric
 from lightning.fabric.strategies import DDPStrategy
 
-from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.console import quieten_libraries, say
 from crt_lightning.base.devices import chosen_accelerator, named_dtype
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import locked_folder, write_text
+from crt_lightning.base.files import locked_folder
+from crt_lightning.base.http import JsonClient, key_from
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
-from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat
-from crt_lightning.evaluation.evaluator import Evaluator, Score, Subject
+from crt_lightning.data.prompts import QUESTION, PromptFormat
+from crt_lightning.evaluation.endpoint import EndpointEvaluator, only_model
+from crt_lightning.evaluation.evaluator import Evaluator, Score
+from crt_lightning.evaluation.local import LocalEvaluator
 from crt_lightning.evaluation.measures import decoding_in_words
-from crt_lightning.evaluation.store import BASE, TIMELINE, ModelFolder, stored_settings
+from crt_lightning.evaluation.origin import (
+    carried_settings,
+    decoding_of,
+    lone_subject,
+    record_run,
+    run_at,
+    run_data,
+    subjects_of_run,
+)
+from crt_lightning.evaluation.shortcuts import CONCISE_PROMPT, Shortcut
+from crt_lightning.evaluation.store import stored_settings
 from crt_lightning.evaluation.tasks import Task, TaskReader
-from crt_lightning.grading import Grader, MathGrader
+from crt_lightning.grading import Grader
 from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 from crt_lightning.models.source import ModelSource
-from crt_lightning.run.checkpoint import newest_sound, original_model, read_metadata
 from crt_lightning.run.config import built_from, read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.launch import collective_timeout, require_rank_timeout, seeded, supervising
-from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, TorchSampler
+from crt_lightning.sampling import Decoding, Sampler, SamplingSettings
 
-_PAPER_TEMPERATURE, _PAPER_TOP_P = 0.6, 0.95
+_PAPERS_DECODING = {"max_tokens": None, "temperature": 0.6, "top_p": 0.95}
+_DECODING_FIELDS = asdict(Decoding()).keys()
 
 
 @dataclass(frozen=True)
@@ -61,6 +72,22 @@ def evaluate(
     max_tokens: int | None = None,
     temperature: float | None = None,
     top_p: float | None = None,
+    top_k: int | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    presence_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    thinking_budget: int | Sequence[int] | None = None,
+    thinking_end: str | None = None,
+    free_baselines: bool = False,
+    concise_prompt: str = CONCISE_PROMPT,
+    url: str | None = None,
+    served_name: str | None = None,
+    key_env: str = "OPENAI_API_KEY",
+    extra_body: dict[str, Any] | None = None,
+    concurrency: int = 16,
+    timeout: float = 1800.0,
+    retries: int = 4,
     as_trained: bool = False,
     seed: int = 0,
     allow_code_execution: bool = False,
@@ -90,17 +117,36 @@ def evaluate(
     An argument that is left at `...` is the run's own, or for a model that is no run, the default of training.
 
     Args:
-        model: A Hub id, a model's folder, or a run's folder for its base model and exports.
+        model: A Hub id, a model's folder, or a run's folder for its base model and exports. With url, the server's
+            name for a model, or a run's folder for its prompts, grader and held-out problems.
         out: The folder for the results.
         benchmarks: Any of gsm8k, math500, sat_math, amc23, aime24, olympiadbench, mbpp, mmlu and arc_challenge, a
             generated dataset, a file, a folder, a glob, a Hub id, or held_out for a run's held-out problems.
         steps: A run's exports: last, all, or step numbers.
         data_root: Read benchmarks from DIR/NAME/SPLIT.jsonl in place of the Hub.
         limit: Use a fixed random subset of this many questions of each.
-        samples: Responses to each question. null is 16, or 10 for mbpp.
-        max_tokens: The cap on a response. null is 32,768, or all that the context leaves.
-        temperature: Divides the logits. null is 0.6.
+        samples: Responses to each question. null is 16, 10 for mbpp, or 1 where decoding is greedy.
+        max_tokens: The cap on a response. null is 32,768, or all that the context leaves, or a server's own.
+        temperature: Divides the logits, and 0 is greedy. null is 0.6.
         top_p: Sample from the likeliest tokens that together have this probability. null is 0.95.
+        top_k: Sample from this many of the likeliest tokens. This and the next four are off if null, or a server's own.
+        min_p: Sample from the tokens that have at least this share of the likeliest one's probability.
+        repetition_penalty: Divides the logits of tokens that are in the prompt or the response already.
+        presence_penalty: Is taken off the logits of tokens that are in the response already.
+        frequency_penalty: Likewise, once for each time that they are.
+        thinking_budget: End the reasoning after this many tokens, and let the model answer. With free_baselines,
+            the budgets that those try.
+        thinking_end: The text that is forced to end it. null is the closing tag alone.
+        free_baselines: Also evaluate the base model with a concise instruction, no thinking, several thinking
+            budgets, and a stop at its first re-check.
+        concise_prompt: That instruction. It goes at the end of the last user message.
+        url: Ask an OpenAI-compatible chat endpoint, such as http://127.0.0.1:8000/v1, and load no weights.
+        served_name: The server's name for the model. null is MODEL, or for a run, the server's only model.
+        key_env: The variable that holds any key for it.
+        extra_body: Further fields for each request, such as reasoning_effort. A field that is null is left out.
+        concurrency: Requests at once.
+        timeout: Seconds to wait for a reply.
+        retries: Further tries after a request fails.
         as_trained: Use the run's temperature, top-p and cap where these are null. Its promise was judged at those.
             An export that still lies in its run then takes the run's prompts and grader too.
         seed: Sets every sample.
@@ -127,16 +173,22 @@ def evaluate(
         rank_timeout: Seconds that one device's process waits for another's.
     """
     quieten_libraries()
-    for name, count in {"limit": limit, "samples": samples, "max_tokens": max_tokens, "devices": devices}.items():
+    counts = {"limit": limit, "samples": samples, "max_tokens": max_tokens}
+    for name, count in (counts | {"devices": devices, "concurrency": concurrency}).items():
         require(count is None or (isinstance(count, int) and count >= 1), f"--{name} must be a whole number above 0")
-    require(temperature is None or temperature > 0, "--temperature must be above 0")
-    require(top_p is None or 0 < top_p <= 1, "--top_p must be above 0 and at most 1")
     require(dtype in ("auto", "bfloat16", "float32"), "--dtype must be auto, bfloat16 or float32")
     require_rank_timeout(rank_timeout, "--rank_timeout")
+    require(url or not (served_name or extra_body), "--served_name and --extra_body need --url")
+    require(not url or (devices == 1 and not thinking_end), "--devices and --thinking_end are the server's to set")
     patience = Patience(grader_patience, "--grader_patience")
     run, folder, carried = run_at(model), Path(out).expanduser(), carried_settings(model, as_trained)
-    of_run = _decoding_of(run or RunFolder.of_export(str(model)))
-    decoding = _decoding(of_run, as_trained, max_tokens, temperature, top_p)
+    origin = run or RunFolder.of_export(str(model))
+    asked: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
+    further: dict[str, Any] = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
+    further |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
+    asked, further = ({name: value for name, value in each.items() if value is not None} for each in (asked, further))
+    of_run = decoding_of(origin) if origin else None
+    decoding = _decoding(asked | further, of_run, as_trained, extra_body or {})
 
     def own(name: str, value: Any) -> Any:
         return carried[name] if value is ... else value
@@ -148,102 +200,112 @@ def evaluate(
     )
     require(QUESTION in prompts.user_prompt, f"--user_prompt must hold {QUESTION}, where the question goes")
     grader = built_from(carried["grader"], Grader, "grader") if grader is ... else as_grader(grader)
-    sampler = built_from(carried["sampler"], Sampler, "sampler") if sampler is ... else sampler
+    budgets, shortcut = _budgets(thinking_budget, thinking_end, free_baselines, concise_prompt)
     require(run or not (base_model or train_files or val_files), "only a run has a base model and data that can move")
-    subjects = _subjects(str(model), run, folder, steps, trust_remote_code, base_model)
+    wanted = [str(step) for step in ([steps] if isinstance(steps, str | int) else steps)]
+    if run and not url:
+        subjects = subjects_of_run(run, folder, wanted, trust_remote_code, base_model)
+    else:
+        require(
+            wanted == ["last"], f"--steps needs {'no --url' if url else f'the folder of a run, which {model} is not'}"
+        )
+        client = JsonClient(url, key_from(key_env), timeout, retries, concurrency) if url else None
+        name = served_name or (only_model(client) if client and run else str(model))
+        subjects = [lone_subject(name, folder)]
+    subjects = [replace(subject, shortcut=shortcut) for subject in subjects]
+    first = None if url else ModelSource(subjects[0].model, trust_remote_code)
     reader = TaskReader(
         prompts=prompts,
         grader=grader,
         columns=(own("question_column", question_column), own("answer_column", answer_column)),
         run=run,
-        run_data=_run_data(run, train_files, val_files, data_root) if run else None,
-        base=subjects[0].source,
+        run_data=run_data(run, train_files, val_files, data_root) if run else None,
+        base=first or ModelSource(str(base_model or (run and read_config(run)["model"]["name"])), trust_remote_code),
         stored=stored_settings(folder),
         data_root=Path(data_root).expanduser() if data_root else None,
         limit=limit,
         date=date,
         reading_version=reading_version,
     )
-    rows, first = reader.rows(benchmarks, allow_code_execution), subjects[0].source
-    sampler.check(first)
-    prompts.warn_of_unused_parts(first.tokenizer)
-    with ExitStack() as stack:
-        stack.enter_context(seeded(seed))
-        device, strategy = _launch(accelerator, devices, rank_timeout)
-        timeout = "--rank_timeout", rank_timeout
-        stack.enter_context(supervising(strategy, sampler.close, "Lower --sampler.cache_gib", timeout))
-        stack.enter_context(closing(grader))
-        provenance = {"seed": seed, "sampler": type(sampler).__name__}
-        evaluator = Evaluator(sampler, named_dtype(dtype, device), device, cache, provenance, patience)
+    rows = reader.rows(benchmarks, allow_code_execution)
+
+    def work(evaluator: Evaluator, stack: ExitStack) -> Evaluation:
         tasks: list[Task] = []
-        task = partial(reader.task, model=first, samples=samples, decoding=decoding)
-        on_every_rank(lambda: tasks.extend(task(name, rows[name]) for name in rows))
-        say(_decoding_notice(of_run, *decoding[1:]))
+        on_every_rank(lambda: tasks.extend(reader.task(name, rows[name], first, samples, decoding) for name in rows))
+        ending = tasks[0].reasoning_tags[1]
+        require(ending in (thinking_end or ending), f"--thinking_end must hold {ending}, which closes the reasoning")
+        say(_decoding_notice(of_run, decoding))
+        on_first_rank(lambda: evaluator.try_out(subjects[0], tasks[0]))
         on_first_rank(lambda: stack.enter_context(locked_folder(folder, "--out")))
         on_first_rank(lambda: evaluator.check(subjects, tasks, folder, regrade))
         scores = [score for subject in subjects for score in evaluator.evaluate(subject, tasks)]
-        if run and run.metrics.exists():
-            on_first_rank(lambda: write_text(folder / TIMELINE, run.metrics.read_text(encoding="utf-8")))
-    return Evaluation(folder, scores)
+        if origin:
+            on_first_rank(lambda: record_run(origin, folder))
+        if free_baselines:
+            sweep = partial(evaluator.free_baselines, subjects[0], tasks, folder, concise_prompt, budgets, thinking_end)
+            scores += [score for subject in on_first_rank(sweep) for score in evaluator.evaluate(subject, tasks)]
+        return Evaluation(folder, scores)
+
+    with ExitStack() as stack:
+        stack.enter_context(seeded(seed))
+        evaluator: Evaluator
+        if first is None:
+            assert client
+            require(world_size() == 1, "an endpoint is evaluated by one process, and this is one of several ranks")
+            # A stated 0 or 1 is sent too, since the server's default may be another.
+            fields = {name: value for name, value in further.items() if name not in decoding} | (extra_body or {})
+            evaluator = EndpointEvaluator(client, subjects[0].model, fields, concurrency, seed, patience)
+        else:
+            sampler = built_from(carried["sampler"], Sampler, "sampler") if sampler is ... else sampler
+            is_plain = decoding["temperature"] and decoding.keys() == _PAPERS_DECODING.keys()
+            require(is_plain or sampler.follows_decoding, f"{type(sampler).__name__} knows only temperature and top-p")
+            sampler.check(first)
+            prompts.warn_of_unused_parts(first.tokenizer)
+            device, strategy = _launch(accelerator, devices, rank_timeout)
+            waiting = "--rank_timeout", rank_timeout
+            stack.enter_context(supervising(strategy, sampler.close, "Lower --sampler.cache_gib", waiting))
+            kind = named_dtype(dtype, device)
+            evaluator = LocalEvaluator(sampler, kind, device, cache, trust_remote_code, seed, patience)
+        stack.enter_context(closing(grader))
+        return work(evaluator, stack)
 
 
-def run_at(model: str | Path) -> RunFolder | None:
-    run = RunFolder(Path(model).expanduser())
-    return run if run.config.is_file() and not (run.path / "config.json").exists() else None
-
-
-def carried_settings(model: str | Path, as_trained: bool) -> dict[str, Any]:
-    """What each `...` among the arguments of `evaluate` stands for, as a config would give it."""
-    defaults: dict[str, dict[str, Any]] = {
-        "model": {"sampler": config_entry(TorchSampler()), "grader": config_entry(MathGrader())},
-        "data": {"system_prompt": DEFAULT_SYSTEM_PROMPT, "user_prompt": DEFAULT_USER_PROMPT}
-        | dict.fromkeys(("chat_template_kwargs", "question_column", "answer_column")),
-    }
-    run = run_at(model) or (RunFolder.of_export(str(model)) if as_trained else None)
-    config = read_config(run) if run else defaults
-    return {key: config[group][key] for group in defaults for key in defaults[group]}
-
-
-def _run_data(run: RunFolder, train_files: Any, val_files: Any, data_root: str | Path | None) -> dict[str, Any]:
-    """The run's data settings, with its files where they now are."""
-    data = read_config(run)["data"]
-    for key, files in {"train_files": train_files, "val_files": val_files}.items():
-        require(data[key] or not files, f"--{key}: the run had none. Give other problems as --benchmarks")
-        data[key] = files or data[key]
-    if data["val_files"] and data["train_files"]:  # the training files are then not read, and need not be there
-        data["train_files"] = data["val_files"]
-    return data | ({"root": str(data_root)} if data_root and data["root"] and not Path(data["root"]).exists() else {})
-
-
-def _decoding_of(run: RunFolder | None) -> SamplingSettings | None:
-    """The one at which the run scored its held-out problems."""
-    if run is None:
-        return None
-    model = read_config(run)["model"]
-    return ServingSettings(**model.get("serving", {})).applied_to(SamplingSettings(**model["sampling"]))
+def _budgets(
+    given: int | Sequence[int] | None, end: str | None, free_baselines: bool, concise_prompt: str
+) -> tuple[list[int], Shortcut]:
+    """Those that the free baselines try, and else the one for the models themselves."""
+    budgets = [given] if isinstance(given, int) else list(given or [])
+    require(
+        all(isinstance(each, int) and each >= 0 for each in budgets), "--thinking_budget takes whole numbers from 0"
+    )
+    require(concise_prompt.strip(), "--concise_prompt is empty")
+    require(free_baselines or len(budgets) < 2, "--thinking_budget takes several only with --free_baselines")
+    require(free_baselines or budgets or not end, "--thinking_end needs --thinking_budget or --free_baselines")
+    is_for_all = budgets and not free_baselines
+    return budgets, Shortcut(thinking_budget=budgets[0], thinking_end=end) if is_for_all else Shortcut()
 
 
 def _decoding(
-    of_run: SamplingSettings | None,
-    as_trained: bool,
-    max_tokens: int | None,
-    temperature: float | None,
-    top_p: float | None,
-) -> tuple[int | None, float, float]:
-    if not as_trained:
-        return max_tokens, temperature or _PAPER_TEMPERATURE, top_p or _PAPER_TOP_P
-    if of_run is None:
-        raise CRTError("--as_trained needs a run's folder, or one of the exports in it")
-    return max_tokens or of_run.max_tokens, temperature or of_run.temperature, top_p or of_run.top_p
+    given: dict[str, Any], of_run: SamplingSettings | None, as_trained: bool, extra_body: dict[str, Any]
+) -> dict[str, Any]:
+    """As the results record it. The cap may still be None, and so may what `extra_body` leaves to a server."""
+    require(of_run or not as_trained, "--as_trained needs a run's folder, or one of the exports in it")
+    defaults = asdict(of_run) if of_run and as_trained else _PAPERS_DECODING
+    chosen = defaults | given | {name: value for name, value in extra_body.items() if name in _DECODING_FIELDS}
+    stated: dict[str, Any] = {name: value for name, value in chosen.items() if value is not None}
+    for name, value in stated.items():
+        kind, words = (int, "a whole number") if name in ("max_tokens", "top_k") else (int | float, "a number")
+        require(isinstance(value, kind), f"--{name} must be {words}")
+    return Decoding(**stated).stated() | dict.fromkeys(chosen.keys() - stated.keys())
 
 
-def _decoding_notice(of_run: SamplingSettings | None, temperature: float, top_p: float) -> str:
-    notice = f"Sampling at {decoding_in_words(temperature, top_p)}."
-    if of_run is None or (of_run.temperature, of_run.top_p) == (temperature, top_p):
-        return notice
+def _decoding_notice(of_run: SamplingSettings | None, decoding: dict[str, Any]) -> str:
+    used, trained = decoding_in_words(**decoding), of_run and decoding_in_words(**asdict(of_run))
+    if trained in (None, used):
+        return f"Sampling at {used}."
     return (
-        f"{notice} That differs from the run's {decoding_in_words(of_run.temperature, of_run.top_p)}, and accuracy "
-        "that is kept at one decoding can be lost at another. --as_trained uses the run's."
+        f"Sampling at {used}. That differs from the run's {trained}, and accuracy that is kept at one decoding can be "
+        "lost at another. --as_trained uses the run's."
     )
 
 
@@ -261,39 +323,3 @@ def _launch(accelerator: str, devices: int, rank_timeout: float) -> tuple[torch.
         raise CRTError(f"--devices: {error}") from error
     fabric.launch()
     return fabric.device, fabric.strategy
-
-
-def _subjects(
-    model: str,
-    run: RunFolder | None,
-    out: Path,
-    steps: str | int | Sequence[str | int],
-    trust_remote_code: bool,
-    base_model: str | Path | None,
-) -> list[Subject]:
-    wanted = [str(step) for step in ([steps] if isinstance(steps, str | int) else steps)]
-    source = partial(ModelSource, trust_remote_code=trust_remote_code)
-    other_layout = out / ("model.json" if run else BASE)
-    require(not other_layout.exists(), f"{out} holds another model's results. Name another --out")
-    if run is None:
-        require(wanted == ["last"], f"--steps needs a run's folder, and {model} holds no config.yaml")
-        return [Subject(source(model), ModelFolder(out), _short(model))]
-    exports = run.saved("exports")
-    require(exports, f"{run.path} has no exports yet. `crt-lightning export` makes a model's folder of a checkpoint")
-    known = {"last": list(exports)[-1:], "all": list(exports)} | {str(step): [step] for step in exports}
-    for step in wanted:
-        require(step in known, f"--steps: there is no export {step}. Choose from {', '.join(known)}")
-    base, name = str(base_model or read_config(run)["model"]["name"]), run.path.resolve().name
-    is_gone = Path(base).is_absolute() and not Path(base).exists()
-    require(not is_gone, f"the run's original model is not in {base}. --base_model says where it is")
-    has_moved = base != yaml.safe_load(run.config.read_bytes())["model"]["name"]
-    if has_moved and (checkpoint := newest_sound(run, read_metadata)):
-        original_model(source(base), read_metadata(checkpoint))
-    return [Subject(source(base), ModelFolder(out / BASE), _short(base), is_base=True)] + [
-        Subject(source(str(exports[step].resolve())), ModelFolder(out / f"step-{step}"), name, step)
-        for step in sorted({step for choice in wanted for step in known[choice]})
-    ]
-
-
-def _short(model: str) -> str:
-    return Path(model).resolve().name

@@ -1,50 +1,49 @@
-"""Samples, grades and saves. Whatever is saved already is not sampled again."""
+"""Checks, resumes and saves an evaluation, wherever its responses come from. What is saved is not drawn again."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from crt_lightning.base.console import say, warn
-from crt_lightning.base.ranks import on_first_rank, world_size
-from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collector import Collector
+from crt_lightning.base.errors import require
+from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.evaluation.measures import gzip_ratio
 from crt_lightning.evaluation.regrade import has_same_questions, regrade, require_same_grading
 from crt_lightning.evaluation.results import Outcomes
-from crt_lightning.evaluation.store import BenchmarkFolder, ModelFolder, model_folders, stored_settings
+from crt_lightning.evaluation.shortcuts import RECHECK, Shortcut, typical_budgets
+from crt_lightning.evaluation.store import FREE_BASELINES, BenchmarkFolder, ModelFolder, model_folders, stored_settings
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import Patience
-from crt_lightning.models.architecture import fingerprint, untied_state
-from crt_lightning.models.source import ModelSource
-from crt_lightning.rollouts import Rollouts
-from crt_lightning.sampling import Request, Sampler
-from crt_lightning.sampling.cache import SampleCache
-from crt_lightning.sampling.memory_budget import plan_memory
-
-# A batch's last long responses leave a GPU nearly idle, so its batches are large. A CPU takes long over even a few.
-_RESPONSES_BETWEEN_SAVES = {"cuda": 4096, "cpu": 256}
+from crt_lightning.rollouts import Problem
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model to evaluate. `step` is None for one that no run exported."""
+    """A model to evaluate, under the name by which it is loaded or served. `step` is None if no run exported it."""
 
-    source: ModelSource
+    model: str
     folder: ModelFolder
     name: str
     step: int | None = None
     is_base: bool = False
+    shortcut: Shortcut = Shortcut()
+
+    @property
+    def label(self) -> str:
+        return self.shortcut.label(self.name, self.step)
 
 
 @dataclass(frozen=True)
 class Score:
-    """One model's means on one benchmark. `step` is None for the base, and the shares are fractions."""
+    """One model's means on one benchmark. `step` is None for the base, and the shares are fractions.
+
+    `shortcut` names any thinking budget or free baseline.
+    """
 
     model: str
     step: int | None
@@ -53,23 +52,31 @@ class Score:
     accuracy: float
     length: float
     truncated: float
+    shortcut: str | None = None
 
 
-class Evaluator:
-    """One sampler serves models of one architecture in turn. `provenance` goes into each benchmark's settings."""
+class Evaluator(ABC):
+    """`provenance` goes into each benchmark's settings."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        dtype: torch.dtype,
-        device: torch.device,
-        cache: bool | str,
-        provenance: dict[str, Any],
-        patience: Patience,
-    ) -> None:
-        self._sampler, self._dtype, self._device, self._cache_setting = sampler, dtype, device, cache
-        self._provenance = provenance | {"dtype": str(dtype).removeprefix("torch.")}
-        self._patience, self._has_started = patience, False
+    def __init__(self, provenance: dict[str, Any], patience: Patience) -> None:
+        self._provenance, self._patience = provenance, patience
+
+    @abstractmethod
+    def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
+        """Why this shortcut cannot be tried here, if it cannot."""
+
+    @abstractmethod
+    def _begin(self, subject: Subject, tasks: Sequence[Task]) -> list[int]:
+        """Get ready to draw, and return what `_claim` does."""
+
+    @abstractmethod
+    def _draw(self, subject: Subject, task: Task, done: int) -> int:
+        """Save the responses to all but the first `done` questions. Return how many questions needed new ones."""
+
+    def try_out(self, subject: Subject, task: Task) -> None:
+        """Raise for what would stop this model, before anything is written."""
+        obstacle = subject.shortcut and self.obstacle_to(subject.shortcut, task)
+        require(not obstacle, f"--thinking_budget: {obstacle}")
 
     def check(self, subjects: Sequence[Subject], tasks: Sequence[Task], out: Path, regrades: bool) -> None:
         """Find any clash with saved results before hours are spent on others.
@@ -81,83 +88,94 @@ class Evaluator:
         stored = model_folders(out) if stored_settings(out) else []
         for model, task in product(stored, tasks):
             if has_same_questions(folder := model.benchmark(task.name), task):
-                (regrade if regrades else require_same_grading)(folder, task, self._collector(subjects[0], task))
-
-    def _collector(self, subject: Subject, task: Task) -> Collector:
-        return Collector(self._sampler, subject.source.tokenizer, task.grader, self._patience)
+                own = task.under(Shortcut.of(model.description))
+                (regrade if regrades else require_same_grading)(folder, own, self._patience)
 
     def evaluate(self, subject: Subject, tasks: Sequence[Task]) -> list[Score]:
-        model = subject.source.load(self._dtype)
-        weights = fingerprint(model)
-        description = {"name": subject.name, "step": subject.step, "is_base": subject.is_base, "weights": weights}
-        description |= {"location": subject.source.name, "dtype": self._provenance["dtype"]}
-        done = on_first_rank(lambda: self._begin(subject.folder, description, tasks))
-        cache = None
-        if any(count < len(task.problems) for count, task in zip(done, tasks, strict=True)):
-            if not self._has_started:
-                longest = max(
-                    len(each.prompt_ids) + task.sampling.max_tokens for task in tasks for each in task.problems
-                )
-                plan_memory(subject.source, self._dtype, self._device, [self._sampler], longest)
-                self._sampler.start(subject.source, self._dtype, self._device)
-                self._has_started = True
-            self._sampler.load_weights(untied_state(model).items())
-            if subject.step is None:  # no other evaluation will meet a run's export
-                origin = (weights, self._dtype)
-                cache = SampleCache.for_setting(
-                    self._cache_setting, subject.source, origin, self._sampler, self._device
-                )
-        del model
-        return [self._finish(subject, task, count, cache) for count, task in zip(done, tasks, strict=True)]
+        tasks, scores = [task.under(subject.shortcut) for task in tasks], []
+        for task, done in zip(tasks, self._begin(subject, tasks), strict=True):
+            reused = len(task.problems) - self._draw(subject, task, done)
+            scores.append(on_first_rank(partial(_announce, subject, task.name, reused)))
+        return scores
 
-    def _begin(self, folder: ModelFolder, description: dict[str, Any], tasks: Sequence[Task]) -> list[int]:
-        folder.claim(description)
+    def free_baselines(
+        self, base: Subject, tasks: Sequence[Task], out: Path, instruction: str, budgets: Sequence[int], end: str | None
+    ) -> list[Subject]:
+        """Those that could change this model's responses, which must be saved already."""
+        lengths, rechecks = [], False
+        for task in tasks:
+            for row in base.folder.benchmark(task.name).responses():
+                thought, closed, _ = row["response"].rpartition(task.reasoning_tags[1])
+                # The first release did not count them.
+                lengths.append(row.get("reasoning_tokens", row["length"] * bool(closed)))
+                rechecks = rechecks or bool(lengths[-1] and RECHECK.search(thought if closed else row["response"]))
+        shortcuts = [Shortcut(instruction)]
+        if any(lengths):
+            budgets = budgets or typical_budgets(lengths, out / FREE_BASELINES / "budgets.json")
+            shortcuts += self._limits_on_thinking(tasks[0], budgets, rechecks, end)
+        else:
+            say(f"No response has reasoning between {' and '.join(tasks[0].reasoning_tags)}, so none can be cut short.")
+        folders = (ModelFolder(out / FREE_BASELINES / each.name.replace(" ", "-")) for each in shortcuts)
+        return [replace(base, folder=folder, shortcut=each) for folder, each in zip(folders, shortcuts, strict=True)]
+
+    def _limits_on_thinking(
+        self, task: Task, budgets: Sequence[int], rechecks: bool, end: str | None
+    ) -> Iterator[Shortcut]:
+        switch = Shortcut(switches_thinking_off=True)
+        if has_switch := not self.obstacle_to(switch, task):
+            yield switch
+        if obstacle := self.obstacle_to(Shortcut(thinking_budget=0), task):
+            say(f"No thinking budget is tried: {obstacle}")
+        else:
+            sizes = sorted({*budgets} - {0} if has_switch else {0, *budgets})
+            yield from (Shortcut(thinking_budget=size, thinking_end=end) for size in sizes)
+        stop = Shortcut(stops_at_recheck=True, thinking_end=end)
+        if obstacle := self.obstacle_to(stop, task) if rechecks else "the model makes none":
+            say(f"Stopping at the first re-check is not tried: {obstacle}")
+        else:
+            yield stop
+
+    def _claim(self, subject: Subject, identity: dict[str, Any], tasks: Sequence[Task]) -> list[int]:
+        """The number of questions of each task that are done. `identity` has the weights, location and dtype."""
+        description = {"name": subject.name, "step": subject.step, "is_base": subject.is_base}
+        subject.folder.claim(description | identity | subject.shortcut.description)
         return [
-            folder.benchmark(task.name).begin(task.settings() | self._provenance, task.questions()) for task in tasks
+            subject.folder.benchmark(task.name).begin(task.settings() | self._provenance, task.questions())
+            for task in tasks
         ]
 
-    def _finish(self, subject: Subject, task: Task, done: int, cache: SampleCache | None) -> Score:
-        folder = subject.folder.benchmark(task.name)
-        title = f"{subject.name}{'' if subject.step is None else f' step {subject.step}'} on {task.name}"
-        size = max(_RESPONSES_BETWEEN_SAVES[self._device.type] // task.samples, 1) * world_size()
-        collector, drawn = self._collector(subject, task), 0
-        for start in range(done, len(task.problems), size):
-            problems = task.problems[start : start + size]
-            requests = [
-                Request(problem.prompt_ids, task.samples, derive_seed("evaluation", problem.id, place))
-                for place, problem in enumerate(problems, start)
-            ]
-            stage = f"sampling {title}, from question {start + 1} of {len(task.problems)}"
-            rollouts, was_cached = collector.collect(problems, requests, task.sampling, stage, cache=cache)
-            drawn += 0 if was_cached else len(problems)
-            on_first_rank(partial(folder.add, _rows(rollouts, start)))
-        return on_first_rank(lambda: _announce(title, subject, folder, reused=len(task.problems) - drawn))
+
+def stored_row(place: tuple[int, int], problem: Problem, text: str, verdict: Verdict, **counts: Any) -> dict[str, Any]:
+    """`place` is the question and the sample."""
+    return {
+        "question": place[0],
+        "sample": place[1],
+        "correct": verdict is Verdict.CORRECT,
+        "verdict": verdict.value,
+        **counts,
+        "gzip_ratio": gzip_ratio(text),
+        "answer": problem.gold,
+        "response": text,
+    }
 
 
-def _rows(rollouts: Rollouts, start: int) -> Iterator[dict[str, Any]]:
-    for index, (problem, group) in enumerate(zip(rollouts.problems, rollouts.responses, strict=True), start):
-        for sample, response in enumerate(group):
-            yield {
-                "question": index,
-                "sample": sample,
-                "correct": response.verdict is Verdict.CORRECT,
-                "verdict": response.verdict.value,
-                "length": len(response.token_ids),
-                "truncated": response.truncated,
-                "gzip_ratio": gzip_ratio(response.text),
-                "answer": problem.gold,
-                "response": response.text,
-            }
-
-
-def _announce(title: str, subject: Subject, folder: BenchmarkFolder, reused: int) -> Score:
-    outcomes = Outcomes.load(folder)
-    means = (float(table.mean()) for table in (outcomes.correct, outcomes.lengths, outcomes.truncated))
-    score = Score(subject.name, subject.step, folder.path.name, len(outcomes.correct), *means)
+def _announce(subject: Subject, benchmark: str, reused: int) -> Score:
+    outcomes = Outcomes.load(folder := subject.folder.benchmark(benchmark))
+    accuracy, length, cut = (float(each.mean()) for each in (outcomes.correct, outcomes.lengths, outcomes.truncated))
     say(
-        f"{title}: accuracy {score.accuracy:.1%}, length {score.length:.1f}, "
-        f"cut off {score.truncated:.0%}{f' ({reused:,} questions reused)' if reused else ''}"
+        f"{subject.label} on {benchmark}: accuracy {accuracy:.1%}, length {length:.1f}, "
+        f"cut off {cut:.0%}{f' ({reused:,} questions reused)' if reused else ''}"
     )
-    if failures := sum(row["verdict"] in (Verdict.TIMEOUT, Verdict.ERROR) for row in folder.responses()):
-        warn(f"grading timed out or failed on {failures:,} of those responses. They count as wrong")
-    return score
+    _warn_of_failures(folder)
+    if subject.shortcut.thinking_budget and not outcomes.reasoning_lengths.any():
+        warn("none of those responses has reasoning between the grader's reasoning_tags, so the budget did nothing")
+    shortcut = subject.shortcut.name if subject.shortcut else None
+    return Score(subject.name, subject.step, benchmark, len(outcomes.correct), accuracy, length, cut, shortcut)
+
+
+def _warn_of_failures(folder: BenchmarkFolder) -> None:
+    failed = [row.get("refusal") for row in folder.responses() if row["verdict"] in (Verdict.TIMEOUT, Verdict.ERROR)]
+    if ungraded := failed.count(None):
+        warn(f"grading timed out or failed on {ungraded:,} of those responses. They count as wrong")
+    if refusals := list(filter(None, failed)):
+        warn(f"the server refused {len(refusals):,} of those requests, which count as wrong. The first: {refusals[0]}")

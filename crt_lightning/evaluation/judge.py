@@ -3,10 +3,9 @@
 import json
 import random
 import re
-import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import append, keep_whole_groups, locked_folder, read_log
-from crt_lightning.base.http import JsonClient, RequestFailed
+from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
 from crt_lightning.evaluation.store import (
     FORMAT_VERSION,
     BenchmarkFolder,
@@ -27,8 +26,6 @@ from crt_lightning.evaluation.store import (
 # Raise it with any change to the wording, so that scores from two rubrics are never mixed.
 _RUBRIC_VERSION = 1
 TOP_SCORE = 4
-# The server refuses this one response, most often as too long.
-_REFUSED = (400, 413, 422)
 _MEETS_EVERY_REQUEST = (401, 402, 404)
 _MOST_FAILURES_IN_A_ROW = 16
 _KEPT_OF_A_REPLY = 500
@@ -130,22 +127,17 @@ class Judge:
             and row["sample"] < samples
             and not known.get((row["question"], row["sample"]), {}).get("scores")
         ]
-        threads, writing = ThreadPoolExecutor(self.concurrency), threading.Lock()
+        writing = threading.Lock()
 
         def ask_and_keep(row: dict[str, Any]) -> None:
             judgement = self._ask(folder.questions[row["question"]], row, (row["question"], row["sample"]) in known)
             with writing:
                 append(folder.path / _JUDGEMENTS, [judgement])
 
-        try:
+        with request_threads(self.concurrency) as threads:
             for done, asked in enumerate(as_completed([threads.submit(ask_and_keep, row) for row in wanted]), 1):
                 asked.result()
                 yield done, len(wanted)
-        except KeyboardInterrupt:
-            print("Waiting for the replies that are on their way. Ctrl-C again gives them up.", file=sys.stderr)
-            raise
-        finally:
-            threads.shutdown(cancel_futures=True)  # those under way are paid for
 
     def _begin(self, folder: BenchmarkFolder) -> None:
         settings = {"format_version": FORMAT_VERSION, "labelled_by_model": self.model, "rubric": _RUBRIC_VERSION}
@@ -161,7 +153,7 @@ class Judge:
         try:
             reply = _content(self._complete(chat))
         except RequestFailed as error:
-            self._failures_in_a_row += error.status not in (*_REFUSED, 200) and not has_failed_before
+            self._failures_in_a_row += error.status not in (*REFUSED, 200) and not has_failed_before
             if error.status in _MEETS_EVERY_REQUEST or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
                 error.add_note("The scores so far are kept, and the same command goes on from them.")
                 raise
@@ -178,7 +170,7 @@ class Judge:
             try:
                 return self.client.post("/chat/completions", body | {"temperature": 0})
             except RequestFailed as error:
-                if error.status not in _REFUSED or "temperature" not in str(error).lower():
+                if error.status not in REFUSED or "temperature" not in str(error).lower():
                     raise
                 self.takes_temperature = False
         return self.client.post("/chat/completions", body)

@@ -6,7 +6,16 @@ from typing import Any
 from crt_lightning.base.errors import require
 
 GAMMAS = {"aes1": 5, "aes2": 10}
+# Over this share of responses, the cap distorts both accuracy and length.
+MOST_CUT_OFF = 0.1
 _BETA = 3
+_FURTHER_DECODING = {
+    "top_k": "top-k",
+    "min_p": "min-p",
+    "repetition_penalty": "repetition penalty",
+    "presence_penalty": "presence penalty",
+    "frequency_penalty": "frequency penalty",
+}
 # Accuracies that are equal as fractions can differ by rounding when the two sample counts differ.
 _SAME_ACCURACY = 1e-6
 
@@ -39,6 +48,12 @@ def stability_counts(base_accuracy: Any, base_length: Any, accuracy: Any, length
     return {name: int(members.sum()) for name, members in kinds.items()}
 
 
-def decoding_in_words(temperature: float, top_p: float) -> str:
-    """An accuracy means little without it."""
-    return f"temperature {temperature:g} and top-p {top_p:g}"
+def decoding_in_words(temperature: float | None, top_p: float | None, **others: Any) -> str:
+    """An accuracy means little without it. None is left to a server, and `others` may hold further settings."""
+    stated = {"temperature": temperature, "top-p": top_p} if temperature != 0 else {}
+    for name, words in _FURTHER_DECODING.items():
+        if name in others and (stated or "penalty" in name):
+            stated[words] = others[name]
+    parts = [f"the server's {name}" if value is None else f"{name} {value:g}" for name, value in stated.items()]
+    *first, last = ["greedy decoding"] * (temperature == 0) + parts
+    return f"{', '.join(first)} and {last}" if first else last

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from crt_lightning.evaluation.selection import lower_bound
+from crt_lightning.evaluation.gate import lower_bound
 
 KEPT, BROKEN, CANNOT_TELL = "kept", "broken", "cannot tell"
 # No sample can show that a loss is exactly nothing, so "kept" rules out one that is this far past the allowance.

@@ -1,6 +1,7 @@
 """Keeps stored verdicts from being compared with those of a grader that has since been edited."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -8,17 +9,18 @@ import torch
 
 from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.errors import require
-from crt_lightning.collector import Collector, attempt_at
+from crt_lightning.collector import attempt_at
 from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, differences
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import ChoiceGrader, CodeGrader, MathGrader, Verdict
 from crt_lightning.grading.fingerprint import edited
+from crt_lightning.grading.outages import CheckedGrading, Patience
 
 _GRADED_AT_ONCE = 4096
 _ADVICE = "Give --regrade to grade the stored responses again, or name another --out"
 
 
-def require_same_grading(folder: BenchmarkFolder, task: Task, collector: Collector) -> None:
+def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
     """Results from before fingerprints were kept are checked by grading them again."""
     stored, current = folder.settings, task.settings()
     if FINGERPRINTS in stored:
@@ -29,19 +31,19 @@ def require_same_grading(folder: BenchmarkFolder, task: Task, collector: Collect
         task.grader, MathGrader | ChoiceGrader | CodeGrader
     )
     if FINGERPRINTS in current or has_older_rules:
-        changed = sum(old["correct"] != new["correct"] for old, new in _regraded(folder, task, collector))
+        changed = sum(old["correct"] != new["correct"] for old, new in _regraded(folder, task, patience))
         problem = f"{folder.path}: the grader now gives another verdict on {changed:,} of the stored responses"
         require(not changed or has_older_rules, f"{problem}. {_ADVICE}")
         if changed:
             warn(f"{problem}, which keep their old one. To compare models fairly, give --regrade")
 
 
-def regrade(folder: BenchmarkFolder, task: Task, collector: Collector) -> None:
+def regrade(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
     changed = 0
 
     def rows() -> Iterator[dict[str, Any]]:
         nonlocal changed
-        for old, new in _regraded(folder, task, collector):
+        for old, new in _regraded(folder, task, patience):
             changed += old["correct"] != new["correct"]
             yield new
 
@@ -56,19 +58,23 @@ def has_same_questions(folder: BenchmarkFolder, task: Task) -> bool:
 
 
 def _regraded(
-    folder: BenchmarkFolder, task: Task, collector: Collector
+    folder: BenchmarkFolder, task: Task, patience: Patience
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Each row as it is and as it would be. Token ids are not stored, so a grader gets those of the text."""
-    rows, tokenizer = folder.responses(), collector.tokenizer
+    rows, grading = folder.responses(), CheckedGrading(task.grader)
     while chunk := list(islice(rows, _GRADED_AT_ONCE)):
         status(f"grading {folder.path} again")
-        encoded = tokenizer([row["response"] for row in chunk], add_special_tokens=False, verbose=False)["input_ids"]
-        end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        attempts = [
-            attempt_at(
-                task.problems[row["question"]], row["response"], torch.tensor(ids + end * (not row["truncated"]))
-            )
-            for row, ids in zip(chunk, encoded, strict=True)
-        ]
-        for row, verdict in zip(chunk, collector.verdicts(attempts), strict=True):
+        answered = [row for row in chunk if "refusal" not in row]
+        attempts = [attempt_at(task.problems[row["question"]], row["response"], _ids_of(row, task)) for row in answered]
+        verdicts = iter(patience.run(partial(grading.verdicts, attempts)))
+        for row in chunk:
+            verdict = Verdict.ERROR if "refusal" in row else next(verdicts)
             yield row, row | {"correct": verdict is Verdict.CORRECT, "verdict": verdict.value}
+
+
+def _ids_of(row: dict[str, Any], task: Task) -> torch.Tensor | None:
+    if task.model is None:
+        return None
+    tokenizer = task.model.tokenizer
+    end = [] if tokenizer.eos_token_id is None or row["truncated"] else [tokenizer.eos_token_id]
+    return torch.tensor(tokenizer.encode(row["response"], add_special_tokens=False, verbose=False) + end)

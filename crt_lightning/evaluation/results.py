@@ -5,47 +5,69 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from crt_lightning.base.errors import require
+from crt_lightning.base.seeds import digest
 from crt_lightning.data.readers.repeats import COLUMN_BLIND_GRADERS, without_indexes
 from crt_lightning.evaluation.measures import decoding_in_words
+from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.statistics import Scores
-from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, ModelFolder, differences, model_folders
+from crt_lightning.evaluation.store import (
+    FINGERPRINTS,
+    FREE_BASELINES,
+    RUN,
+    BenchmarkFolder,
+    ModelFolder,
+    differences,
+    model_folders,
+    read_json,
+)
 from crt_lightning.grading.fingerprint import edited
 
 IN_DOMAIN = ["gsm8k", "math500"]
 OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
 # These change the noise in a result, and not what it measures.
-_INCIDENTAL = {"samples", "seed", "sampler", "dtype", "date"}
+_INCIDENTAL = {"samples", "seed", "sampler", "dtype", "date", "request"}
 ALL_QUESTIONS = slice(None)
+# For each benchmark, which of its questions take part.
+Subset = dict[str, np.ndarray]
 # One folder that `evaluate` wrote, or several.
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
 class Outcomes:
-    """One model on one benchmark. The arrays are [questions, samples]; an empty response has a NaN gzip ratio.
+    """One model on one benchmark. The arrays are [questions, samples], with NaN for what was not recorded.
 
     `originals` gives for each question the index of the first that it repeats, or else its own.
     """
 
     folder: BenchmarkFolder
-    correct: np.ndarray
-    lengths: np.ndarray
-    truncated: np.ndarray
-    gzip_ratios: np.ndarray
     originals: np.ndarray
+    correct: np.ndarray
+    truncated: np.ndarray
+    refused: np.ndarray
+    reasoning_is_estimated: np.ndarray
+    lengths: np.ndarray
+    gzip_ratios: np.ndarray
+    prompt_lengths: np.ndarray
+    reasoning_lengths: np.ndarray
+    seconds: np.ndarray
+    concurrency: np.ndarray
 
     @classmethod
     def load(cls, folder: BenchmarkFolder, originals: np.ndarray | None = None) -> "Outcomes":
-        columns = ("correct", "length", "truncated", "gzip_ratio")
-        table = np.array([[row[column] for column in columns] for row in folder.responses()], dtype=float)
+        flags = ("correct", "truncated", "refusal", "reasoning_is_estimated")
+        figures = ("length", "gzip_ratio", "prompt_tokens", "reasoning_tokens", "seconds", "concurrency")
+        rows = ([*(bool(row.get(name)) for name in flags), *map(row.get, figures)] for row in folder.responses())
+        table: np.ndarray = np.fromiter(rows, np.dtype((float, len(flags) + len(figures))))
         folder.require_complete(len(table))
-        correct, lengths, truncated, ratios = table.T.reshape(len(columns), -1, folder.settings["samples"])
+        columns = table.T.reshape(table.shape[1], -1, folder.settings["samples"])
         originals = _originals(folder) if originals is None else originals
-        return cls(folder, correct > 0, lengths, truncated > 0, ratios, originals)
+        return cls(folder, originals, *(columns[: len(flags)] > 0), *columns[len(flags) :])
 
     def scores(self, questions: np.ndarray | slice = ALL_QUESTIONS) -> Scores:
         """A question and its repeats count as one, with all their responses."""
@@ -59,16 +81,38 @@ class Outcomes:
 
 @dataclass(frozen=True)
 class Evaluated:
-    """`series` names the run, or the model itself if it belongs to none."""
+    """`series` names the run, or the model itself if it belongs to none.
+
+    One that `is_free` is the base itself, with a shortcut that the base was not given.
+    """
 
     folder: ModelFolder
     series: str
     step: int | None
     outcomes: dict[str, Outcomes]
+    is_free: bool = False
+
+    @property
+    def shortcut(self) -> Shortcut:
+        return Shortcut.of(self.folder.description)
 
     @property
     def label(self) -> str:
-        return self.series if self.step is None else f"{self.series} step {self.step}"
+        return self.shortcut.label(self.series, self.step)
+
+    @property
+    def decoding(self) -> str:
+        return _decoding_of([self])
+
+    def scores(self, subset: Subset) -> list[Scores]:
+        return [self.outcomes[name].scores(members) for name, members in subset.items()]
+
+    @property
+    def run(self) -> dict[str, Any]:
+        """What `evaluate` recorded of the run that trained it. Empty if there is no such record."""
+        file = _home(self.folder) / RUN
+        is_trained = not self.folder.description["is_base"] and not self.is_free
+        return read_json(file) if is_trained and file.is_file() else {}
 
 
 @dataclass(frozen=True)
@@ -86,9 +130,29 @@ class Results:
 
     @property
     def decoding(self) -> str:
-        """In words. There are several if the benchmarks or the models were sampled in different ways."""
-        settings = (model.outcomes[name].folder.settings for model in self.models for name in self.benchmarks)
-        return ", or ".join(dict.fromkeys(decoding_in_words(each["temperature"], each["top_p"]) for each in settings))
+        return _decoding_of(self.models)
+
+    @property
+    def every_question(self) -> Subset:
+        return {name: np.ones(len(outcomes.correct), bool) for name, outcomes in self.base.outcomes.items()}
+
+    def hashed_share(self, purpose: str, share: float) -> Subset | None:
+        """By the questions' own hashes, so that the split is the same each time, and repeats stay together.
+
+        None if it would leave a benchmark with no question on one side.
+        """
+        subset = {}
+        for name, outcomes in self.base.outcomes.items():
+            keys = np.array([digest(purpose, question["id"]) for question in outcomes.folder.questions])
+            distinct = np.unique(keys)
+            subset[name] = np.isin(keys, distinct[: round(share * len(distinct))])
+        return subset if all(0 < members.sum() < len(members) for members in subset.values()) else None
+
+
+def _decoding_of(models: Sequence[Evaluated]) -> str:
+    """In words. There are several if the benchmarks or the models were sampled in different ways."""
+    settings = (outcomes.folder.settings for model in models for outcomes in model.outcomes.values())
+    return ", or ".join(dict.fromkeys(decoding_in_words(**each) for each in settings))
 
 
 def load_results(
@@ -99,8 +163,7 @@ def load_results(
     require(paths, "give at least one folder that `evaluate` wrote")
     benchmarks = [benchmarks] if isinstance(benchmarks, str) else benchmarks
     base, *found = {folder.path.resolve(): folder for path in paths for folder in model_folders(path)}.values()
-    # Each run brings its own copy of the base's results.
-    others = [folder for folder in found if not _is_copy_of(folder, base)]
+    others = _without_copies(found, base)
     names, notes = _common_benchmarks([base, *others], benchmarks)
     for name in names:
         for other in others:
@@ -109,12 +172,21 @@ def load_results(
     for name, places in originals.items():
         if repeats := len(places) - len(set(places)):
             notes.append(f"On {name}, {repeats:,} of {len(places):,} rows repeat a question, and count as one with it.")
-    first, *rest = _named_apart([_load(folder, originals) for folder in (base, *others)])
+    first, *rest = _named_apart([_load(folder, base, originals) for folder in (base, *others)])
     return Results(first, rest, names, list(dict.fromkeys(notes)))
 
 
-def _is_copy_of(folder: ModelFolder, base: ModelFolder) -> bool:
-    return folder.description["is_base"] and folder.description["weights"] == base.description["weights"]
+def _without_copies(found: list[ModelFolder], base: ModelFolder) -> list[ModelFolder]:
+    """Each run, and each sweep of free baselines, brings its own copy of the base's results."""
+    seen, kept = {(base.description["weights"], Shortcut.of(base.description))}, []
+    for folder in found:
+        identity = folder.description["weights"], Shortcut.of(folder.description)
+        is_a_base = folder.description["is_base"] or _is_in_sweep(folder) or (folder.path / FREE_BASELINES).is_dir()
+        is_a_base = is_a_base and identity[0] == base.description["weights"]
+        if not (is_a_base and identity in seen):
+            kept.append(folder)
+        seen.add(identity)
+    return kept
 
 
 def _common_benchmarks(folders: list[ModelFolder], wanted: Sequence[str] | None) -> tuple[list[str], list[str]]:
@@ -132,6 +204,8 @@ def _common_benchmarks(folders: list[ModelFolder], wanted: Sequence[str] | None)
 
 def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_different_settings: bool) -> list[str]:
     changes = differences(base.settings, other.settings)
+    if not all("dtype" in each.settings for each in (base, other)):  # a server does not tell
+        changes.pop("dtype", None)
     if changes.pop(FINGERPRINTS, None) and all(FINGERPRINTS in each.settings for each in (base, other)):
         parts = " and ".join(edited(base.settings[FINGERPRINTS], other.settings[FINGERPRINTS]))
         changes[FINGERPRINTS] = f"{parts}, which `evaluate --regrade` brings up to date"
@@ -161,16 +235,32 @@ def _originals(folder: BenchmarkFolder) -> np.ndarray:
     return np.array([first.setdefault(key, place) for place, key in enumerate(keys)])
 
 
-def _load(folder: ModelFolder, originals: dict[str, np.ndarray]) -> Evaluated:
+def _load(folder: ModelFolder, base: ModelFolder, originals: dict[str, np.ndarray]) -> Evaluated:
     outcomes = {name: Outcomes.load(folder.benchmark(name), places) for name, places in originals.items()}
-    return Evaluated(folder, folder.description["name"], folder.description["step"], outcomes)
+    own, theirs = folder.description, base.description
+    is_free = own["weights"] == theirs["weights"] and Shortcut.of(own) not in (Shortcut(), Shortcut.of(theirs))
+    return Evaluated(folder, (theirs if is_free else own)["name"], own["step"], outcomes, is_free)
+
+
+def _home(folder: ModelFolder) -> Path:
+    """The folder that `evaluate` was given."""
+    if _is_in_sweep(folder):
+        return folder.path.parent.parent
+    return (
+        folder.path.parent if folder.description["is_base"] or folder.description["step"] is not None else folder.path
+    )
+
+
+def _is_in_sweep(folder: ModelFolder) -> bool:
+    return folder.path.parent.name == FREE_BASELINES and "shortcut" in folder.description
 
 
 def _named_apart(models: list[Evaluated]) -> list[Evaluated]:
     """Series that share a name go by their folders."""
-    homes = [model.folder.path if model.step is None else model.folder.path.parent for model in models]
-    uses = Counter(series for series, _ in {(model.series, home) for model, home in zip(models, homes, strict=True)})
+    names = [(model.series, model.shortcut.label("", None)) for model in models]
+    homes = [_home(model.folder) for model in models]
+    uses = Counter(name for name, _ in set(zip(names, homes, strict=True)))
     return [
-        replace(model, series=str(home)) if uses[model.series] > 1 else model
-        for model, home in zip(models, homes, strict=True)
+        replace(model, series=str(home)) if uses[name] > 1 else model
+        for model, name, home in zip(models, names, homes, strict=True)
     ]

@@ -1,68 +1,55 @@
-"""Picks the shortest checkpoint that is shown to keep the base's accuracy."""
+"""Decides what to ship: the shortest checkpoint or free setting that is shown to keep the base's accuracy."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from crt_lightning.base.errors import require
-from crt_lightning.base.seeds import digest
-from crt_lightning.evaluation.results import Evaluated, Folders, Results, load_results
+from crt_lightning.evaluation import gate
+from crt_lightning.evaluation.cautions import cautions
+from crt_lightning.evaluation.decision import (
+    BLOCKED,
+    LESS_ACCURATE,
+    NEGLIGIBLE_SAVING,
+    NO_SHORTER,
+    NOT_REACHED,
+    PASSES,
+    UNDECIDED,
+    Standing,
+    decide,
+)
+from crt_lightning.evaluation.gate import CANNOT_TELL_YET, SHIP, Rule
+from crt_lightning.evaluation.results import Evaluated, Folders, Results, Subset, load_results
+from crt_lightning.evaluation.slices import Slicing, judged_slices, slicing, worse_slices
 from crt_lightning.evaluation.statistics import mean_of
 
-# For each benchmark, which of its questions take part.
-Subset = dict[str, np.ndarray]
-
-
-@dataclass(frozen=True)
-class Rule:
-    """How a checkpoint is chosen.
-
-    Args:
-        margin: The accuracy that may be lost, as a fraction: 0.02 is two points.
-        confidence: The least chance that the chosen checkpoint is truly within the margin.
-        reserve: The share of questions kept out of the choice, on which the report then measures it.
-    """
-
-    margin: float = 0.02
-    confidence: float = 0.95
-    reserve: float = 0.3
-
-    def __post_init__(self) -> None:
-        require(0 <= self.margin < 1, "--margin is a fraction from 0 to under 1: 0.02 is two points")
-        require(0.5 <= self.confidence < 1, "--confidence is a fraction from 0.5 to under 1, such as 0.95")
-        require(0 <= self.reserve < 1, "--reserve is a fraction from 0 to under 1")
-
-
-@dataclass(frozen=True)
-class Bound:
-    """A mean change in accuracy, and how far under it the truth may lie."""
-
-    change: float
-    allowance: float
-
-    @property
-    def worst(self) -> float:
-        return self.change - self.allowance
+_MOST_QUESTIONS_ADVISED = 10**6
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`bounds` and `lengths` follow `Results.others`. `reserved` is None if the choice saw every question."""
+    """`standings` follow `Results.others`. `subject` is the chosen one, or else the one that came nearest.
 
-    chosen: Evaluated | None
+    `tested` has the questions of the test. They had no part in the choice if it `is_split`.
+    """
+
+    decision: str
+    subject: Standing
     explanation: str
-    bounds: list[Bound]
-    lengths: list[float]
-    reserved: Subset | None
+    standings: list[Standing]
+    tested: Subset
+    is_split: bool
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A checkpoint against the base. Changes in accuracy are fractions; `worst_change` is their lower bound."""
+    """A checkpoint or a setting against the base. Changes in accuracy are fractions; `worst_change` is their bound.
+
+    `setting` says how to use any shortcut that it was evaluated with, and `status` why it may or may not be shipped.
+    """
 
     label: str
     step: int | None
@@ -71,19 +58,26 @@ class Candidate:
     accuracy_change: float
     worst_change: float
     is_within_margin: bool
+    status: str
+    setting: str | None
 
 
 @dataclass(frozen=True)
 class Choice:
-    """`chosen` is None if no candidate is shown to be both shorter and within the margin. `explanation` says why."""
+    """`decision` is "ship this", "do not ship" or "cannot tell yet", and only the first has a `chosen` candidate.
+
+    `explanation` says why, and `more_questions` is about how many would settle what cannot be told.
+    """
 
     chosen: Candidate | None
     explanation: str
-    candidates: list[Candidate]
+    candidates: list[Candidate] = field(repr=False)
     base: str
     benchmarks: list[str]
     notes: list[str]
     decoding: str
+    decision: str
+    more_questions: int | None
 
 
 def select(
@@ -93,124 +87,124 @@ def select(
     margin: float = Rule.margin,
     confidence: float = Rule.confidence,
     reserve: float = Rule.reserve,
+    by: str | Sequence[str] = (),
+    slice_margin: float = Rule.slice_margin,
     allow_different_settings: bool = False,
 ) -> Choice:
-    """Name the shortest checkpoint whose accuracy is within a margin of the base's.
+    """Name the shortest checkpoint or free setting whose accuracy is within a margin of the base's.
 
     Args:
         results: One folder that `evaluate` wrote, or several. The first holds the base.
         benchmarks: Use only these.
         margin: The accuracy that may be lost, as a fraction: 0.02 is two points.
-        confidence: The least chance that the chosen checkpoint is truly within the margin.
-        reserve: The share of questions kept out of the choice, on which the report then measures it.
+        confidence: The least chance of choosing nothing that is outside the margin.
+        reserve: The share of questions kept for the test. The others set the order in which candidates take it.
+        by: Data columns. A candidate is blocked if it is clearly worse on the questions with any one value.
+        slice_margin: The accuracy that such a slice may lose.
         allow_different_settings: Compare results whose caps, prompts or graders differ.
     """
-    rule, loaded = Rule(margin, confidence, reserve), load_results(results, benchmarks, allow_different_settings)
-    selection = select_among(loaded, rule)
-    candidates = [
-        Candidate(
-            model.label,
-            model.step,
-            model.folder.description["location"],
-            length,
-            bound.change,
-            max(bound.worst, -1.0),
-            bound.worst >= -margin,
-        )
-        for model, bound, length in zip(loaded.others, selection.bounds, selection.lengths, strict=True)
-    ]
-    pairs = zip(loaded.others, candidates, strict=True)
-    chosen = next((candidate for model, candidate in pairs if model is selection.chosen), None)
+    rule = Rule(margin, confidence, reserve, slice_margin)
+    loaded = load_results(results, benchmarks, allow_different_settings)
+    selection = select_among(loaded, rule, by)
+    subject = selection.subject
     return Choice(
-        chosen, selection.explanation, candidates, loaded.base.label, loaded.benchmarks, loaded.notes, loaded.decoding
+        candidate(subject) if selection.decision == SHIP else None,
+        selection.explanation,
+        [candidate(each) for each in selection.standings],
+        loaded.base.label,
+        loaded.benchmarks,
+        loaded.notes,
+        loaded.decoding,
+        selection.decision,
+        subject.more_questions if selection.decision == CANNOT_TELL_YET else None,
     )
 
 
-def lower_bound(changes: Sequence[np.ndarray], error_rate: float) -> Bound:
-    """A one-sided bound on the equal-weight mean of several benchmarks' per-question changes in accuracy."""
-    fewest, count = min(map(len, changes)), len(changes)
-    mean = fmean(benchmark.mean() for benchmark in changes)
-    if fewest < 2:
-        return Bound(mean, math.inf)
-    standard_error = math.sqrt(sum(benchmark.var(ddof=1) / len(benchmark) for benchmark in changes)) / count
-    # A loss on a few questions may not show in the sample at all, and then the spread says nothing of it.
-    # The second term is the most that can hide in that way: the "rule of three" at a rate of 5%.
-    unseen = math.log(1 / error_rate) / (fewest * count)
-    return Bound(mean, float(stdtrit(fewest - 1, 1 - error_rate)) * standard_error + unseen)
+def candidate(standing: Standing) -> Candidate:
+    model, bound = standing.model, standing.bound
+    figures = standing.length, bound.change, max(bound.worst, -1.0), standing.is_within_margin
+    setting = model.shortcut.how_to_use if model.shortcut else None
+    return Candidate(model.label, model.step, model.folder.description["location"], *figures, standing.status, setting)
 
 
-def choose(
-    changes: Sequence[Sequence[np.ndarray]], lengths: Sequence[float], rule: Rule
-) -> tuple[int | None, list[Bound]]:
-    """The candidates share the error rate (Bonferroni), so it holds for whichever is chosen."""
-    bounds = [lower_bound(candidate, (1 - rule.confidence) / len(changes)) for candidate in changes]
-    qualified = [index for index, bound in enumerate(bounds) if bound.worst >= -rule.margin]
-    return min(qualified, key=lambda index: lengths[index], default=None), bounds
-
-
-def every_question(results: Results) -> Subset:
-    return {name: np.ones(len(outcomes.correct), bool) for name, outcomes in results.base.outcomes.items()}
-
-
-def accuracy_changes(base: Evaluated, model: Evaluated, subset: Subset) -> list[np.ndarray]:
-    return [
-        np.subtract(model.outcomes[name].scores(members)["accuracy"], base.outcomes[name].scores(members)["accuracy"])
-        for name, members in subset.items()
-    ]
-
-
-def select_among(results: Results, rule: Rule) -> Selection:
+def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> Selection:
     require(results.others, "there is only the base model: give a run's results, or further folders")
-    # With one candidate nothing is chosen, so nothing need be kept back.
-    reserved = hashed_share(results, "reserve", rule.reserve) if len(results.others) > 1 else None
-    seen = {name: ~members for name, members in reserved.items()} if reserved else every_question(results)
+    base, models, everything = results.base, results.others, results.every_question
+    parts = slicing(results, [by] if isinstance(by, str) else by)
+    # With one candidate there is no order to find, so the test gets every question.
+    reserved = results.hashed_share("reserve", rule.reserve) if len(models) > 1 else None
+    tested, seen = reserved or everything, {name: ~members for name, members in (reserved or {}).items()} or everything
 
-    def length(model: Evaluated) -> float:
-        return mean_of([model.outcomes[name].scores(questions) for name, questions in seen.items()], "length")
-
-    changes = [accuracy_changes(results.base, model, seen) for model in results.others]
-    lengths = [length(model) for model in results.others]
-    index, bounds = choose(changes, lengths, rule)
-    claim = f"within {rule.margin * 100:g} points of the base's accuracy at {rule.confidence * 100:g}% confidence"
-    questions = sum(map(len, changes[0]))
-    if not any(model.outcomes[name].correct.any() for model in results.models for name in seen):
-        explanation = (
-            "No model gets any question right, so equal accuracy shows nothing. Check the grader with `grade`."
-        )
-        return Selection(None, explanation, bounds, lengths, reserved)
-    if index is None:
-        return Selection(None, _why_none(bounds, rule, claim, questions), bounds, lengths, reserved)
-    model, saving = results.others[index], 1 - lengths[index] / length(results.base)
-    if saving <= 0:
-        explanation = f"No checkpoint that is shown to be {claim} is shorter than the base."
-        return Selection(None, explanation, bounds, lengths, reserved)
-    among = f"the shortest of {len(bounds)} checkpoints that is " if len(bounds) > 1 else ""
-    return Selection(model, f"{model.label} is {among}{claim}, on {questions:,} questions.", bounds, lengths, reserved)
-
-
-def _why_none(bounds: list[Bound], rule: Rule, claim: str, questions: int) -> str:
-    least = min(bound.allowance for bound in bounds)
-    within = sum(bound.change >= -rule.margin for bound in bounds)
-    if not within:
-        return f"No checkpoint is {claim}: each measures more than that below the base."
-    if least > rule.margin:
-        noise = f"leave an allowance of {least * 100:.1f} points for chance" if least < 1 else "say nothing"
-        return (
-            f"The data is too small to show any checkpoint {claim}: {questions:,} questions {noise}. "
-            "Evaluate more questions or samples, or widen --margin."
-        )
-    return f"No checkpoint is shown to be {claim}. {within} may be, but too narrowly to rule out chance."
+    lengths = [_length(model, seen) for model in models]
+    costs = [length * (1 - NEGLIGIBLE_SAVING * model.is_free) for model, length in zip(models, lengths, strict=True)]
+    is_hopeless = [
+        length >= _length(base, seen) or bool(worse_slices(judged_slices(base, model, parts, seen, rule)))
+        for model, length in zip(models, lengths, strict=True)
+    ]
+    order = gate.safest_first(
+        [gate.mean_change(_changes(base, model, seen)) for model in models], costs, is_hopeless, rule
+    )
+    changes = [_changes(base, model, tested) for model in models]
+    bounds, passes = gate.bounds_and_passes(changes, rule, order if reserved else None)
+    error_rate = rule.error_rate / (1 if reserved else len(models))
+    standings = [
+        _standing(results, model, tested, parts, bound, has_passed, rule, error_rate)
+        for model, bound, has_passed in zip(models, bounds, passes, strict=True)
+    ]
+    in_order, by_cost = ([standings[at] for at in places] for places in (order, np.argsort(costs, kind="stable")))
+    decision, subject, sentences = decide(in_order, by_cost, rule)
+    if not any(each.correct.any() for model in results.models for each in model.outcomes.values()):
+        decision, subject = CANNOT_TELL_YET, replace(subject, more_questions=None)
+        sentences = [
+            "no model gets any question right, so equal accuracy shows nothing. Check the grader with `grade`."
+        ]
+    explanation = " ".join([f"{decision.capitalize()}:", *sentences, *cautions(results, subject.model)])
+    return Selection(decision, subject, explanation, standings, tested, reserved is not None)
 
 
-def hashed_share(results: Results, purpose: str, share: float) -> Subset | None:
-    """By the questions' own hashes, so that the split is the same each time, and repeats stay together.
+def _length(model: Evaluated, subset: Subset) -> float:
+    return mean_of(model.scores(subset), "length")
 
-    None if it would leave a benchmark with no question on one side.
-    """
-    subset = {}
-    for name in results.benchmarks:
-        questions = results.base.outcomes[name].folder.questions
-        keys = np.array([digest(purpose, question["id"]) for question in questions])
-        distinct = np.unique(keys)
-        subset[name] = np.isin(keys, distinct[: round(share * len(distinct))])
-    return subset if all(0 < members.sum() < len(members) for members in subset.values()) else None
+
+def _changes(base: Evaluated, model: Evaluated, subset: Subset, name: str = "accuracy") -> list[np.ndarray]:
+    pairs: Any = zip(base.scores(subset), model.scores(subset), strict=True)
+    return [np.subtract(after[name], before[name]) for before, after in pairs]
+
+
+def _standing(
+    results: Results,
+    model: Evaluated,
+    tested: Subset,
+    parts: Slicing,
+    bound: gate.Bound,
+    has_passed: bool,
+    rule: Rule,
+    error_rate: float,
+) -> Standing:
+    """Only a pass must rest on the test's questions alone. Any question may speak against a candidate."""
+    base, length = results.base, _length(model, tested)
+    on_all, slices = (
+        _changes(base, model, results.every_question),
+        judged_slices(base, model, parts, results.every_question, rule),
+    )
+    saving, extra_tokens = 1 - length / (_length(base, tested) or math.inf), _changes(base, model, tested, "length")
+    is_shorter = gate.is_clearly_under(0, extra_tokens, rule.error_rate)
+    if not has_passed and gate.is_clearly_under(-rule.margin, on_all, rule.error_rate):
+        status = LESS_ACCURATE
+    elif worse_slices(slices):
+        status = BLOCKED
+    elif saving < NEGLIGIBLE_SAVING and not is_shorter:
+        status = NO_SHORTER
+    elif is_shorter and bound.worst >= -rule.margin:
+        status = PASSES if has_passed else NOT_REACHED
+    else:
+        status = UNDECIDED
+    growth = max(
+        gate.growth_to_settle(_changes(base, model, tested), rule.margin, error_rate)
+        if bound.worst < -rule.margin
+        else 1,
+        1 if is_shorter else gate.growth_to_settle(extra_tokens, 0, rule.error_rate),
+    )
+    more = max((growth - 1) * sum(map(len, on_all)), status == UNDECIDED)
+    advised = gate.round_up(more) if more <= _MOST_QUESTIONS_ADVISED else None
+    return Standing(model, length, saving, bound, has_passed, slices, status, advised)

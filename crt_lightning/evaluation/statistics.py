@@ -52,13 +52,26 @@ def changes(pairs: Sequence[tuple[Scores, Scores]]) -> dict[str, Any]:
     """
     tables = [paired_table(*pair) for pair in pairs]
     measured = _changes(np.mean([table.mean(1) for table in tables], 0))
-    resampled = _changes(np.mean([resampled_means(table, seed) for seed, table in enumerate(tables)], 0))
-    fewest = min(table.shape[1] for table in tables)
+    means = np.mean([resampled_means(table, seed) for seed, table in enumerate(tables)], 0)
+    fewest, unseen = min(table.shape[1] for table in tables), max(map(_unseen_change, tables)) / len(tables)
+    lower, higher = (_changes(means + np.array([[0], [0], [side * unseen], [0]])) for side in (-1, 1))
     found: dict[str, Any] = {}
     for name, value in measured.items():
         found[name] = float(value) if math.isfinite(value) else None
-        found[f"{name}_interval"] = percentile_interval(resampled[name], fewest)
+        found[f"{name}_interval"] = percentile_interval(lower[name], fewest, higher[name])
+    if interval := found["accuracy_interval"]:
+        found["accuracy_interval"] = max(interval[0], -1.0), min(interval[1], 1.0)
     return found
+
+
+def _unseen_change(table: np.ndarray) -> float:
+    """A bootstrap knows only the changes in accuracy that it has seen, so where all are alike it finds no doubt.
+
+    The interval then gets the share of problems that could differ unseen. That fades as more of them do differ.
+    """
+    change = table[2] - table[0]
+    unlike = int((~np.isclose(change, np.median(change))).sum())
+    return (1 - 0.025 ** (1 / len(change))) / (1 + unlike)
 
 
 def compare(before: Scores, after: Scores) -> dict[str, Any]:
@@ -105,10 +118,23 @@ def resampled_means(table: np.ndarray, seed: int = 0) -> np.ndarray:
     return np.concatenate([[column[picked].mean(1) for column in table] for picked in picks], 1)
 
 
-def percentile_interval(resampled: np.ndarray, problems: int) -> Interval | None:
-    """Plain percentiles are too narrow on few problems, so they are widened to match Student's t."""
+def percentile_interval(
+    resampled: np.ndarray, problems: int, for_high_end: np.ndarray | None = None
+) -> Interval | None:
+    """Plain percentiles are too narrow on few problems, so they are widened to match Student's t.
+
+    None where the problems show no spread, which is no proof that there is none.
+    """
     if problems < 2 or not np.isfinite(resampled).all():
         return None
     tail = ndtr(stdtrit(problems - 1, 0.025) * (problems / (problems - 1)) ** 0.5)
-    low, high = np.quantile(resampled, [tail, 1 - tail])
-    return float(low), float(high)
+    low, high = np.quantile(resampled, tail), np.quantile(resampled if for_high_end is None else for_high_end, 1 - tail)
+    return None if math.isclose(low, high, abs_tol=1e-12) else (float(low), float(high))
+
+
+def in_brackets(interval: Sequence[float], form: str, scale: float = 1) -> str:
+    """`form` ends as ".1f" does. Ends that would print alike are rounded outwards."""
+    low, high = (scale * end for end in interval)
+    if round(low, digits := int(form[-2])) == round(high, digits):
+        low, high = math.floor(low * 10**digits) / 10**digits, math.ceil(high * 10**digits) / 10**digits
+    return f"[{low:{form}}, {high:{form}}]"

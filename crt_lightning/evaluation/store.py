@@ -6,9 +6,11 @@ One model's folder:
         settings.json       all that determines the results, and the number of questions
         questions.jsonl
         responses.jsonl     in the order of the questions; it only grows, a whole question at a time
+        unsaved.jsonl       an endpoint's replies, until the benchmark is whole
         judge.json, judgements.jsonl
 
-A run's folder holds base/ and step-N/ of that form, and timeline.jsonl, a copy of the run's metrics.
+A run's folder holds base/ and step-N/ of that form, and timeline.jsonl, a copy of the run's metrics. Either kind may
+hold free-baselines/NAME/ of that form too, and run.json, which has the run's decoding and the time that it took.
 """
 
 import json
@@ -21,11 +23,14 @@ from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import append, as_lines, atomic_file, keep_whole_groups, read_log, write_text
+from crt_lightning.base.text import in_natural_order
 from crt_lightning.grading.fingerprint import without_folders
 
 FORMAT_VERSION = 1
 BASE = "base"
 TIMELINE = "timeline.jsonl"
+RUN = "run.json"
+FREE_BASELINES = "free-baselines"
 # The key in settings.json for the hashes of the user's own grading code and of the columns that it reads.
 FINGERPRINTS = "grading_fingerprints"
 
@@ -104,11 +109,16 @@ class ModelFolder:
     def claim(self, description: Mapping[str, Any]) -> None:
         if not (self.path / "model.json").exists():
             write_json(self.path / "model.json", {"format_version": FORMAT_VERSION, **description})
+        held = self.description
+        how = f"in {held['dtype']}" if held["dtype"] else f"at {held['location']}"
         require(
-            self.description["weights"] == description["weights"],
-            f"{self.path} holds results for other weights, those of {self.description['name']} when it was evaluated "
-            f"in {self.description['dtype']}. Name another --out",
+            held["weights"] == description["weights"],
+            f"{self.path} holds results for other weights, those of {held['name']} when it was evaluated {how}. "
+            "Name another --out",
         )
+        changes = differences(held.get("shortcut", {}), description.get("shortcut", {}))
+        advice = f"{self.path} holds results made under other settings. Name another --out"
+        require(not changes, "\n  ".join([advice, *changes.values()]))
         if self.description["location"] != description["location"]:  # the model has moved
             write_json(self.path / "model.json", self.description | {"location": description["location"]})
 
@@ -120,13 +130,15 @@ class ModelFolder:
 
 
 def model_folders(path: Path) -> list[ModelFolder]:
-    """The model whose results these are, or a run's base and then its steps."""
+    """The model whose results these are, or a run's base and then its steps. Any free baselines come last."""
+    found = (file.parent for file in (path / FREE_BASELINES).glob("*/model.json"))
+    free = [ModelFolder(each) for each in sorted(found, key=lambda each: in_natural_order(each.name))]
     if (path / "model.json").is_file():
-        return [ModelFolder(path)]
+        return [ModelFolder(path), *free]
     require((path / BASE / "model.json").is_file(), f"{path} holds no results: give a folder that `evaluate` wrote")
     steps = (re.fullmatch(r"step-(\d+)", file.parent.name) for file in path.glob("step-*/model.json"))
     names = [BASE, *(f"step-{step}" for step in sorted(int(match[1]) for match in steps if match))]
-    return [ModelFolder(path / name) for name in names]
+    return [ModelFolder(path / name) for name in names] + free
 
 
 def stored_settings(path: Path) -> dict[str, dict[str, Any]]:

@@ -6,7 +6,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import PromptFormat, parse_date
 from crt_lightning.data.readers.columns import short_columns
 from crt_lightning.data.readers.repeats import Repeats
-from crt_lightning.data.readers.rows import Row, RowReader
+from crt_lightning.data.readers.rows import Messages, Row, RowReader, last_user_turn
 from crt_lightning.data.readers.shards import is_glob
 from crt_lightning.data.readers.sources import is_on_hub, is_source, left_out_of
 from crt_lightning.data.readers.text import uncompressed
@@ -25,15 +25,17 @@ from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.sources import GENERATED_DATASETS, Sources, entries_of, named_rows, own_rows
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
+from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
 from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
 from crt_lightning.grading.fingerprint import grading_fingerprints
 from crt_lightning.grading.functions import without_pickle_files
+from crt_lightning.grading.interface import THINK_TAGS
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Problem
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.sampling import SamplingSettings
+from crt_lightning.sampling import Decoding, SamplingSettings
 
 DEFAULT_MAX_TOKENS = 32_768
 HELD_OUT = "held_out"
@@ -43,20 +45,56 @@ _READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
 
 @dataclass(frozen=True)
 class Task:
-    """`recipe` is the prompts and the grader's settings, as plain data."""
+    """`rows` are those of the `problems`. `model` is None for an endpoint, where any value of `decoding` may be too.
+
+    `recipe` is the prompts and the grader's settings, as plain data.
+    """
 
     name: str
+    rows: list[Row]
     problems: list[Problem]
+    prompts: PromptFormat
+    model: ModelSource | None
     samples: int
-    sampling: SamplingSettings
+    decoding: dict[str, Any]
     grader: Grader
     recipe: dict[str, Any]
+
+    @property
+    def longest_prompt(self) -> int:
+        return max(len(problem.prompt_ids) for problem in self.problems)
+
+    @property
+    def sampling(self) -> SamplingSettings:
+        """A shortcut's longer prompts may leave less of the context than the cap."""
+        cap, context = self.decoding["max_tokens"], self.model and self.model.context_length
+        cap = min(cap, context - self.longest_prompt) if context else cap
+        require(cap > 0, f"the prompts of {self.name} leave no room for a response in the model's context")
+        return Decoding(**self.decoding | {"max_tokens": cap}).simplest()
+
+    @property
+    def reasoning_tags(self) -> tuple[str, str]:
+        opening, closing = getattr(self.grader, "reasoning_tags", THINK_TAGS)
+        return opening, closing
+
+    def under(self, shortcut: Shortcut) -> "Task":
+        """The same questions and settings, with the prompts that this shortcut sends."""
+        rows, prompts = self.rows, self.prompts
+        if shortcut.instruction:
+            rows = [replace(row, messages=_instructed(prompts.messages(row), shortcut.instruction)) for row in rows]
+        elif shortcut.switches_thinking_off:
+            prompts = replace(prompts, chat_template_kwargs={**prompts.chat_template_kwargs, TEMPLATE_SWITCH: False})
+        else:
+            return self
+        rendered = zip(self.problems, prompts.render(rows, self.model.tokenizer if self.model else None), strict=True)
+        problems = [replace(problem, prompt=text, prompt_ids=ids) for problem, (text, ids) in rendered]
+        return replace(self, rows=rows, problems=problems, prompts=prompts)
 
     def settings(self) -> dict[str, Any]:
         contents = hashlib.sha256("".join(problem.id for problem in self.problems).encode()).hexdigest()[:16]
         sizes = {"questions": len(self.problems), "questions_hash": contents, "samples": self.samples}
         # Through JSON, so that it compares equal to what was saved.
-        return json.loads(json.dumps(sizes | asdict(self.sampling) | self.recipe))
+        return json.loads(json.dumps(sizes | self.decoding | self.recipe))
 
     def questions(self) -> list[dict[str, Any]]:
         return [
@@ -113,11 +151,10 @@ class TaskReader:
         self,
         name: str,
         rows: list[Row],
-        model: ModelSource,
+        model: ModelSource | None,
         samples: int | None,
-        decoding: tuple[int | None, float, float],
+        decoding: dict[str, Any],
     ) -> Task:
-        """`decoding` is the cap, the temperature and top-p."""
         benchmark, grader = BENCHMARKS.get(name), self.grader
         prompts, described = replace(self.prompts, date=self._date(name)), _described(grader)
         if benchmark and benchmark.kind in USER_PROMPTS:
@@ -125,18 +162,21 @@ class TaskReader:
             reading = {name: getattr(grader, name) for name in _READING_SETTINGS if hasattr(grader, name)}
             grader = ChoiceGrader(**reading) if benchmark.kind == "choice" else CodeGrader(True, **reading)
             described = {"class": type(grader).__name__} | reading
-        problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding[0])
-        sampling = SamplingSettings(int(max_tokens), float(decoding[1]), float(decoding[2]))
+        rows, problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding["max_tokens"])
         recipe = vars(prompts) | {"grader": described, "date": str(prompts.date)}
         # Results are added to only under equal settings, and those of the first reading may have neither of these keys.
-        if not prompts.prints_date(model.tokenizer) or "date" not in self.stored.get(name, recipe):
+        if not (model and prompts.prints_date(model.tokenizer)) or "date" not in self.stored.get(name, recipe):
             del recipe["date"]
         if (version := self._reader(name).version) != FIRST_READING:
             recipe["reading_version"] = version
         if fingerprints := grading_fingerprints([grader], (problem.columns for problem in problems)):
             recipe[FINGERPRINTS] = fingerprints
-        samples = samples or (benchmark.samples if benchmark else DEFAULT_SAMPLES)
-        return Task(name, problems, int(samples), sampling, grader, recipe)
+        # Greedy responses to one question are all the same.
+        samples = samples or (
+            1 if decoding["temperature"] == 0 else benchmark.samples if benchmark else DEFAULT_SAMPLES
+        )
+        decoding = decoding | {"max_tokens": max_tokens}
+        return Task(name, rows, problems, prompts, model, int(samples), decoding, grader, recipe)
 
     def _reader(self, benchmark: str) -> RowReader:
         """Reads as the results that are there already were read, so that they can be added to."""
@@ -203,18 +243,25 @@ def _described(grader: Grader) -> dict[str, Any]:
 
 
 def _usable_problems(
-    name: str, rows: list[Row], prompts: PromptFormat, grader: Grader, model: ModelSource, max_tokens: int | None
-) -> tuple[list[Problem], int]:
-    """The problems and the cap. By default that is all that the context leaves, up to 32,768 tokens."""
-    context = model.context_length or 2 * (max_tokens or DEFAULT_MAX_TOKENS)
-    screening = Screening(prompts, model.tokenizer, grader, context // 2, "half the model's context")
-    problems = list(screening.problems(rows))
+    name: str, rows: list[Row], prompts: PromptFormat, grader: Grader, model: ModelSource | None, max_tokens: int | None
+) -> tuple[list[Row], list[Problem], int | None]:
+    """With the cap. By default that is all that the context leaves, up to 32,768 tokens, or an endpoint's own."""
+    context = (model and model.context_length) or 2 * (max_tokens or DEFAULT_MAX_TOKENS)
+    screening = Screening(prompts, model.tokenizer if model else None, grader, context // 2, "half the model's context")
+    usable = list(screening.usable(rows))
     say(f"Questions: {screening.report()}")
     prompts.warn_if_ignored(screening.chats)
-    require(problems, f"{name} has no usable question")
+    require(usable, f"{name} has no usable question")
     room = context - screening.longest_prompt
     require(
         (max_tokens or 0) <= room,
         f"--max_tokens: the longest prompt of {name} leaves {room} tokens of the model's context of {context}",
     )
-    return problems, max_tokens or min(room, DEFAULT_MAX_TOKENS)
+    cap = max_tokens or (min(room, DEFAULT_MAX_TOKENS) if model else None)
+    return [row for row, _ in usable], [problem for _, problem in usable], cap
+
+
+def _instructed(messages: Messages, instruction: str) -> Messages:
+    place = last_user_turn(messages)
+    turn = messages[place] | {"content": f"{messages[place]['content']}\n\n{instruction}"}
+    return [*messages[:place], turn, *messages[place + 1 :]]

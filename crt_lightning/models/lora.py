@@ -1,10 +1,13 @@
 """Low-rank adapters. peft adds them; samplers and exports get them merged into plain weights."""
 
+import shutil
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -95,6 +98,19 @@ def for_export(
 ) -> Iterator[tuple[str, Tensor]]:
     """Vectors are not rounded until they are saved, since some models store them more exactly than the rest."""
     return merged(state, settings, dtype, read, {name for name, weight in state.items() if weight.ndim < 2})
+
+
+def save_adapter(
+    folder: Path, state: Mapping[str, Tensor], settings: LoraSettings, base: str, dtype: torch.dtype
+) -> None:
+    """As PEFT would save it. `base` is the folder or the Hub id of the model that it adapts."""
+    weights = {name.replace(".default.", "."): weight.to(dtype) for name, weight in state.items() if ".lora_" in name}
+    kinds = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in weights})
+    shape = {"r": settings.rank, "lora_alpha": settings.alpha, "target_modules": kinds}
+    _peft("--adapter").LoraConfig(**shape, base_model_name_or_path=base, task_type="CAUSAL_LM").save_pretrained(folder)
+    file = folder / "adapter_model.safetensors"
+    save_file({f"base_model.model.{name}": weight for name, weight in weights.items()}, file, {"format": "pt"})
+    shutil.copymode(folder / ADAPTER_CONFIG, file)  # it is written for its owner alone, and a server may be another
 
 
 def names_multimodal_layers(adapter: str) -> bool:

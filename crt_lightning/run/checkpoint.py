@@ -141,6 +141,11 @@ def _checksums(folder: Path, names: Iterable[str]) -> list[str]:
         return list(threads.map(checksum, names))
 
 
+def ranks_that_wrote(folder: Path) -> int:
+    """Each rank writes a shard of its own."""
+    return len(list(folder.glob("__*_0.distcp")))
+
+
 def read_reference(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / _REFERENCE)
 

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import ClassVar
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -37,6 +37,51 @@ class SamplingSettings:
         require(self.max_tokens >= 1, "model.sampling.max_tokens must be at least 1")
         require(self.temperature > 0, "model.sampling.temperature must be above 0, or a group is all one response")
         require(0 < self.top_p <= 1, "model.sampling.top_p must be above 0 and at most 1")
+
+
+@dataclass(frozen=True)
+class Decoding(SamplingSettings):
+    """What production may add to sampling, with vLLM's names and meanings. A temperature of 0 is greedy.
+
+    Only evaluation uses it: the loss could not follow these changes to the distribution.
+    """
+
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+    def __post_init__(self) -> None:
+        require(self.temperature >= 0, "--temperature must be 0, which is greedy, or more")
+        require(0 < self.top_p <= 1, "--top_p must be above 0 and at most 1")
+        require(self.top_k >= 0, "--top_k must be 0, which keeps every token, or more")
+        require(0 <= self.min_p <= 1, "--min_p must be from 0 to 1")
+        require(self.repetition_penalty > 0, "--repetition_penalty must be above 0")
+        for name in ("presence_penalty", "frequency_penalty"):
+            require(-2 <= getattr(self, name) <= 2, f"--{name} must be from -2 to 2")
+
+    @classmethod
+    def of(cls, settings: SamplingSettings) -> "Decoding":
+        return cls(**asdict(settings))
+
+    def stated(self) -> dict[str, Any]:
+        """The fields that training has, and of the others those that have an effect."""
+        neutral = asdict(Decoding())
+        return {
+            name: value
+            for name, value in asdict(self).items()
+            if hasattr(SamplingSettings, name) or value != neutral[name]
+        }
+
+    def simplest(self) -> SamplingSettings:
+        """Plain settings where they will do, since every sampler takes those and the cache knows them."""
+        plain = self.temperature > 0 and all(hasattr(SamplingSettings, name) for name in self.stated())
+        return SamplingSettings(**self.stated()) if plain else self
+
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -80,7 +125,12 @@ class Completion:
 
 
 class Sampler(Remembered, ABC):
-    """Owns an unsharded copy of the model, so that sampling needs no other rank."""
+    """Owns an unsharded copy of the model, so that sampling needs no other rank.
+
+    One that sets `follows_decoding` may be given a `Decoding` as its settings.
+    """
+
+    follows_decoding: ClassVar[bool] = False
 
     @abstractmethod
     def check(self, model: ModelSource) -> None:

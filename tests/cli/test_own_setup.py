@@ -151,6 +151,7 @@ def test_check_reports_and_leaves_nothing(command, toy_config, unbroken, tmp_pat
     output = command("check", "--config", toy_config)
     assert "17 problems" in output and "6 steps of 5 problems" in output and "  | <s> " in output
     assert "many responses hit the cap" in output and not any(tmp_path.iterdir())
+    assert '10 held-out questions: expect "cannot tell yet" without' in output
     assert "almost nothing right" in command("check", "--config", toy_config, "--model.grader.answer_format=boxed")
 
 

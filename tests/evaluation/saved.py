@@ -3,14 +3,15 @@
 import numpy as np
 
 from crt_lightning.evaluation.measures import gzip_ratio
+from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import ModelFolder
 
 
-def save(path, benchmarks, name="model", step=None, is_base=False, text="So it is.", **settings):
+def save(path, benchmarks, name="model", step=None, is_base=False, text="So it is.", shortcut=Shortcut(), **settings):
     """`benchmarks` maps names to (correct, lengths), each [questions][samples]."""
     folder = ModelFolder(path)
     description = {"name": name, "step": step, "is_base": is_base, "weights": f"{name} {step}", "dtype": "float32"}
-    folder.claim(description | {"location": f"exports/step-{step}"})
+    folder.claim(description | {"location": f"exports/step-{step}"} | shortcut.description)
     for benchmark, (correct, lengths) in benchmarks.items():
         count, samples = np.shape(correct)
         sizes = {"questions": count, "questions_hash": str(count), "samples": samples}
@@ -26,6 +27,7 @@ def save(path, benchmarks, name="model", step=None, is_base=False, text="So it i
                 | {
                     "verdict": "correct" if right else "wrong",
                     "truncated": False,
+                    "prompt_tokens": 30,
                     "gzip_ratio": ratio,
                     "response": text,
                 }

@@ -3,7 +3,6 @@ import pytest
 
 from crt_lightning import aes
 from crt_lightning.evaluation import statistics
-from crt_lightning.evaluation.selection import Rule, choose
 from crt_lightning.evaluation.statistics import Scores, accuracy_interval, changes, compare, per_problem
 
 
@@ -27,8 +26,8 @@ def test_a_change_is_paired_by_problem():
         for gain, share in ((0, 1), (0.05, 0.75))
     )
     change = compare(before, after)["change"]
-    assert change["length_interval"] == pytest.approx((-0.25, -0.25))
-    assert change["accuracy_interval"] == pytest.approx((0.05, 0.05))
+    assert (change["length"], change["length_interval"]) == (pytest.approx(-0.25), None)
+    assert change["accuracy_interval"] == pytest.approx((0.05 - 0.0366, 0.05 + 0.0366), abs=1e-4)
 
 
 def benchmark_pair(draw, questions, samples=8):
@@ -63,29 +62,12 @@ def test_what_cannot_be_known_is_none():
     assert changes([(once, once)])["aes1"] == 0 and changes([(once, once)])["aes1_interval"] is None
 
 
-def spread_loss(draw, questions, checkpoints, loss):
-    skill = draw.beta(1.6, 0.4, questions)
-    return (draw.binomial(16, skill * (1 - loss / 0.8), (checkpoints, questions)) - draw.binomial(16, skill)) / 16
-
-
-def rare_loss(draw, questions, checkpoints, loss):
-    return -1.0 * (draw.random((checkpoints, questions)) < loss)
-
-
-def share_chosen(model, questions, checkpoints, loss, trials=2000):
-    draw, lengths = np.random.default_rng(0), list(range(checkpoints))
-    choices = [choose(model(draw, questions, checkpoints, loss)[:, None], lengths, Rule())[0] for _ in range(trials)]
-    return np.mean([choice is not None for choice in choices])
-
-
-@pytest.mark.parametrize("model", [spread_loss, rare_loss])
-@pytest.mark.parametrize(("questions", "checkpoints"), [(30, 1), (200, 1), (200, 12), (1000, 12)])
-def test_select_passes_a_loss_just_over_the_margin_at_most_5_percent_of_the_time(model, questions, checkpoints):
-    share = share_chosen(model, questions, checkpoints, 0.0201, trials=600)
-    print(share)
-    assert share <= 0.05
-
-
-def test_select_is_not_needlessly_cautious():
-    assert share_chosen(spread_loss, 1000, 12, 0.0, trials=200) > 0.9
-    assert 0.02 < share_chosen(rare_loss, 20_000, 1, 0.0201) <= 0.05
+@pytest.mark.parametrize("problems", [2, 4, 100, 20_000])
+def test_problems_that_all_tie_still_leave_doubt(problems):
+    same = per_problem(np.ones((problems, 2)), np.full((problems, 2), 9), np.zeros((problems, 2)))
+    found = compare(same, same)
+    low, high = found["change"]["accuracy_interval"]
+    assert (1 + low) ** problems == pytest.approx(0.025) and high == -low  # the chance of seeing no such loss
+    assert found["change"]["aes1_interval"][0] < 0 < found["change"]["aes1_interval"][1]
+    assert found["change"]["length_interval"] is found["after"]["length_interval"] is None
+    assert len(set(map(float, statistics.in_brackets((low, high), "+z.1f", 100)[1:-1].split(",")))) == 2

@@ -8,9 +8,10 @@ import pytest
 import yaml
 
 import toys
+from crt_lightning.evaluation.gate import Rule
 from crt_lightning.evaluation.report.records import build_records
 from crt_lightning.evaluation.results import load_results
-from crt_lightning.evaluation.selection import Rule, select_among
+from crt_lightning.evaluation.selection import select_among
 from saved import save
 
 
@@ -31,7 +32,9 @@ def test_stored_repeats_narrow_no_interval(tmp_path, grader):
     once, often = results_of(tmp_path / "once", 1), results_of(tmp_path / "often", 20, grader)
     for name in ("questions", "accuracy_change_low", "length_change_high"):
         assert build_records(often)["sums"][1][name] == pytest.approx(build_records(once)["sums"][1][name])
-    assert select_among(often, Rule()).bounds[0].worst == pytest.approx(select_among(once, Rule()).bounds[0].worst)
+    assert select_among(often, Rule()).subject.bound.worst == pytest.approx(
+        select_among(once, Rule()).subject.bound.worst
+    )
     assert "171 of 180 rows repeat" in often.notes[0]
 
 

@@ -46,33 +46,6 @@ def test_the_figures_of_each_benchmark_and_of_their_average(command, tmp_path):
     assert "| new | 75.00 | 6.5 |" in (tmp_path / "r.md").read_text()
 
 
-def test_select_names_the_shortest_that_holds_and_the_verdict_uses_other_questions(command, tmp_path):
-    run = saved.save_run(tmp_path / "run", STEPS, questions=400)
-    output = command("select", run)
-    assert "run step 20 is the shortest of 3" in output and "on 280 questions" in output
-    assert output.endswith("\nexports/step-20\n")
-    verdict = command("report", run, "--out", tmp_path / "r.html")
-    assert (
-        verdict.startswith("run step 20 is 50% shorter") and "120 questions that had no part in the choice" in verdict
-    )
-
-
-@pytest.mark.parametrize(
-    ("steps", "message"),
-    [
-        (STEPS, "The data is too small"),
-        ({0: (0.8, 100), 1: (0.5, 10)}, "each measures more than that below the base"),
-    ],
-)
-def test_select_says_why_none_qualifies(command, tmp_path, steps, message):
-    assert message in command("select", saved.save_run(tmp_path / "run", steps), status=3)
-
-
-def test_select_does_not_name_a_longer_checkpoint(command, tmp_path):
-    run = saved.save_run(tmp_path / "run", {0: (0.5, 100), 1: (0.9, 120)})
-    assert "is shorter than the base" in command("select", run, status=3)
-
-
 def test_several_runs_share_one_base_and_keep_their_names_apart(command, tmp_path):
     runs = [saved.save_run(tmp_path / folder / "run", {0: (0.8, 100), 5: (0.8, 50)}) for folder in "ab"]
     command("report", *runs, "--out", tmp_path / "r.html")
@@ -140,6 +113,9 @@ def test_the_page_draws_in_a_browser_and_needs_nothing_else(hostile, tmp_path):
         (["--by", "colour"], "They have level"),
         (["--question", "gsm8k:40"], "from 0 to 39"),
         (["--margin", "2"], "0.02 is two points"),
+        (["--slice_margin", "5"], "0.02 is two points"),
+        (["--price_out", "2"], "--price_out needs --price_in"),
+        (["--price_in", "nan", "--price_out", "2"], "a number from 0 up"),
         (["--benchmarks", "mmlu"], "not every model has mmlu"),
     ],
 )
@@ -152,8 +128,3 @@ def test_a_regression_shows_a_wrong_response_however_rare(command, tmp_path):
     results = saved.save_run(tmp_path / "run", {0: (1.0, 50), 1: (0.9, 30)})
     command("report", results, "--out", tmp_path / "report.html")
     assert "30 tokens, wrong (9 of 10 correct)" in (tmp_path / "report.html").read_text()
-
-
-def test_select_chooses_nothing_where_no_model_is_ever_right(command, tmp_path):
-    folders = [saved.save(tmp_path / f"m{length}", {"gsm8k": saved.steady(400, 0, length)}) for length in (20, 10)]
-    assert "shows nothing" in command("select", *folders, status=3)

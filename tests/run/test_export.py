@@ -1,12 +1,16 @@
 """Adapters, and checkpoints as Hugging Face folders."""
 
+import json
 import shutil
 
+import peft
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 import toys
+from crt_lightning import evaluate, export, report
 from crt_lightning.cli import main
 from toys import Spy
 
@@ -64,3 +68,35 @@ def test_a_lack_of_memory_while_exporting_is_not_blamed_on_the_disk(fit, monkeyp
     monkeypatch.setattr("crt_lightning.module.GRPOModule.export", fail)
     message = fit("--trainer.max_steps=1", status=1)
     assert "CUDA out of memory" in message and "Free some space" not in message
+
+
+def test_an_adapter_is_what_peft_loads_and_equals_the_merged_model(fit, run, unbroken, command, tmp_path):
+    fit(*LORA, "--trainer.max_steps=2")
+    export(run, tmp_path / "adapter", adapter=True, dtype="float32")
+    adapted, ids = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.tensor([[0, 4, 5, 7]])
+    torch.testing.assert_close(adapted(ids).logits, Spy.module.policy(ids).logits)
+    assert not torch.allclose(adapted(ids).logits, toys.model()(ids).logits, atol=1e-3)
+    assert "a LoRA adapter" in (tmp_path / "adapter/README.md").read_text()
+    assert "trained the whole model" in command("export", unbroken, "--adapter", f"--out={tmp_path}/no", status=1)
+    assert not (tmp_path / "no").exists()
+
+
+def test_a_report_chooses_the_step_and_goes_into_the_card(fit, run, unbroken, command, tmp_path):
+    (base := toys.save(tmp_path / "base")).joinpath("README.md").write_text("---\nlicense: mit\n---\nTheir terms.")
+    fit(
+        f"--model.name={base}", "--export.every_n_steps=2", "--trainer.max_steps=4", "--data.user_prompt=``` {question}"
+    )
+    page = report(evaluate(run, tmp_path / "results", steps=2, samples=2, max_tokens=6), tmp_path / "r.html")
+    flags = [f"--report={tmp_path}/r.html", f"--out={tmp_path}/out"]
+    assert "chose none of the run's steps" in command("export", run, *flags, status=1)
+    assert "none of the report's candidates" in command("export", run / "exports/step-4", *flags, status=1)
+    assert "none of the report's candidates" in command("export", unbroken / "checkpoints/step-2", *flags, status=1)
+    page.files[-1].write_text(json.dumps(json.loads(page.files[-1].read_text()) | {"decision": "ship this"}))
+    shutil.rmtree(run / "checkpoints/step-2")
+    assert "Exported step 2" in command("export", run, *flags, "--dtype=float32")
+    torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), toys.weights(run, 2), rtol=0, atol=0)
+    card = (tmp_path / "out/README.md").read_text()
+    for part in (page.verdict[:30], "| run step 2 |", "license: mit", "StageSwitch(", "````text\n``` {question}\n````"):
+        assert part in card
+    assert "temperature 0.8" in card and str(tmp_path) not in card
+    assert (tmp_path / "out/BASE_MODEL.md").read_text().endswith("Their terms.")

@@ -7,7 +7,7 @@ from crt_lightning import CRTError
 from crt_lightning.collector import requests_for
 from crt_lightning.rollouts import Problem
 from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
-from crt_lightning.sampling.torch.sampler import draw_tokens
+from crt_lightning.sampling.torch.drawing import draw_tokens
 
 PROMPTS = [[0, 4], [0, 5, 6, 7, 4, 4, 5], [0, 6, 7]]
 REQUESTS = [Request(prompt, 6, seed) for seed, prompt in enumerate(PROMPTS)]

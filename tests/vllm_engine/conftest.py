@@ -29,13 +29,14 @@ def serve(tmp_path_factory):
     """Starts a server for a model and gives its address. It ends with the test module."""
     processes = []
 
-    def serve(model, dtype):
+    def serve(model, dtype, *flags):
         port, log = toys.free_port(), tmp_path_factory.mktemp("server") / "log"
         # The CPU build's `vllm serve` command does not start, and its module does.
         command = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", f"--model={model}"]
         command += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}", "--max-model-len=512", "--enforce-eager"]
-        command += [f"--kv-cache-memory-bytes={2**29}", "--logprobs-mode=processed_logprobs"]
+        command += [f"--kv-cache-memory-bytes={2**29}", "--logprobs-mode=processed_logprobs", *flags]
         environment = toys.clean_environment | engines.ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"}
+        environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         with log.open("w") as output:
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
         processes.append(process)

@@ -130,7 +130,7 @@ class RowReader:
         column, value = self._question_cell(record, where)
         if isinstance(value, list):
             messages = _messages(value, f"{where}: `{column}`")
-            return messages[_last_user_turn(messages)]["content"].strip(), messages
+            return messages[last_user_turn(messages)]["content"].strip(), messages
         text = self._text(value, column, where).strip()
         require(not _MESSAGES_AS_TEXT.match(text), f"{where}: `{column}` holds chat messages as text, not as a list")
         return text, None
@@ -192,13 +192,13 @@ def _with_choice(row: Row, choice: Choice) -> Row:
     question = "\n\n".join(filter(None, [row.question, choice.listing, choice.instruction]))
     messages = list(row.messages) if row.messages else None
     if messages:
-        place = _last_user_turn(messages)
+        place = last_user_turn(messages)
         messages[place] = messages[place] | {"content": question}
     # The instruction goes by the grader, and the held-out split must not.
     return replace(row, question=question, messages=messages, identity=f"{row.asked}\n\n{choice.listing}")
 
 
-def _last_user_turn(messages: Messages) -> int:
+def last_user_turn(messages: Messages) -> int:
     return max(place for place, turn in enumerate(messages) if turn["role"] == "user")
 
 

@@ -1,25 +1,30 @@
 """`report`: puts the page together from its sections."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import read_log
+from crt_lightning.evaluation.gate import Rule
+from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.report import figures, tables
-from crt_lightning.evaluation.report.page import Page, Section, SideBySide, as_text, require_page_name
+from crt_lightning.evaluation.report.cost import Prices, money_section, usage_record, usage_table
+from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text, require_page_name
 from crt_lightning.evaluation.report.race import is_race, race_record, race_section
 from crt_lightning.evaluation.report.records import Record, averages, build_records
-from crt_lightning.evaluation.report.verdict import side_by_side, typical_question, verdict
+from crt_lightning.evaluation.report.verdict import regressions, side_by_side, typical_question, verdict
 from crt_lightning.evaluation.results import Evaluated, Folders, Results, load_results
-from crt_lightning.evaluation.selection import Rule
+from crt_lightning.evaluation.selection import Selection, select_among
 from crt_lightning.evaluation.store import TIMELINE
 
 _READING = (
     "Acc is pass@1 and Len is generated tokens, each averaged over a question's responses and then over questions. "
     "Changes are from the first model. Brackets hold 95% intervals from a paired bootstrap over questions."
 )
+_PRINTED = ("Verdict", "Money", "Notes", "Comparison", "The race")
 _MEASURES = (
     "A higher gzip ratio means less repetition. Of the questions that got shorter, AD is the share whose accuracy "
     "decreased, AP the share where it was preserved, and AI the share where it improved."
@@ -28,12 +33,16 @@ _MEASURES = (
 
 @dataclass(frozen=True)
 class Report:
-    """`text` is the verdict and the main tables, and `records` are the rows of the CSV file."""
+    """`text` is the verdict and the main tables, and `records` are the rows of the CSV file.
+
+    `decision` is "ship this", "do not ship" or "cannot tell yet". It and `verdict` are None for a single model.
+    """
 
     files: list[Path]
     verdict: str | None
     text: str = field(repr=False)
     records: list[Record] = field(repr=False)
+    decision: str | None = None
 
 
 def report(
@@ -46,38 +55,57 @@ def report(
     margin: float = Rule.margin,
     confidence: float = Rule.confidence,
     reserve: float = Rule.reserve,
+    slice_margin: float = Rule.slice_margin,
     allow_different_settings: bool = False,
+    price_in: float | None = None,
+    price_out: float | None = None,
+    requests_per_day: float | None = None,
+    price_gpu_hour: float | None = None,
+    gpu_hours: float | None = None,
 ) -> Report:
     """Compare evaluated models with a base. The arguments that are not listed here are those of `select`.
 
     Args:
         results: One folder that `evaluate` wrote, or several. The first holds the base.
-        out: The HTML page. A Markdown and a CSV file are written beside it.
-        by: Break the verdict down by these data columns.
+        out: The HTML page. A Markdown file, a CSV file and the verdict for `export` are written beside it.
         question: BENCHMARK:N shows each model's response to that question, counting from 0.
+        price_in: The price of a million input tokens.
+        price_out: The price of a million output tokens.
+        requests_per_day: Gives the saving in a month.
+        price_gpu_hour: Gives the days until training has paid for itself.
+        gpu_hours: What training took. None is the time of the run's steps on all its devices.
     """
     require_page_name(path := Path(out).expanduser())
-    rule, loaded = Rule(margin, confidence, reserve), load_results(results, benchmarks, allow_different_settings)
-    page = _page(loaded, rule, [by] if isinstance(by, str) else by, question)
-    shown = [section for section in page.sections if section.title in ("Verdict", "Notes", "Comparison", "The race")]
+    rule = Rule(margin, confidence, reserve, slice_margin)
+    prices = Prices(price_in, price_out, requests_per_day, price_gpu_hour, gpu_hours)
+    loaded = load_results(results, benchmarks, allow_different_settings)
+    require(loaded.others or not (by or price_out), "--by and prices need a second model to compare with")
+    selection = select_among(loaded, rule, by) if loaded.others else None
+    page = _page(loaded, selection, rule, prices, question)
+    shown = [section for section in page.sections if section.title in _PRINTED]
     text = "\n\n".join(as_text(section.paragraphs, section.tables) for section in shown)
-    opening = shown[0].paragraphs[0] if loaded.others else None
-    return Report(page.write(path), opening, text, [dict(record) for record in page.records])
+    opening, decision = (selection.explanation, selection.decision) if selection else (None, None)
+    return Report(page.write(path), opening, text, [dict(record) for record in page.records], decision)
 
 
-def _page(results: Results, rule: Rule, by: Sequence[str], question: str | None) -> Page:
-    records = build_records(results)
-    opening = verdict(results, rule, by) if results.others else Section("Notes", results.notes)
+def _page(results: Results, selection: Selection | None, rule: Rule, prices: Prices, question: str | None) -> Page:
+    records, first = build_records(results), results.benchmarks[0]
+    for name in results.benchmarks:
+        for model, record in zip(results.models, records[name], strict=True):
+            record |= usage_record(model, {name: results.every_question[name]})
     runs = [list(models) for _, models in groupby(_checkpoints(results), lambda model: model.series)]
-    first = results.benchmarks[0]
-    drawn = {scope: records[scope] for scope in list(averages(results.benchmarks))[:2]} or records
-    pictures = [figures.paths(results.models, drawn)] if results.others else []
+    opening, examples, comparison = [Section("Notes", results.notes)], [], _comparison(results, records)
+    if selection:
+        drawn = {scope: records[scope] for scope in list(averages(results.benchmarks))[:2]} or records
+        frontier = Section("Frontier", pictures=[figures.frontier(results.models, drawn, rule.margin)])
+        opening = [verdict(results, selection, rule), money_section(results, selection, prices), frontier]
+        examples = regressions(results.base, selection.subject.model, selection.tested)
     sections = [
-        opening,
-        _comparison(results, records),
+        *opening,
+        comparison,
         *(_race(results, name, records[name]) for name in results.benchmarks if is_race(results.base.outcomes[name])),
-        Section("Checkpoints", pictures=pictures + [figures.heat_map(results.base, run, first) for run in runs]),
-        Section("Responses", examples=[_example(results, question)]),
+        Section("Checkpoints", pictures=[figures.heat_map(results.base, run, first) for run in runs]),
+        Section("Responses", examples=[*examples, _example(results, question)]),
         Section("Training", pictures=[figures.timeline(*found) for found in _timelines(runs)]),
         Section(
             "Redundancy and stability",
@@ -88,7 +116,25 @@ def _page(results: Results, rule: Rule, by: Sequence[str], question: str | None)
     ]
     filled = [part for part in sections if part.paragraphs or part.tables or part.pictures or part.examples]
     title = f"Compared with {results.base.label}" if results.others else results.base.label
-    return Page(title, filled, [record for scope in records.values() for record in scope])
+    stored = _for_export(results, selection, opening[0], comparison.tables[0]) if selection else {}
+    return Page(title, filled, [record for scope in records.values() for record in scope], stored)
+
+
+def _for_export(results: Results, selection: Selection, opening: Section, main: Table) -> dict[str, Any]:
+    """run/card.py reads it. Prices are the user's own business, and stay out of a model card."""
+    slices = [table for table in opening.tables if table.title.startswith("By ")]
+    return {
+        "format_version": 1,
+        "decision": selection.decision,
+        "subject": selection.subject.model.label,
+        "paragraphs": list(opening.paragraphs),
+        "tables": [asdict(table) for table in (*slices, main)],
+        "candidates": [
+            {"label": each.model.label, "status": each.status}
+            | {name: each.model.folder.description[name] for name in ("step", "weights", "dtype")}
+            for each in selection.standings
+        ],
+    }
 
 
 def _comparison(results: Results, records: dict[str, list[Record]]) -> Section:
@@ -98,12 +144,13 @@ def _comparison(results: Results, records: dict[str, list[Record]]) -> Section:
     }
     for name in results.benchmarks:
         settings = results.base.outcomes[name].folder.settings
+        cap = f"a cap of {settings['max_tokens']:,} tokens" if settings["max_tokens"] else "the server's cap"
         notes[name] = (
-            f"The base gave {settings['samples']} responses to each, at temperature {settings['temperature']} and "
-            f"top-p {settings['top_p']}, with a cap of {settings['max_tokens']:,} tokens."
+            f"The base gave {settings['samples']} responses to each, at {decoding_in_words(**settings)}, with {cap}."
         )
     found = [tables.comparison(scope, rows, notes[scope]) for scope, rows in records.items()]
-    return Section("Comparison", [_READING], [tables.overview(records), *found] if len(found) > 1 else found)
+    found = [tables.overview(records), *found] if len(found) > 1 else found
+    return Section("Comparison", [_READING], [*found, *filter(None, [usage_table(results)])])
 
 
 def _race(results: Results, benchmark: str, records: list[Record]) -> Section:
@@ -114,7 +161,7 @@ def _race(results: Results, benchmark: str, records: list[Record]) -> Section:
 
 
 def _checkpoints(results: Results) -> list[Evaluated]:
-    return [model for model in results.others if model.step is not None]
+    return [model for model in results.others if model.step is not None and model.shortcut == results.base.shortcut]
 
 
 def _timelines(runs: list[list[Evaluated]]) -> list[tuple[str, list[dict[str, float]]]]:

@@ -3,7 +3,7 @@
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import cycle, groupby
 from typing import Any
 
 import matplotlib
@@ -25,6 +25,7 @@ _STYLE: dict[Any, Any] = {
 }
 _WIDTH_INCHES, _DOTS_PER_INCH = 10.5, 110
 _LENGTH_COLOUR, _ACCURACY_COLOUR = "#0072b2", "#e69f00"
+_MOST_LOSS_DRAWN = 0.15
 styled = matplotlib.rc_context(_STYLE)
 
 
@@ -41,19 +42,50 @@ def as_png(figure: Figure) -> bytes:
 
 
 @styled
-def paths(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]]) -> Picture:
+def frontier(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]], margin: float) -> Picture:
     """`models` and each scope's records begin with the base."""
     columns = min(len(records), 2)
     rows = -(-len(records) // columns)
-    figure = new_figure(3.8 * rows)
+    figure = new_figure(4.6 * rows)
     for place, (scope, (base, *others)) in enumerate(records.items(), 1):
         axes = figure.add_subplot(rows, columns, place, title=scope, xlabel="Mean tokens", ylabel="Accuracy, %")
-        axes.axhline(100 * base["accuracy"], color="grey", linewidth=0.7, linestyle=":")
-        handles = {models[0].label: axes.plot(base["length"], 100 * base["accuracy"], "k*", markersize=13, zorder=3)[0]}
-        for series, members in groupby(zip(models[1:], others, strict=True), lambda pair: pair[0].series):
-            handles[series] = _path(axes, base, [record for _, record in members])
+        level = 100 * base["accuracy"]
+        axes.axhline(level, color="grey", linewidth=0.7, linestyle=":")
+        handles: dict[str, Any] = {models[0].label: axes.plot(base["length"], level, "k*", markersize=13, zorder=3)[0]}
+        handles["the margin"] = axes.axhspan(level - 100 * margin, level, color="#1a7f37", alpha=0.12, linewidth=0)
+        pairs, markers = zip(models[1:], others, strict=True), cycle("sDoPX<>ph")
+        # One that has collapsed would squeeze the rest into a line.
+        lowest = min(base["accuracy"] - max(_MOST_LOSS_DRAWN, 2 * margin), max(record["accuracy"] for record in others))
+        for series, members in groupby(pairs, lambda pair: pair[0].shortcut.label(pair[0].series, None)):
+            (model, *_), own = zip(*members, strict=True)
+            if model.is_free:
+                point = own[0]["length"], 100 * own[0]["accuracy"]
+                handles[model.shortcut.name] = line = axes.plot(*point, next(markers), markersize=7, mfc="white")[0]
+            else:
+                handles[series] = line = _path(axes, base, list(own))
+            for record in own:
+                _error_bars(axes, base, record, line.get_color())
+                if record["accuracy"] < lowest:
+                    axes.plot(record["length"], 100 * lowest, "v", color=line.get_color(), markersize=7)
+                    place_of_text = (record["length"], 100 * lowest), (7, -2)
+                    axes.annotate(f"{record['accuracy']:.0%}", *place_of_text, textcoords="offset points", fontsize=8)
+        top = max(base["accuracy"] + (record["accuracy_change_high"] or record["accuracy_change"]) for record in others)
+        axes.set_ylim(max(axes.get_ylim()[0], 100 * lowest - 0.5), max(min(100 * top, 100), level) + 1)
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=min(len(handles), 4))
-    return Picture("Accuracy against length", as_png(figure), "Up and to the left is better. Numbers are steps.")
+    note = (
+        "Up and to the left is better. Numbers are steps, hollow marks need no training, and a triangle at the bottom "
+        "lies further down. Bars are 95% intervals of the change from the base, on all the questions."
+    )
+    return Picture("Accuracy against length", as_png(figure), note)
+
+
+def _error_bars(axes: Axes, base: Record, record: Record, colour: Any) -> None:
+    if record["accuracy_change_low"] is not None:
+        low, high = (100 * (base["accuracy"] + record[f"accuracy_change_{end}"]) for end in ("low", "high"))
+        axes.vlines(record["length"], max(low, 0), min(high, 100), colour, linewidth=0.8, alpha=0.6)
+    if record["length_change_low"] is not None:
+        low, high = (base["length"] * (1 + record[f"length_change_{end}"]) for end in ("low", "high"))
+        axes.hlines(100 * record["accuracy"], low, high, colour, linewidth=0.8, alpha=0.6)
 
 
 def _path(axes: Axes, base: Record, records: list[Record]) -> Any:
@@ -61,11 +93,11 @@ def _path(axes: Axes, base: Record, records: list[Record]) -> Any:
     lengths, accuracies = [point["length"] for point in points], [100 * point["accuracy"] for point in points]
     places = np.array([lengths, accuracies]).T
     labelled: list[np.ndarray] = []
-    room = 0.04 * np.ptp(places, axis=0)  # a label that would cover a later one is left out
+    room = np.array([0.04 * base["length"], 1])  # a label that would cover a later one is left out
     for point, place in zip(points[:0:-1], places[:0:-1], strict=True):
         if all((abs(place - other) > room).any() for other in labelled):
             labelled.append(place)
-            axes.annotate(str(point["step"]), tuple(place), (0, 5), textcoords="offset points", ha="center", fontsize=7)
+            axes.annotate(str(point["step"]), tuple(place), (3, 4), textcoords="offset points", ha="left", fontsize=7)
     return axes.plot(lengths, accuracies, marker="o", markersize=4, linewidth=1.2)[0]
 
 

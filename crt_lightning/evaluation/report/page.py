@@ -3,7 +3,7 @@
 import base64
 import csv
 import io
-import re
+import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,12 +11,12 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from crt_lightning.base import markdown
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import write_text
-from crt_lightning.base.text import printable
+from crt_lightning.base.markdown import plain
+from crt_lightning.base.text import one_line, printable
 
-_MARKDOWN_SYNTAX = re.compile(r"[\\`*<>|&!$~#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])")
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -59,11 +59,12 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
-    """`records` are the figures behind the tables, for the CSV file."""
+    """`records` are the figures behind the tables, for the CSV file. `verdict` is for `export`."""
 
     title: str
     sections: list[Section]
     records: Sequence[Mapping[str, Any]] = field(default_factory=list)
+    verdict: Mapping[str, Any] = field(default_factory=dict)
 
     def write(self, html: Path) -> list[Path]:
         environment = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
@@ -72,6 +73,8 @@ class Page:
             html.with_suffix(".md"): _markdown(self),
             html.with_suffix(".csv"): _csv(self.records),
         }
+        if self.verdict:
+            files[html.with_suffix(".verdict.json")] = json.dumps(self.verdict, indent=2) + "\n"
         for path, text in files.items():
             try:
                 write_text(path, text if path.suffix == ".csv" else printable(text.replace("\r\n", "\n")))
@@ -85,32 +88,23 @@ def require_page_name(path: Path) -> None:
 
 
 def as_text(paragraphs: Iterable[str], tables: Iterable[Table] = ()) -> str:
-    return "\n\n".join([*map(_one_line, paragraphs), *map(_text_table, tables)])
+    return "\n\n".join([*map(one_line, paragraphs), *map(_text_table, tables)])
 
 
 def _text_table(table: Table) -> str:
-    rows = [[_one_line(cell) for cell in row] for row in (table.header, *table.rows)]
+    rows = [[one_line(cell) for cell in row] for row in (table.header, *table.rows)]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip() for name, *cells in rows]
-    return "\n".join([_one_line(table.title), *lines])
-
-
-def _one_line(text: str) -> str:
-    return printable(_CONTROL.sub(" ", text))
+    return "\n".join([one_line(table.title), *lines])
 
 
 def _markdown(page: Page) -> str:
-    def plain(text: str) -> str:
-        return _MARKDOWN_SYNTAX.sub(r"\\\g<0>", _one_line(text))
-
     parts = [f"# {plain(page.title)}"]
     for section in page.sections:
         if section.tables or section.paragraphs:
             parts += [f"## {plain(section.title)}", *map(plain, section.paragraphs)]
         for table in section.tables:
-            header, *rows = (f"| {' | '.join(map(plain, row))} |" for row in (table.header, *table.rows))
-            rule = "|---|" + "--:|" * (len(table.header) - 1)
-            parts += [f"### {plain(table.title)}", "\n".join([header, rule, *rows]), plain(table.note)]
+            parts += [f"### {plain(table.title)}", markdown.table(table.header, table.rows), plain(table.note)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 

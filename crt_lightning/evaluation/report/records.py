@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from crt_lightning.evaluation.measures import stability_counts
-from crt_lightning.evaluation.results import IN_DOMAIN, OUT_OF_DOMAIN, Evaluated, Outcomes, Results
-from crt_lightning.evaluation.selection import Subset
+from crt_lightning.evaluation.results import IN_DOMAIN, OUT_OF_DOMAIN, Evaluated, Outcomes, Results, Subset
 from crt_lightning.evaluation.statistics import Scores, changes, mean_of, paired_table
 
 Record = dict[str, Any]

@@ -5,10 +5,13 @@ from statistics import fmean, stdev
 
 import numpy as np
 
+from crt_lightning.evaluation.decision import NOT_REACHED
 from crt_lightning.evaluation.judge import DIMENSIONS, TOP_SCORE, Judgements, read_judgements
 from crt_lightning.evaluation.report.page import Table
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.results import Outcomes, Results
+from crt_lightning.evaluation.selection import Candidate
+from crt_lightning.evaluation.statistics import in_brackets
 
 UNDEFINED = "n/a"
 CHANGE_HEADER = ["Acc change, points", "Len change, %"]
@@ -22,12 +25,28 @@ def estimate(record: Record, name: str, form: str, scale: float = 1) -> str:
     """A figure and its interval. The base has neither."""
     if name not in record:
         return ""
-    value, low, high = (number(record[name + end], form, scale) for end in ("", "_low", "_high"))
-    return value if low == UNDEFINED else f"{value} [{low}, {high}]"
+    value, ends = number(record[name], form, scale), (record[f"{name}_low"], record[f"{name}_high"])
+    return value if None in ends else f"{value} {in_brackets(ends, form, scale)}"
 
 
 def change_cells(record: Record) -> list[str]:
     return [estimate(record, name, "+z.1f", 100) for name in ("accuracy_change", "length_change")]
+
+
+def candidates(title: str, found: Sequence[Candidate]) -> Table:
+    rows = [
+        [
+            each.label,
+            each.status,
+            f"{each.length:,.1f}",
+            f"{each.accuracy_change * 100:+z.1f}",
+            f"{each.worst_change * 100:+z.1f}",
+        ]
+        for each in found
+    ]
+    note = f'They are tested in turn, until one fails. Those that are "{NOT_REACHED}" came after it.'
+    header = ["Candidate", "Result", "Len", "Acc change, points", "At worst"]
+    return Table(title, header, rows, note if any(each.status == NOT_REACHED for each in found) else "")
 
 
 def overview(records: Mapping[str, Sequence[Record]]) -> Table:

@@ -1,85 +1,62 @@
-"""The section that opens a report: what the chosen checkpoint does on questions that had no part in choosing it."""
+"""The section that opens a report: the decision, the figures behind it, and responses to look at."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from statistics import fmean
 
 import numpy as np
 
-from crt_lightning.base.errors import require
-from crt_lightning.data.readers.columns import NO_VALUE
+from crt_lightning.evaluation.decision import Standing
+from crt_lightning.evaluation.gate import Rule
+from crt_lightning.evaluation.report.cost import quantile
 from crt_lightning.evaluation.report.page import Section, SideBySide, Table
-from crt_lightning.evaluation.report.records import Record, subset_records
-from crt_lightning.evaluation.report.tables import CHANGE_HEADER, change_cells
-from crt_lightning.evaluation.results import Evaluated, Outcomes, Results
-from crt_lightning.evaluation.selection import Rule, Subset, accuracy_changes, every_question, lower_bound, select_among
+from crt_lightning.evaluation.report.records import comparison_record, subset_records
+from crt_lightning.evaluation.report.tables import CHANGE_HEADER, candidates, change_cells
+from crt_lightning.evaluation.results import Evaluated, Outcomes, Results, Subset
+from crt_lightning.evaluation.selection import Selection, candidate
 
 _REGRESSIONS = 3
-_MOST_GROUPS = 100
 _MOST_CHARACTERS = 20_000
 
 
-def verdict(results: Results, rule: Rule, columns: Sequence[str]) -> Section:
-    selection, base = select_among(results, rule), results.base
-    model = selection.chosen or results.others[-1]
-    subset = selection.reserved or every_question(results)
+def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
+    base, model, subset = results.base, selection.subject.model, selection.tested
     before, after = subset_records(base, model, subset)
     questions = f"{after['questions']:,} questions"
-    basis = f"{questions} that had no part in the choice" if selection.reserved else f"all {questions}"
-    tails = [_percentile_95(evaluated, subset) for evaluated in (base, model)]
-    worst = lower_bound(accuracy_changes(base, model, subset), 1 - rule.confidence).worst
-    paragraphs = [
-        f"{model.label} {_in_words(after, worst, rule.margin)} On {basis}, accuracy goes from "
-        f"{before['accuracy']:.1%} to {after['accuracy']:.1%} at {results.decoding}, a change of "
-        f"{change_cells(after)[0]} points. "
-        f"Mean tokens go from {before['length']:,.1f} to {after['length']:,.1f}, and the 95th percentile from "
-        f"{tails[0]:,.0f} to {tails[1]:,.0f}.",
-        selection.explanation
-        + ("" if selection.chosen or len(results.others) == 1 else " This verdict is on the last."),
-    ]
-    tables = [_breakdown(base, model, subset, column) for column in columns]
-    return Section("Verdict", [*paragraphs, *results.notes], tables, examples=_regressions(base, model, subset))
-
-
-def _in_words(record: Record, worst: float, margin: float) -> str:
-    length = f"is {abs(record['length_change']):.0%} {'shorter' if record['length_change'] < 0 else 'longer'}"
-    if worst > 0:
-        return f"{length} and more accurate."
-    if worst >= -margin:
-        return f"{length}, and loses at most {-worst * 100:z.1f} points of accuracy."
-    if (record["accuracy_change_high"] or 0) < 0:
-        return f"{length} and less accurate."
-    return f"{length}. These questions cannot show whether it is as accurate."
-
-
-def _percentile_95(model: Evaluated, subset: Subset) -> float:
-    """Benchmarks weigh the same here as in the means."""
-    parts = [model.outcomes[name].lengths[members].ravel() for name, members in subset.items()]
-    weights = np.concatenate([np.full(len(part), 1 / len(part)) for part in parts])
-    return float(np.quantile(np.concatenate(parts), 0.95, weights=weights, method="inverted_cdf"))
-
-
-def _breakdown(base: Evaluated, model: Evaluated, subset: Subset, column: str) -> Table:
-    known = {name: [row["columns"] for row in base.outcomes[name].folder.questions] for name in subset}
-    names = sorted({name for rows in known.values() for row in rows for name in row})
-    require(column in names, f"--by: the questions have no column {column!r}. They have {', '.join(names)}")
-    values = {name: np.array([row.get(column, NO_VALUE) for row in rows]) for name, rows in known.items()}
-    groups = sorted({str(value) for name in subset for value in values[name][subset[name]]}, key=_numbers_in_order)
-    require(len(groups) <= _MOST_GROUPS, f"--by: {column} has {len(groups):,} values; the most is {_MOST_GROUPS}")
-    rows = []
-    for group in groups:
-        old, new = subset_records(base, model, {name: subset[name] & (values[name] == group) for name in subset})
-        accuracy = f"{old['accuracy'] * 100:.1f} → {new['accuracy'] * 100:.1f}"
-        rows.append(
-            [group, f"{new['questions']:,}", accuracy, f"{old['length']:.1f} → {new['length']:.1f}", *change_cells(new)]
+    basis = f"the {questions} that were kept for the test" if selection.is_split else f"all {questions}"
+    tails = [quantile(each, subset, "lengths", 0.95) for each in (base, model)]
+    figures = (
+        f"On {basis}, accuracy goes from {before['accuracy']:.1%} to {after['accuracy']:.1%} at {results.decoding}, "
+        f"a change of {change_cells(after)[0]} points. Mean tokens go from {before['length']:,.1f} to "
+        f"{after['length']:,.1f}, and the 95th percentile from {tails[0]:,.0f} to {tails[1]:,.0f}."
+    )
+    medians, slowest = ([quantile(each, subset, "seconds", share) for each in (base, model)] for share in (0.5, 0.95))
+    if None not in medians:
+        figures += (
+            f" Median latency goes from {medians[0]:.2f} to {medians[1]:.2f} seconds, and its 95th percentile from "
+            f"{slowest[0]:.2f} to {slowest[1]:.2f}."
         )
-    return Table(f"By {column}", [column, "Questions", "Acc, %", "Len", *CHANGE_HEADER], rows)
+    tables = _slice_tables(selection.subject, rule)
+    if len(results.others) > 1:
+        tables.append(candidates(f"The candidates, on {questions}", [candidate(each) for each in selection.standings]))
+    return Section("Verdict", [selection.explanation, figures, *results.notes], tables)
 
 
-def _numbers_in_order(value: str) -> tuple[int, str]:
-    return len(value) if value.isdigit() else 0, value
+def _slice_tables(standing: Standing, rule: Rule) -> list[Table]:
+    tables, note = [], f"On every question. A slice may lose {rule.slice_margin * 100:g} points."
+    for column, slices in groupby(standing.slices, lambda each: each.column):
+        rows = []
+        for each in slices:
+            new = comparison_record([(each.before, each.after)], is_base=False)
+            accuracy = f"{fmean(each.before['accuracy']) * 100:.1f} → {new['accuracy'] * 100:.1f}"
+            length = f"{fmean(each.before['length']):.1f} → {new['length']:.1f}"
+            rows.append([each.value, each.status, f"{new['questions']:,}", accuracy, length, *change_cells(new)])
+        header = [column, "Result", "Questions", "Acc, %", "Len", *CHANGE_HEADER]
+        tables.append(Table(f"By {column}: {standing.model.label}", header, rows, note))
+    return tables
 
 
-def _regressions(base: Evaluated, model: Evaluated, subset: Subset) -> list[SideBySide]:
+def regressions(base: Evaluated, model: Evaluated, subset: Subset) -> list[SideBySide]:
     changes = [
         (fmean(model.outcomes[name].correct[index]) - fmean(base.outcomes[name].correct[index]), name, int(index))
         for name, members in subset.items()

@@ -13,8 +13,7 @@ from crt_lightning.base.files import locked_folder, read_log
 from crt_lightning.evaluation.report.page import Page
 from crt_lightning.evaluation.report.race import is_race, race_record
 from crt_lightning.evaluation.report.records import Record, subset_records
-from crt_lightning.evaluation.results import Results, load_results
-from crt_lightning.evaluation.selection import Subset, every_question, hashed_share
+from crt_lightning.evaluation.results import Results, Subset, load_results
 from crt_lightning.evaluation.study.plan import Plan
 from crt_lightning.evaluation.study.report import study_page
 from crt_lightning.evaluation.study.trials import Runner, Trial
@@ -69,7 +68,7 @@ def tuning_score(trial: Trial) -> float:
 
 def trial_record(trial: Trial, was_tuned: bool, by: str | None) -> Record:
     results = load_results([trial.results])
-    subset = every_question(results)
+    subset = results.every_question
     if was_tuned:
         subset = {name: ~members for name, members in _tuning_questions(results).items()}
     base, model = subset_records(results.base, results.others[-1], subset)
@@ -87,7 +86,7 @@ def trial_record(trial: Trial, was_tuned: bool, by: str | None) -> Record:
 
 
 def _tuning_questions(results: Results) -> Subset:
-    subset = hashed_share(results, "tuning", _TUNING_SHARE)
+    subset = results.hashed_share("tuning", _TUNING_SHARE)
     require(subset, "there are too few held-out problems to keep some for tuning")
     return subset or {}
 

@@ -1,7 +1,6 @@
 """The sampler that needs nothing but Transformers."""
 
 import inspect
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -19,20 +18,20 @@ from crt_lightning.models.architecture import caps_attention, longrope_threshold
 from crt_lightning.models.attention import agrees_with_plain_model, is_tested_architecture
 from crt_lightning.models.files import Weights
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, LocalSampler, Progress, Request, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Decoding, LocalSampler, Progress, Request, SamplingSettings
+from crt_lightning.sampling.torch.drawing import Penalties, draw_tokens
 from crt_lightning.sampling.torch.fast_layers import drop_prepacked_copies, fuse_layers, prepack_linear_layers
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position, preallocate_layers
 
 # Dropping finished rows copies the cache, so it waits until this share of them has finished.
 _RETIRE_SHARE = 1 / 8
-_WORDS_IN_A_BLOCK = 128  # vocabularies are mostly padded to a multiple of it
-_JUST_UNDER_ONE = 1 - 2**-50
 
 
 @dataclass(frozen=True)
 class _Row:
     prompt_ids: tuple[int, ...]
     uniforms: Tensor  # one for each token that it may draw
+    drawn_ids: tuple[int, ...] = ()  # of a response that is read again
 
 
 class TorchSampler(LocalSampler):
@@ -44,7 +43,7 @@ class TorchSampler(LocalSampler):
         max_rows: The most responses to decode together, which bounds the memory for their logits.
     """
 
-    gpu_cache_share, keeps_weights_asleep = 0.25, True
+    gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.25, True, True
 
     def __init__(self, cache_gib: float | None = None, max_rows: int = 1024) -> None:
         super().__init__(cache_gib)
@@ -124,7 +123,7 @@ class TorchSampler(LocalSampler):
             for place, (row, so_far) in enumerate(zip(rows, drawn, strict=True)):
                 end = max(longest + 1 - len(row.prompt_ids), 0) if longest else None
                 if so_far.truncated and len(uniforms := row.uniforms[len(so_far.token_ids) : end]):
-                    going[place] = _Row((*row.prompt_ids, *so_far.token_ids.tolist()), uniforms)
+                    going[place] = _Row(row.prompt_ids, uniforms, tuple(so_far.token_ids.tolist()))
             more = self._decode(list(going.values()), settings, progress, longest) if going else []
             for place, rest in zip(going, more, strict=True):
                 ids = torch.cat([drawn[place].token_ids, rest.token_ids])
@@ -142,13 +141,20 @@ class TorchSampler(LocalSampler):
         lengths = torch.zeros(len(rows), dtype=torch.long, device=device)
         ended = torch.zeros(len(rows), dtype=torch.bool, device=device)
 
-        batch = _DecodingBatch(self._model, [row.prompt_ids for row in rows], cap, self._is_fast, longest)
+        decoding = Decoding.of(settings)
+        batch = _DecodingBatch(
+            self._model, [row.prompt_ids + row.drawn_ids for row in rows], cap, self._is_fast, longest
+        )
+        seen = [row.prompt_ids for row in rows], [row.drawn_ids for row in rows]
+        penalties = Penalties(decoding, *seen, batch.logits) if decoding.has_penalties else None
+        filters = decoding.temperature, decoding.top_p, decoding.top_k, decoding.min_p
         live, going = torch.arange(len(rows), device=device), ~ended
         running = len(rows)
         for index in range(cap):
-            drawn, drawn_log_probs = draw_tokens(
-                batch.logits, uniforms[live, index], settings.temperature, settings.top_p
-            )
+            logits = penalties.applied_to(batch.logits, live) if penalties else batch.logits
+            drawn, drawn_log_probs = draw_tokens(logits, uniforms[live, index], *filters)
+            if penalties:
+                penalties.add(drawn, live)
             tokens[live, index], log_probs[live, index] = drawn, drawn_log_probs
             lengths += going
             ended[live] |= torch.isin(drawn, self._end_tokens) & going[live]
@@ -234,36 +240,3 @@ def _rows(request: Request, max_tokens: int) -> Iterator[_Row]:
     for index in range(request.count):
         uniforms = np.random.default_rng([request.seed, index]).random(max_tokens)
         yield _Row(tuple(request.prompt_ids), torch.from_numpy(uniforms))
-
-
-def draw_tokens(logits: Tensor, uniforms: Tensor, temperature: float, top_p: float) -> tuple[Tensor, Tensor]:
-    """One token and its log-probability for each row of `logits`, given a float64 in [0, 1) for each.
-
-    Inverting the cumulative distribution lets each response bring its own random numbers.
-    """
-    probs = (logits.float() / temperature).softmax(1)
-    if top_p < 1:
-        probs = probs.where(probs >= _nucleus_floor(probs, top_p), 0.0)
-    # A block of the vocabulary is drawn first, and then a token in it, so that the running sums are short.
-    rows, words = probs.shape
-    blocks = probs.view(rows, -1, math.gcd(words, _WORDS_IN_A_BLOCK))
-    block, uniforms = _invert(blocks.sum(2), uniforms)
-    place, _ = _invert(blocks[torch.arange(rows, device=probs.device), block], uniforms)
-    tokens = block * blocks.shape[2] + place
-    return tokens, probs.gather(1, tokens[:, None]).squeeze(1).log()
-
-
-def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
-    """The interval that each of `uniforms` falls in, and how far into it, which is uniform again."""
-    ends = weights.cumsum(1, dtype=torch.float64)  # a float32 sum would round away the tail of a large vocabulary
-    points = uniforms[:, None] * ends[:, -1:]
-    # Only NaN logits land past the end, and the caller reports them.
-    index = torch.searchsorted(ends, points, right=True).clamp(max=weights.shape[1] - 1)
-    shares = 1 - (ends.gather(1, index) - points) / weights.gather(1, index)
-    return index.squeeze(1), shares.squeeze(1).clamp(0, _JUST_UNDER_ONE)
-
-
-def _nucleus_floor(probs: Tensor, top_p: float) -> Tensor:
-    descending = probs.sort(1, descending=True).values
-    last_kept = (descending.cumsum(1) < top_p).sum(1, keepdim=True)
-    return descending.gather(1, last_kept.clamp(max=probs.shape[1] - 1))

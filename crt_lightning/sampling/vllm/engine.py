@@ -52,7 +52,7 @@ class VLLMSampler(LocalSampler):
         engine_args: Further arguments for vllm.LLM, such as max_num_seqs or enforce_eager.
     """
 
-    gpu_cache_share, keeps_weights_asleep = 0.4, False
+    gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.4, False, True
 
     def __init__(self, cache_gib: float | None = None, engine_args: dict[str, Any] | None = None) -> None:
         super().__init__(cache_gib)

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.parse import urlsplit
@@ -58,6 +58,8 @@ class VLLMServer(Sampler):
         retries: Further tries after a request fails.
         tolerance: The mean difference in log-probability that rounding may explain.
     """
+
+    follows_decoding = True
 
     def __init__(
         self,
@@ -164,6 +166,8 @@ class VLLMServer(Sampler):
             raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error
 
     def _sample_group(self, request: Request, settings: SamplingSettings) -> list[Completion]:
+        if not settings.temperature and request.count > 1:  # vLLM refuses a group of greedy responses
+            return self._sample_group(replace(request, count=1), settings) * request.count
         end_tokens = self._source.end_tokens
         body = {"model": self._name, "prompt": list(request.prompt_ids), "n": request.count, "seed": request.seed}
         body |= sampling_arguments(settings, end_tokens) | {"return_token_ids": True}

@@ -1,6 +1,7 @@
 """Our settings, weights and responses in vLLM's terms, for the engine and the server alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from transformers import PreTrainedModel
 
 from crt_lightning.base.errors import require
 from crt_lightning.models.files import Weights
-from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Decoding, Request, SamplingSettings
 
 # An engine shows what it holds by its log-probabilities of this text.
 PROBE = (
@@ -29,16 +30,7 @@ def probe_log_probs(model: PreTrainedModel, probe_ids: list[int]) -> Tensor:
 
 def sampling_arguments(settings: SamplingSettings, end_tokens: list[int]) -> dict[str, Any]:
     """Even the neutral values are stated, since a server may take its defaults from the model's generation config."""
-    return {
-        "max_tokens": settings.max_tokens,
-        "temperature": settings.temperature,
-        "top_p": settings.top_p,
-        "top_k": 0,
-        "min_p": 0.0,
-        "repetition_penalty": 1.0,
-        "stop_token_ids": end_tokens,
-        "logprobs": 0,
-    }
+    return asdict(Decoding.of(settings)) | {"stop_token_ids": end_tokens, "logprobs": 0}
 
 
 def completion(token_ids: Sequence[int], log_probs: Sequence[float], end_tokens: list[int]) -> Completion:

@@ -1,0 +1,108 @@
+"""Evaluates models from their weights."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from crt_lightning.base.ranks import on_first_rank, world_size
+from crt_lightning.base.seeds import derive_seed
+from crt_lightning.collector import Collector
+from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
+from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
+from crt_lightning.evaluation.tasks import Task
+from crt_lightning.evaluation.thinking import Reasoning, Steered, draw_steered
+from crt_lightning.grading.outages import Patience
+from crt_lightning.models.architecture import fingerprint, untied_state
+from crt_lightning.models.source import ModelSource
+from crt_lightning.rollouts import Rollouts
+from crt_lightning.sampling import Completion, Request, Sampler, SamplingSettings
+from crt_lightning.sampling.cache import SampleCache
+from crt_lightning.sampling.memory_budget import plan_memory
+
+# A batch's last long responses leave a GPU nearly idle, so its batches are large. A CPU takes long over even a few.
+_RESPONSES_BETWEEN_SAVES = {"cuda": 4096, "cpu": 256}
+
+
+class LocalEvaluator(Evaluator):
+    """One sampler serves models of one architecture in turn."""
+
+    def __init__(
+        self,
+        sampler: Sampler,
+        dtype: torch.dtype,
+        device: torch.device,
+        cache: bool | str,
+        trust_remote_code: bool,
+        seed: int,
+        patience: Patience,
+    ) -> None:
+        provenance = {"seed": seed, "sampler": type(sampler).__name__, "dtype": str(dtype).removeprefix("torch.")}
+        super().__init__(provenance, patience)
+        self._sampler, self._dtype, self._device, self._cache_setting = sampler, dtype, device, cache
+        self._trust_remote_code, self._has_started = trust_remote_code, False
+
+    def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
+        is_ignored = shortcut.switches_thinking_off and task.under(shortcut).problems == task.problems
+        return f"the chat template ignores {TEMPLATE_SWITCH}" if is_ignored else None
+
+    def _begin(self, subject: Subject, tasks: Sequence[Task]) -> list[int]:
+        self._source = source = ModelSource(subject.model, self._trust_remote_code)
+        model = source.load(self._dtype)
+        identity = {"weights": fingerprint(model), "location": source.name, "dtype": self._provenance["dtype"]}
+        done = on_first_rank(lambda: self._claim(subject, identity, tasks))
+        self._cache = None
+        if any(count < len(task.problems) for count, task in zip(done, tasks, strict=True)):
+            if not self._has_started:
+                longest = max(task.longest_prompt + task.sampling.max_tokens for task in tasks)
+                plan_memory(source, self._dtype, self._device, [self._sampler], longest)
+                self._sampler.start(source, self._dtype, self._device)
+                self._has_started = True
+            self._sampler.load_weights(untied_state(model).items())
+            if subject.step is None:  # no other evaluation will meet a run's export
+                origin = (identity["weights"], self._dtype)
+                self._cache = SampleCache.for_setting(self._cache_setting, source, origin, self._sampler, self._device)
+        return done
+
+    def _draw(self, subject: Subject, task: Task, done: int) -> int:
+        size = max(_RESPONSES_BETWEEN_SAVES[self._device.type] // task.samples, 1) * world_size()
+        collector = Collector(self._sampler, self._source.tokenizer, task.grader, self._patience)
+        reasoning, settings = Reasoning(self._source.tokenizer, task.reasoning_tags), task.sampling
+        drawn_anew: set[int] = set()
+
+        def draw(start: int, requests: Sequence[Request], settings: SamplingSettings) -> list[list[Completion]]:
+            stage = f"sampling {subject.label} on {task.name}, from question {start + 1} of {len(task.problems)}"
+            groups, was_cached = collector.draw(requests, settings, stage, cache=self._cache)
+            drawn_anew.update([] if was_cached else range(start, min(start + size, len(task.problems))))
+            return groups
+
+        for start in range(done, len(task.problems), size):
+            problems = task.problems[start : start + size]
+            requests = [
+                Request(problem.prompt_ids, task.samples, derive_seed("evaluation", problem.id, place))
+                for place, problem in enumerate(problems, start)
+            ]
+            groups = draw_steered(partial(draw, start), problems, requests, settings, subject.shortcut, reasoning)
+            rollouts = collector.graded(problems, [[each.completion for each in group] for group in groups])
+            on_first_rank(partial(subject.folder.benchmark(task.name).add, _rows(rollouts, groups, start, reasoning)))
+        return len(drawn_anew)
+
+
+def _rows(
+    rollouts: Rollouts, groups: list[list[Steered]], start: int, reasoning: Reasoning
+) -> Iterator[dict[str, Any]]:
+    for index, (responses, group) in enumerate(zip(rollouts.responses, groups, strict=True), start):
+        for sample, (response, drawn) in enumerate(zip(responses, group, strict=True)):
+            steering = {"forced_tokens": drawn.forced, "discarded_tokens": drawn.discarded} if drawn.forced else {}
+            yield stored_row(
+                (index, sample),
+                drawn.problem,
+                response.text,
+                response.verdict,
+                length=len(response.token_ids) + drawn.discarded,
+                truncated=response.truncated,
+                prompt_tokens=len(drawn.problem.prompt_ids),
+                reasoning_tokens=reasoning.length(drawn.problem.prompt, drawn.completion) + drawn.discarded,
+                **steering,
+            )

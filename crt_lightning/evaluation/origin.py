@@ -1,0 +1,97 @@
+"""What the MODEL of `evaluate` stands for: the models to evaluate, and the settings that come with a run."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from crt_lightning.base.arguments import config_entry
+from crt_lightning.base.errors import require
+from crt_lightning.base.files import read_log, write_text
+from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
+from crt_lightning.evaluation.evaluator import Subject
+from crt_lightning.evaluation.store import BASE, FORMAT_VERSION, RUN, TIMELINE, ModelFolder, write_json
+from crt_lightning.grading import MathGrader
+from crt_lightning.models.source import ModelSource
+from crt_lightning.run.checkpoint import newest_sound, original_model, ranks_that_wrote, read_metadata
+from crt_lightning.run.config import read_config
+from crt_lightning.run.folder import RunFolder
+from crt_lightning.sampling import SamplingSettings, ServingSettings, TorchSampler
+
+
+def run_at(model: str | Path) -> RunFolder | None:
+    run = RunFolder(Path(model).expanduser())
+    return run if run.config.is_file() and not (run.path / "config.json").exists() else None
+
+
+def carried_settings(model: str | Path, as_trained: bool) -> dict[str, Any]:
+    """What each `...` among the arguments of `evaluate` stands for, as a config would give it."""
+    defaults: dict[str, dict[str, Any]] = {
+        "model": {"sampler": config_entry(TorchSampler()), "grader": config_entry(MathGrader())},
+        "data": {"system_prompt": DEFAULT_SYSTEM_PROMPT, "user_prompt": DEFAULT_USER_PROMPT}
+        | dict.fromkeys(("chat_template_kwargs", "question_column", "answer_column")),
+    }
+    run = run_at(model) or (RunFolder.of_export(str(model)) if as_trained else None)
+    config = read_config(run) if run else defaults
+    return {key: config[group][key] for group in defaults for key in defaults[group]}
+
+
+def run_data(run: RunFolder, train_files: Any, val_files: Any, data_root: str | Path | None) -> dict[str, Any]:
+    """The run's data settings, with its files where they now are."""
+    data = read_config(run)["data"]
+    for key, files in {"train_files": train_files, "val_files": val_files}.items():
+        require(data[key] or not files, f"--{key}: the run had none. Give other problems as --benchmarks")
+        data[key] = files or data[key]
+    if data["val_files"] and data["train_files"]:  # the training files are then not read, and need not be there
+        data["train_files"] = data["val_files"]
+    return data | ({"root": str(data_root)} if data_root and data["root"] and not Path(data["root"]).exists() else {})
+
+
+def decoding_of(run: RunFolder) -> SamplingSettings:
+    """The one at which the run scored its held-out problems."""
+    model = read_config(run)["model"]
+    return ServingSettings(**model.get("serving", {})).applied_to(SamplingSettings(**model["sampling"]))
+
+
+def record_run(run: RunFolder, out: Path) -> None:
+    """What a report needs of the run, which may be elsewhere by then."""
+    if not run.metrics.exists():
+        return
+    write_text(out / TIMELINE, run.metrics.read_text(encoding="utf-8"))
+    seconds, checkpoint = sum(row.get("time/step", 0) for row in read_log(run.metrics)), run.last_checkpoint()
+    hours = seconds * ranks_that_wrote(checkpoint) / 3600 if checkpoint else None
+    write_json(
+        out / RUN, {"format_version": FORMAT_VERSION, "decoding": asdict(decoding_of(run)), "device_hours": hours}
+    )
+
+
+def lone_subject(model: str, out: Path) -> Subject:
+    require(not (out / BASE).exists(), f"{out} holds another model's results. Name another --out")
+    return Subject(model, ModelFolder(out), _short(model))
+
+
+def subjects_of_run(
+    run: RunFolder, out: Path, steps: Sequence[str], trust_remote_code: bool, base_model: str | Path | None
+) -> list[Subject]:
+    require(not (out / "model.json").exists(), f"{out} holds another model's results. Name another --out")
+    exports = run.saved("exports")
+    require(exports, f"{run.path} has no exports yet. `crt-lightning export` makes a model's folder of a checkpoint")
+    known = {"last": list(exports)[-1:], "all": list(exports)} | {str(step): [step] for step in exports}
+    for step in steps:
+        require(step in known, f"--steps: there is no export {step}. Choose from {', '.join(known)}")
+    base, name = str(base_model or read_config(run)["model"]["name"]), run.path.resolve().name
+    is_gone = Path(base).is_absolute() and not Path(base).exists()
+    require(not is_gone, f"the run's original model is not in {base}. --base_model says where it is")
+    has_moved = base != yaml.safe_load(run.config.read_bytes())["model"]["name"]
+    if has_moved and (checkpoint := newest_sound(run, read_metadata)):
+        original_model(ModelSource(base, trust_remote_code), read_metadata(checkpoint))
+    return [Subject(base, ModelFolder(out / BASE), _short(base), is_base=True)] + [
+        Subject(str(exports[step].resolve()), ModelFolder(out / f"step-{step}"), name, step)
+        for step in sorted({step for choice in steps for step in known[choice]})
+    ]
+
+
+def _short(model: str) -> str:
+    return Path(model).resolve().name

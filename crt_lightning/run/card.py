@@ -1,0 +1,115 @@
+"""The model card of an export, and the verdict of a report that goes into it.
+
+`report` writes NAME.verdict.json beside NAME.html, in format version 1. It has the decision, the verdict's paragraphs
+and tables, the label of the model that the verdict is about, and each candidate's step and weights.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard
+
+from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.markdown import plain, table, verbatim
+from crt_lightning.base.text import printable
+
+CARD, BASE_CARD = "README.md", "BASE_MODEL.md"
+_INHERITED = ("license", "license_name", "license_link", "language")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    decision: str
+    subject: str
+    paragraphs: list[str]
+    tables: list[dict[str, Any]]
+    candidates: list[dict[str, Any]]
+
+    @classmethod
+    def of_report(cls, page: Path) -> "Verdict":
+        path = page if page.suffix == ".json" else page.with_suffix(".verdict.json")
+        try:
+            found = json.loads(path.read_bytes())
+            require(found.pop("format_version") == 1, f"{path} is in a format that this release cannot read")
+            return cls(**found)
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise CRTError(f"--report: cannot read {path}, which `report` writes beside its page: {error}") from error
+
+    @property
+    def step(self) -> int | None:
+        return next(each["step"] for each in self.candidates if each["label"] == self.subject)
+
+
+def write_card(
+    folder: Path, config: Mapping[str, Any], step: int, form: str, evaluated: tuple[Verdict, Mapping[str, Any]] | None
+) -> None:
+    """`form` says what the weights are. The base model's own card is kept, since its terms still hold."""
+    model, inherited = config["model"], {}
+    if (folder / CARD).exists():
+        inherited = _front_matter((folder / CARD).rename(folder / BASE_CARD))
+    # A path says nothing to anyone else, and should not be published.
+    is_on_hub = not Path(model["name"]).is_absolute() and not model["name"].startswith("testbed:")
+    base = model["name"] if is_on_hub else Path(model["name"]).name
+    header = {name: inherited[name] for name in _INHERITED if name in inherited} | {"tags": ["crt-lightning"]}
+    header |= {"pipeline_tag": "text-generation"} | ({"base_model": base} if is_on_hub else {})
+    parts = [
+        f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
+        f"# {plain(base)}, trained to answer in fewer tokens",
+        f"This is {plain(base)} after {step:,} steps of reinforcement learning with crt-lightning, as {form}."
+        + f" The base model's own card is in {BASE_CARD}." * (folder / BASE_CARD).exists(),
+        "## Evaluation",
+        *(_evaluation(*evaluated) if evaluated else ["No evaluation came with this export."]),
+        "## Method",
+        verbatim(_method(config)),
+        "## Prompts and decoding",
+        *_prompts(config),
+    ]
+    (folder / CARD).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
+
+
+def _front_matter(card: Path) -> dict[str, Any]:
+    try:
+        return ModelCard(card.read_text(encoding="utf-8"), ignore_metadata_errors=True).data.to_dict()
+    except (ValueError, yaml.YAMLError):  # the card is kept whole all the same
+        return {}
+
+
+def _evaluation(verdict: Verdict, own: Mapping[str, Any]) -> list[str]:
+    parts = [f"These weights were evaluated in {own['dtype']}, under the name {plain(own['label'])}."]
+    if own["label"] != verdict.subject:
+        parts.append(f"**The verdict is about another candidate.** The result for this one is: {own['status']}.")
+    parts += map(plain, verdict.paragraphs)
+    for each in verdict.tables:
+        parts += [f"### {plain(each['title'])}", table(each["header"], each["rows"]), plain(each["note"])]
+    return list(filter(None, parts))
+
+
+def _method(config: Mapping[str, Any]) -> str:
+    """Only callbacks of ours come with their arguments, since another's may hold a path or a key."""
+    lines = []
+    for entry in config["trainer"].get("callbacks") or []:
+        is_ours = entry["class_path"].startswith("crt_lightning.")
+        arguments = ", ".join(f"{name}={value}" for name, value in entry.get("init_args", {}).items() if is_ours)
+        lines.append(f"{entry['class_path'].rpartition('.')[2]}({arguments})")
+    grader = config["model"]["grader"]["class_path"].rpartition(".")[2]
+    return "\n".join([*lines, f"with answers graded by {grader}"])
+
+
+def _prompts(config: Mapping[str, Any]) -> list[str]:
+    model, data = config["model"], config["data"]
+    decoding = model["sampling"] | {name: value for name, value in model.get("serving", {}).items() if value}
+    parts = [
+        f"Training judged its accuracy at temperature {decoding['temperature']:g} and top-p {decoding['top_p']:g}, "
+        f"with at most {decoding['max_tokens']:,} tokens. That accuracy may not hold at other settings or prompts. "
+        "Rows that were chats kept their own messages."
+    ]
+    texts = {"System prompt": data["system_prompt"], "User prompt": data["user_prompt"]}
+    if arguments := data["chat_template_kwargs"]:
+        texts["Send these as chat_template_kwargs"] = json.dumps(arguments, ensure_ascii=False)
+    for title, text in texts.items():
+        parts += [f"{plain(title)}:", verbatim(text)] if text else [f"{title}: none."]
+    return parts
