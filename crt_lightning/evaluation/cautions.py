@@ -6,6 +6,33 @@ from statistics import fmean
 from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
 from crt_lightning.evaluation.results import Evaluated, Results
 
+_SHARE_OF_MARGIN = 0.25  # that refusals may hide
+_UNEVEN = 4
+
+
+def why_void(results: Results, model: Evaluated, margin: float) -> str | None:
+    """What makes the comparison worthless, however it came out."""
+    if not any(outcomes.correct.any() for each in results.models for outcomes in each.outcomes.values()):
+        return "no model gets any question right, so equal accuracy shows nothing. Check the grader with `grade`."
+    base, own = (mean_refused(each) for each in (results.base, model))
+    if base - own > _SHARE_OF_MARGIN * margin:
+        return "refusals have lowered the base's accuracy, and would hide a loss. Leave out those questions."
+    return None
+
+
+def mean_refused(model: Evaluated) -> float:
+    return fmean(outcomes.refused.mean() for outcomes in model.outcomes.values())
+
+
+def on_uneven_benchmarks(results: Results) -> list[str]:
+    sizes = {name: len(outcomes.correct) for name, outcomes in results.base.outcomes.items()}
+    if _UNEVEN * sizes[smallest := min(sizes, key=lambda name: sizes[name])] > max(sizes.values()):
+        return []
+    return [
+        f"Each benchmark must grow in proportion, and {smallest}, with only {sizes[smallest]:,}, weighs as much as any "
+        "other. --benchmarks can leave it out."
+    ]
+
 
 def cautions(results: Results, model: Evaluated) -> Iterator[str]:
     """Sentences about the base and this model."""
@@ -16,9 +43,11 @@ def cautions(results: Results, model: Evaluated) -> Iterator[str]:
                 f"The cap cut off {cut_off[worst]:.0%} of {name} responses on {worst}, which understates their length "
                 "and accuracy. Unless production has that cap, raise --max_tokens."
             )
-        if refused := fmean(outcomes.refused.mean() for outcomes in each.outcomes.values()):
+        if refused := mean_refused(each):
             yield f"The server refused {refused:.1%} of {name} requests, which count as wrong and as 0 tokens."
     if model.decoding != results.base.decoding:
         yield f"It was sampled at {model.decoding}, and the base at {results.base.decoding}."
+    if strangers := [each.label for each in results.others if each.is_in_sweep and not each.is_free]:
+        yield f"{strangers[0]}, and the rest of its sweep, are of another model than the base, and so are not free."
     if model.run and (trained := decoding_in_words(**model.run["decoding"])) != model.decoding:
         yield f"This is at {model.decoding}, whereas the run judged its promise at {trained}."

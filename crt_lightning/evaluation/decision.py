@@ -44,6 +44,8 @@ def decide(in_order: list[Standing], by_cost: list[Standing], rule: Rule) -> tup
     if subject := next((each for each in in_order if each.status in (UNDECIDED, NOT_REACHED)), None):
         measured = f"measures {subject.saving:.0%} shorter and {subject.bound.change * 100:+z.1f} points in accuracy"
         doubt = f"these questions cannot show whether it is shorter and within {margin} of the base's"
+        if subject.status == NOT_REACHED:
+            doubt = "the test ended at another candidate before its turn"
         return CANNOT_TELL_YET, subject, [f"{_named(subject)} {measured}, but {doubt}.", _on_settling(subject)]
     subject = min(in_order, key=lambda each: (BLOCKED, LESS_ACCURATE, NO_SHORTER).index(each.status))
     reason = {
@@ -106,5 +108,5 @@ def _on_settling(standing: Standing) -> str:
     if standing.more_questions is None:
         return "It lies so near the margin that no practical number of questions would settle it."
     if standing.status == NOT_REACHED:
-        return "Evaluate it alone on as many fresh questions, which should settle it."
+        return f"Evaluating it alone on about {standing.more_questions:,} new questions should settle it."
     return f"About {standing.more_questions:,} more questions should settle it, if that change holds."

@@ -7,8 +7,9 @@ turn to be graded and saved. A rerun asks only for those that are in neither pla
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from itertools import product
+from itertools import chain, product
 from typing import Any
+from urllib.parse import urlsplit
 
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
@@ -24,8 +25,6 @@ from crt_lightning.grading.outages import CheckedGrading, Patience
 
 _UNSAVED = "unsaved.jsonl"
 _RESPONSES_BETWEEN_SAVES = 256
-# More refusals than this in a batch are a fault of the requests, and not of a few questions.
-_MOST_REFUSED = 0.25
 _OWN_FIELDS = {"model", "messages", "n", "stream"}
 _TRIAL_TOKENS, _TOKENS_OF_AN_EMPTY_THOUGHT = 32, 4
 
@@ -48,11 +47,14 @@ class EndpointEvaluator(Evaluator):
         self, client: JsonClient, model: str, fields: Mapping[str, Any], concurrency: int, seed: int, patience: Patience
     ) -> None:
         require(not fields.keys() & _OWN_FIELDS, f"--extra_body cannot set any of {', '.join(sorted(_OWN_FIELDS))}")
+        require(
+            "@" not in urlsplit(client.url).netloc, "--url is stored with the results. Give a key through --key_env"
+        )
         super().__init__(
             {"seed": seed, "sampler": "endpoint"} | ({"request": dict(fields)} if fields else {}), patience
         )
         self._client, self._model, self._fields, self._concurrency = client, model, fields, concurrency
-        self._cap_name = "max_tokens"
+        self._cap_name, self._opens_reasoning = "max_tokens", False
 
     def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
         """Servers ignore fields that they do not know, so only a trial can tell."""
@@ -62,7 +64,11 @@ class EndpointEvaluator(Evaluator):
         reply = self._trial(task, shortcut if shortcut.switches_thinking_off else Shortcut(thinking_budget=0), 0)
         if "refusal" in reply:
             return f"the server refuses {field}. {reply['refusal']}"
-        return f"the server ignores {field}" if reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT else None
+        if reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT:
+            return f"the server ignores {field}"
+        if reply["truncated"] and not self._trial(task, Shortcut(), 0).get("reasoning_tokens"):
+            return "the server does not mark where reasoning begins. vLLM does with --reasoning-parser"
+        return None
 
     def try_out(self, subject: Subject, task: Task) -> None:
         """A few short requests find a wrong name or field. Results that are there already need no server."""
@@ -113,15 +119,33 @@ class EndpointEvaluator(Evaluator):
                 for place in places[start : start + size]:
                     status(f"asking {subject.label} about {task.name}, question {place[0] + 1} of {len(task.problems)}")
                     replies[place] = arrived.pop(place, None) or coming.pop(place).result()
+                self._require_fair_refusals(subject, task, replies)
                 folder.add(self._graded(task, replies, grading))
         unsaved.unlink()
         return len({question for question, _ in wanted})
 
-    def _graded(self, task: Task, replies: dict[tuple[int, int], Reply], grading: CheckedGrading) -> list[Reply]:
-        refusals = [reply["refusal"] for reply in replies.values() if "refusal" in reply]
-        # The last batch may hold only a question or two, and one that is too long must not block the rest for ever.
-        if len(refusals) > max(_MOST_REFUSED * len(replies), task.samples * (len(task.problems) > 1)):
+    def _require_fair_refusals(self, subject: Subject, task: Task, replies: dict[tuple[int, int], Reply]) -> None:
+        """A refusal is saved for good. So it must be the question's fault: another has to get an answer even now."""
+        if not (refusals := [reply["refusal"] for reply in replies.values() if "refusal" in reply]):
+            return
+        saved = (((row["question"], row["sample"]), row) for row in subject.folder.benchmark(task.name).responses())
+        control = next((place for place, reply in chain(replies.items(), saved) if "refusal" not in reply), None)
+        if control is None or "refusal" in self._ask(self._body(task, subject.shortcut, control), task):
             raise _refused(refusals[0])
+
+    def _graded(self, task: Task, replies: dict[tuple[int, int], Reply], grading: CheckedGrading) -> list[Reply]:
+        opening, closing = task.reasoning_tags
+        # A template that opens the reasoning shows only in replies that close it. A cut-off one is then no answer.
+        self._opens_reasoning |= any(
+            closing in each["text"] and opening not in each["text"] for each in replies.values()
+        )
+        for reply in replies.values():
+            if (
+                self._opens_reasoning
+                and reply["truncated"]
+                and not any(tag in reply["text"] for tag in (opening, closing))
+            ):
+                reply |= {"text": opening + reply["text"], "reasoning_tokens": reply["length"]}
         answered = {place: reply for place, reply in replies.items() if "refusal" not in reply}
         attempts = [attempt_at(task.problems[question], reply["text"]) for (question, _), reply in answered.items()]
         verdicts = dict(zip(answered, self._patience.run(lambda: grading.verdicts(attempts)), strict=True))

@@ -302,10 +302,10 @@ def _decoding(
 def _decoding_notice(of_run: SamplingSettings | None, decoding: dict[str, Any]) -> str:
     used, trained = decoding_in_words(**decoding), of_run and decoding_in_words(**asdict(of_run))
     if trained in (None, used):
-        return f"Sampling at {used}."
+        return f"Evaluating at {used}."
     return (
-        f"Sampling at {used}. That differs from the run's {trained}, and accuracy that is kept at one decoding can be "
-        "lost at another. --as_trained uses the run's."
+        f"Evaluating at {used}. That differs from the run's {trained}, and accuracy that is kept at one decoding can "
+        "be lost at another. --as_trained uses the run's."
     )
 
 

@@ -101,6 +101,10 @@ class Evaluated:
         return self.shortcut.label(self.series, self.step)
 
     @property
+    def is_in_sweep(self) -> bool:
+        return _is_in_sweep(self.folder)
+
+    @property
     def decoding(self) -> str:
         return _decoding_of([self])
 
@@ -238,7 +242,12 @@ def _originals(folder: BenchmarkFolder) -> np.ndarray:
 def _load(folder: ModelFolder, base: ModelFolder, originals: dict[str, np.ndarray]) -> Evaluated:
     outcomes = {name: Outcomes.load(folder.benchmark(name), places) for name, places in originals.items()}
     own, theirs = folder.description, base.description
-    is_free = own["weights"] == theirs["weights"] and Shortcut.of(own) not in (Shortcut(), Shortcut.of(theirs))
+    # A hash changes with the dtype, and an endpoint's stays when its weights change. So a sweep goes by its name too.
+    is_base = own["weights"] == theirs["weights"] and own["dtype"] is not None
+    is_base = is_base or (
+        _is_in_sweep(folder) and (own["name"] == theirs["name"] or own["weights"] == theirs["weights"])
+    )
+    is_free = is_base and Shortcut.of(own) not in (Shortcut(), Shortcut.of(theirs))
     return Evaluated(folder, (theirs if is_free else own)["name"], own["step"], outcomes, is_free)
 
 
@@ -256,11 +265,12 @@ def _is_in_sweep(folder: ModelFolder) -> bool:
 
 
 def _named_apart(models: list[Evaluated]) -> list[Evaluated]:
-    """Series that share a name go by their folders."""
+    """Series that share a name go by their folders, without what those have in common."""
     names = [(model.series, model.shortcut.label("", None)) for model in models]
-    homes = [_home(model.folder) for model in models]
+    homes = [_home(model.folder).resolve() for model in models]
+    common = os.path.commonpath([home.parent for home in homes])
     uses = Counter(name for name, _ in set(zip(names, homes, strict=True)))
     return [
-        replace(model, series=str(home)) if uses[name] > 1 else model
+        replace(model, series=str(home.relative_to(common))) if uses[name] > 1 else model
         for model, name, home in zip(models, names, homes, strict=True)
     ]

@@ -1,6 +1,5 @@
 """Decides what to ship: the shortest checkpoint or free setting that is shown to keep the base's accuracy."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from crt_lightning.base.errors import require
 from crt_lightning.evaluation import gate
-from crt_lightning.evaluation.cautions import cautions
+from crt_lightning.evaluation.cautions import cautions, on_uneven_benchmarks, why_void
 from crt_lightning.evaluation.decision import (
     BLOCKED,
     LESS_ACCURATE,
@@ -26,6 +25,7 @@ from crt_lightning.evaluation.results import Evaluated, Folders, Results, Subset
 from crt_lightning.evaluation.slices import Slicing, judged_slices, slicing, worse_slices
 from crt_lightning.evaluation.statistics import mean_of
 
+_LEAST_SAVING = 0.01
 _MOST_QUESTIONS_ADVISED = 10**6
 
 
@@ -146,20 +146,16 @@ def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> 
     )
     changes = [_changes(base, model, tested) for model in models]
     bounds, passes = gate.bounds_and_passes(changes, rule, order if reserved else None)
-    error_rate = rule.error_rate / (1 if reserved else len(models))
-    standings = [
-        _standing(results, model, tested, parts, bound, has_passed, rule, error_rate)
-        for model, bound, has_passed in zip(models, bounds, passes, strict=True)
-    ]
+    test = _Test(results, rule, parts, tested, is_split=reserved is not None)
+    standings = [test.standing(*each) for each in zip(models, bounds, passes, strict=True)]
     in_order, by_cost = ([standings[at] for at in places] for places in (order, np.argsort(costs, kind="stable")))
     decision, subject, sentences = decide(in_order, by_cost, rule)
-    if not any(each.correct.any() for model in results.models for each in model.outcomes.values()):
-        decision, subject = CANNOT_TELL_YET, replace(subject, more_questions=None)
-        sentences = [
-            "no model gets any question right, so equal accuracy shows nothing. Check the grader with `grade`."
-        ]
+    if flaw := why_void(results, subject.model, rule.margin):
+        decision, subject, sentences = CANNOT_TELL_YET, replace(subject, more_questions=None), [flaw]
+    elif decision == CANNOT_TELL_YET:
+        sentences += on_uneven_benchmarks(results)
     explanation = " ".join([f"{decision.capitalize()}:", *sentences, *cautions(results, subject.model)])
-    return Selection(decision, subject, explanation, standings, tested, reserved is not None)
+    return Selection(decision, subject, explanation, standings, tested, test.is_split)
 
 
 def _length(model: Evaluated, subset: Subset) -> float:
@@ -171,40 +167,37 @@ def _changes(base: Evaluated, model: Evaluated, subset: Subset, name: str = "acc
     return [np.subtract(after[name], before[name]) for before, after in pairs]
 
 
-def _standing(
-    results: Results,
-    model: Evaluated,
-    tested: Subset,
-    parts: Slicing,
-    bound: gate.Bound,
-    has_passed: bool,
-    rule: Rule,
-    error_rate: float,
-) -> Standing:
-    """Only a pass must rest on the test's questions alone. Any question may speak against a candidate."""
-    base, length = results.base, _length(model, tested)
-    on_all, slices = (
-        _changes(base, model, results.every_question),
-        judged_slices(base, model, parts, results.every_question, rule),
-    )
-    saving, extra_tokens = 1 - length / (_length(base, tested) or math.inf), _changes(base, model, tested, "length")
-    is_shorter = gate.is_clearly_under(0, extra_tokens, rule.error_rate)
-    if not has_passed and gate.is_clearly_under(-rule.margin, on_all, rule.error_rate):
-        status = LESS_ACCURATE
-    elif worse_slices(slices):
-        status = BLOCKED
-    elif saving < NEGLIGIBLE_SAVING and not is_shorter:
-        status = NO_SHORTER
-    elif is_shorter and bound.worst >= -rule.margin:
-        status = PASSES if has_passed else NOT_REACHED
-    else:
-        status = UNDECIDED
-    growth = max(
-        gate.growth_to_settle(_changes(base, model, tested), rule.margin, error_rate)
-        if bound.worst < -rule.margin
-        else 1,
-        1 if is_shorter else gate.growth_to_settle(extra_tokens, 0, rule.error_rate),
-    )
-    more = max((growth - 1) * sum(map(len, on_all)), status == UNDECIDED)
-    advised = gate.round_up(more) if more <= _MOST_QUESTIONS_ADVISED else None
-    return Standing(model, length, saving, bound, has_passed, slices, status, advised)
+@dataclass(frozen=True)
+class _Test:
+    results: Results
+    rule: Rule
+    parts: Slicing
+    tested: Subset
+    is_split: bool
+
+    def standing(self, model: Evaluated, bound: gate.Bound, has_passed: bool) -> Standing:
+        """Only a pass must rest on the test's questions alone. Any question may speak against a candidate."""
+        base, rule, everything = self.results.base, self.rule, self.results.every_question
+        on_all, slices = _changes(base, model, everything), judged_slices(base, model, self.parts, everything, rule)
+        length, extra_tokens = _length(model, self.tested), _changes(base, model, self.tested, "length")
+        saving, shared_rate = 1 - length / _length(base, self.tested), rule.error_rate / len(self.results.others)
+        is_shorter = saving >= _LEAST_SAVING and gate.is_clearly_under(0, extra_tokens, shared_rate)
+        is_accurate = bound.worst >= -rule.margin
+        if not has_passed and gate.is_clearly_under(-rule.margin, on_all, rule.error_rate):
+            status = LESS_ACCURATE
+        elif worse_slices(slices):
+            status = BLOCKED
+        elif saving < NEGLIGIBLE_SAVING and not is_shorter:
+            status = NO_SHORTER
+        elif is_shorter and is_accurate:
+            status = PASSES if has_passed else NOT_REACHED
+        else:
+            status = UNDECIDED
+        growth = 1.0 if is_shorter else gate.growth_to_settle(extra_tokens, 0, shared_rate)
+        if not is_accurate:
+            rate = rule.error_rate if self.is_split else shared_rate
+            growth = max(growth, gate.growth_to_settle(_changes(base, model, self.tested), rule.margin, rate))
+        # One that was not reached needs a test of its own, on as many new questions.
+        more = sum(map(len, on_all)) * (1 if status == NOT_REACHED else growth - 1)
+        advised = gate.round_up(max(more, 1)) if more <= _MOST_QUESTIONS_ADVISED else None
+        return Standing(model, length, saving, bound, has_passed, slices, status, advised)

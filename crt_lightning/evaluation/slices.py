@@ -46,7 +46,9 @@ class Slice:
 def slicing(results: Results, columns: Sequence[str]) -> Slicing:
     rows = {name: [row["columns"] for row in each.folder.questions] for name, each in results.base.outcomes.items()}
     known = sorted({column for own in rows.values() for row in own for column in row})
-    found: Slicing = {}
+    # A gain on one benchmark must not hide the collapse of another.
+    everything = results.every_question
+    found: Slicing = {("benchmark", name): {name: everything[name]} for name in everything if len(everything) > 1}
     for column in columns:
         require(column in known, f"--by: the questions have no column {column!r}. They have {', '.join(known)}")
         values = {name: np.array([str(row.get(column, NO_VALUE)) for row in own]) for name, own in rows.items()}
@@ -62,7 +64,7 @@ def judged_slices(base: Evaluated, model: Evaluated, parts: Slicing, among: Subs
     """Any one slice can block, so for that they share the error rate."""
     slices = []
     for (column, value), members in parts.items():
-        own = {name: members[name] & among[name] for name in among if (members[name] & among[name]).any()}
+        own = {name: members[name] & among[name] for name in members if (members[name] & among[name]).any()}
         if not own:
             continue
         before, after = _pooled(base, own), _pooled(model, own)

@@ -4,7 +4,7 @@ The intervals are over problems. Responses to one problem are alike, so they do 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
 from typing import Any, TypedDict
 
@@ -51,14 +51,14 @@ def changes(pairs: Sequence[tuple[Scores, Scores]]) -> dict[str, Any]:
     The change in accuracy is a difference; the change in length is relative to the length before.
     """
     tables = [paired_table(*pair) for pair in pairs]
-    measured = _changes(np.mean([table.mean(1) for table in tables], 0))
-    means = np.mean([resampled_means(table, seed) for seed, table in enumerate(tables)], 0)
+    measured = _changes(means := np.mean([table.mean(1) for table in tables], 0))
+    resampled = _changes(np.mean([resampled_means(table, seed) for seed, table in enumerate(tables)], 0))
     fewest, unseen = min(table.shape[1] for table in tables), max(map(_unseen_change, tables)) / len(tables)
-    lower, higher = (_changes(means + np.array([[0], [0], [side * unseen], [0]])) for side in (-1, 1))
+    least = _changes(means[:, None] + np.outer([0, 0, 1, 0], [-unseen, unseen]))
     found: dict[str, Any] = {}
     for name, value in measured.items():
         found[name] = float(value) if math.isfinite(value) else None
-        found[f"{name}_interval"] = percentile_interval(lower[name], fewest, higher[name])
+        found[f"{name}_interval"] = percentile_interval(resampled[name], fewest, least[name])
     if interval := found["accuracy_interval"]:
         found["accuracy_interval"] = max(interval[0], -1.0), min(interval[1], 1.0)
     return found
@@ -67,7 +67,7 @@ def changes(pairs: Sequence[tuple[Scores, Scores]]) -> dict[str, Any]:
 def _unseen_change(table: np.ndarray) -> float:
     """A bootstrap knows only the changes in accuracy that it has seen, so where all are alike it finds no doubt.
 
-    The interval then gets the share of problems that could differ unseen. That fades as more of them do differ.
+    The interval then covers at least the share of problems that could differ unseen. That fades as more of them do differ.
     """
     change = table[2] - table[0]
     unlike = int((~np.isclose(change, np.median(change))).sum())
@@ -118,17 +118,15 @@ def resampled_means(table: np.ndarray, seed: int = 0) -> np.ndarray:
     return np.concatenate([[column[picked].mean(1) for column in table] for picked in picks], 1)
 
 
-def percentile_interval(
-    resampled: np.ndarray, problems: int, for_high_end: np.ndarray | None = None
-) -> Interval | None:
+def percentile_interval(resampled: np.ndarray, problems: int, covering: Iterable[float] = ()) -> Interval | None:
     """Plain percentiles are too narrow on few problems, so they are widened to match Student's t.
 
-    None where the problems show no spread, which is no proof that there is none.
+    None where it would have no width: problems that show no spread are no proof that there is none.
     """
     if problems < 2 or not np.isfinite(resampled).all():
         return None
     tail = ndtr(stdtrit(problems - 1, 0.025) * (problems / (problems - 1)) ** 0.5)
-    low, high = np.quantile(resampled, tail), np.quantile(resampled if for_high_end is None else for_high_end, 1 - tail)
+    low, *_, high = sorted([*np.quantile(resampled, [tail, 1 - tail]), *covering])
     return None if math.isclose(low, high, abs_tol=1e-12) else (float(low), float(high))
 
 

@@ -59,29 +59,30 @@ def export(
     def write() -> Exported:
         require(not target.exists() or (target.is_dir() and not any(target.iterdir())), f"--out: {out} is not empty")
         verdict = Verdict.of_report(Path(report).expanduser()) if report else None
-        folder = _chosen(RunFolder(given), verdict) if verdict and RunFolder(given).is_a_run else given
+        is_chosen = verdict is not None and RunFolder(given).is_a_run
+        folder = _chosen(RunFolder(given), verdict) if verdict and is_chosen else given
         with atomic_folder(target) as partial:
             if run := RunFolder.of_export(str(folder)):
                 require(
                     not adapter, f"--adapter needs a checkpoint, and {folder} is merged. checkpoints.keep keeps more"
                 )
-                source, step = (
-                    ModelSource(str(folder), trust_remote_code),
-                    int(folder.resolve().name.removeprefix("step-")),
-                )
+                source = ModelSource(str(folder), trust_remote_code)
                 source.save(partial, untied_state(source.load(torch.float32)), kind)
-                config = read_config(run)
+                step, config = int(folder.resolve().name.removeprefix("step-")), read_config(run)
             else:
                 metadata = read_metadata(folder := sound_checkpoint(folder))
-                run, step, config = (
-                    RunFolder(folder.absolute().parent.parent),
-                    metadata["global_step"],
-                    metadata["config"],
-                )
                 (_write_adapter if adapter else _write_merged)(partial, folder, metadata, kind, trust_remote_code, base)
-            saved = ModelSource(str(run.export(step) if run.export(step).is_dir() else partial), trust_remote_code)
-            form = f"a LoRA adapter in {dtype}" if adapter else f"weights in {dtype}"
-            write_card(partial, config, step, form, (verdict, _own_result(verdict, saved, step)) if verdict else None)
+                step, config = metadata["global_step"], metadata["config"]
+                run = RunFolder(folder.absolute().parent.parent)
+            evaluated = None
+            if verdict:
+                saved = run.export(step) if run.export(step).is_dir() else partial
+                evaluated = verdict, _own_result(verdict, ModelSource(str(saved), trust_remote_code), step)
+                require(
+                    not is_chosen or evaluated[1]["label"] == verdict.subject,
+                    f"the report chose {verdict.subject}, of another run",
+                )
+            write_card(partial, config, step, f"{'a LoRA adapter' if adapter else 'weights'} in {dtype}", evaluated)
         return Exported(target, step)
 
     try:
@@ -108,7 +109,11 @@ def _own_result(verdict: Verdict, model: ModelSource, step: int) -> dict[str, An
     possible = [each for each in verdict.candidates if each["dtype"] and each["step"] in (step, None)]
     held = {name: fingerprint(model.load(getattr(torch, name))) for name in {each["dtype"] for each in possible}}
     own = [each for each in possible if each["weights"] == held[each["dtype"]]]
-    require(own, f"--report: none of the report's candidates has the weights of this step {step}")
+    require(
+        own,
+        f"--report: none of the report's candidates has the weights of this step {step}. If the run's own export of "
+        "that step is gone, give the --dtype in which it was written",
+    )
     return max(own, key=lambda each: each["label"] == verdict.subject)
 
 

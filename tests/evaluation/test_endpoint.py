@@ -101,14 +101,35 @@ def test_an_outage_loses_no_reply_and_a_retry_is_not_timed(evaluate, server, tmp
     assert [row["seconds"] is None for row in rows(tmp_path)] == [place == 7 for place in range(20)]
 
 
-def test_one_refused_question_counts_as_wrong_and_a_refused_field_writes_nothing(evaluate, server, tmp_path):
-    server.answer = lambda body: (400, "too long") if body["messages"][0]["content"] == "q1" else (200, completion())
-    assert "refused 2 of those requests" in evaluate()
+def test_refused_questions_count_as_wrong_and_a_refused_field_writes_nothing(evaluate, server, command, tmp_path):
+    server.answer = lambda body: (400, "too long") if body["messages"][0]["content"] > "q5" else (200, completion())
+    assert "refused 8 of those requests" in evaluate()
     assert "0 verdicts changed" in evaluate("--regrade")
+    server.answer = lambda body: (200, completion(tokens=5))
+    evaluate(out="new")
+    assert "would hide a loss" in command("select", tmp_path / "out", tmp_path / "new", status=3)
     server.answer = lambda body: (400, "temperature is not supported")
     assert "--extra_body" in evaluate(out="other", status=1) and not (tmp_path / "other").exists()
     server.answer = lambda body: (200, {"choices": completion()["choices"]})
     assert "with a `usage`" in evaluate(out="other", status=1)
+
+
+def test_a_server_that_begins_to_refuse_everything_spoils_no_result(evaluate, server, tmp_path):
+    server.answer = lambda body: (200, completion()) if len(server.requests) < 20 else (400, "out of credit")
+    assert "out of credit" in evaluate("--concurrency=1", status=1)
+    server.answer = lambda body: (200, completion())
+    assert "accuracy 50.0%" in evaluate() and len(server.requests) == 21 + 1 + 2
+
+
+def test_reasoning_that_the_template_opens_is_no_answer_when_it_is_cut_off(evaluate, server, tmp_path):
+    def answer(body):
+        if "max_tokens" in body or body["messages"][0]["content"].startswith("q1"):
+            return 200, completion("maybe \\boxed{1} but", None, "length", thought=0)
+        return 200, completion("So.</think>\\boxed{1}", None, thought=0)
+
+    server.answer = answer
+    assert "does not mark where reasoning begins" in evaluate("--free_baselines")
+    assert [row["verdict"] for row in rows(tmp_path)[2:8:4]] == ["no_answer", "correct"]
 
 
 def test_the_newer_name_of_the_cap(evaluate, server):
@@ -157,6 +178,7 @@ def test_the_ways_in_which_servers_reply(reply, expected):
     [
         ('--extra_body={"n": 2}', "cannot set"),
         ('--extra_body={"temperature": "hot"}', "--temperature must be a number"),
+        ("--url=http://me:secret@127.0.0.1:1/v1", "through --key_env"),
         ("--devices=2", "the server's to set"),
         ("--min_p=2", "from 0 to 1"),
         ("--thinking_budget=-1", "whole numbers from 0"),

@@ -94,6 +94,7 @@ def test_the_commands_name_the_shortest_that_holds(command, tmp_path):
         ({0: (0.8, 100), 1: (0.8, 10)}, "About 110 more questions should settle it"),
         ({0: (0.8, 100), 1: (0.5, 10)}, "Do not ship: run step 1 is shorter, but less accurate"),
         ({0: (0.5, 100), 1: (0.9, 120)}, "Do not ship: run step 1 is no shorter"),
+        ({0: (0.5, 1000), 1: (0.9, 998)}, "Do not ship: run step 1 is no shorter"),
         ({0: (0.0, 100), 1: (0.0, 10)}, "Cannot tell yet: no model gets any question right"),
     ],
 )
@@ -132,6 +133,19 @@ def test_a_ruined_slice_blocks_a_checkpoint_that_is_better_on_the_mean(tmp_path)
     assert "points: customer tiny (90% to 50% on 2 questions), customer small" in choice.explanation
 
 
+def test_a_gain_on_one_benchmark_does_not_hide_the_collapse_of_another(tmp_path):
+    def results(name, first, second, length, questions=300):
+        return saved.save(
+            tmp_path / name, {"a": saved.steady(300, first, length), "b": saved.steady(questions, second, length)}, name
+        )
+
+    explanation = select([results("old", 0.9, 0.4, 100), results("new", 0.5, 0.8, 50)]).explanation
+    assert explanation.startswith("Do not ship") and "benchmark a (90% to 50%" in explanation
+    assert (
+        "b, with only 9" in select([results(name, 0.9, 0.4, n, 9) for name, n in (("c", 100), ("d", 50))]).explanation
+    )
+
+
 def with_free(path, free, **steps):
     run = saved.save_run(path, {0: (0.8, 100), **{int(name[1:]): each for name, each in steps.items()}}, questions=400)
     results = {"gsm8k": saved.steady(400, *free)}
@@ -155,6 +169,14 @@ def test_a_free_setting_wins_unless_training_does_clearly_better(
     choice = select(with_free(tmp_path / "run", free, s1=trained))
     assert choice.chosen.step == step and bool(choice.chosen.setting) == advises_against_training
     assert ("do not train; use this setting: end the reasoning at 40" in choice.explanation) == advises_against_training
+
+
+def test_a_sweep_in_another_dtype_is_still_free_and_one_of_another_model_is_not(tmp_path):
+    file = with_free(tmp_path / "run", (0.8, 51), s1=(0.8, 50)) / "free-baselines/b/model.json"
+    file.write_text(file.read_text().replace("start None", "another hash"))
+    assert "do not train" in select(tmp_path / "run").explanation
+    file.write_text(file.read_text().replace("start", "other"))
+    assert "are not free" in select(tmp_path / "run").explanation
 
 
 def test_each_sweeps_copy_of_the_base_and_its_settings_counts_once(tmp_path):

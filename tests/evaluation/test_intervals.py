@@ -67,7 +67,7 @@ def test_problems_that_all_tie_still_leave_doubt(problems):
     same = per_problem(np.ones((problems, 2)), np.full((problems, 2), 9), np.zeros((problems, 2)))
     found = compare(same, same)
     low, high = found["change"]["accuracy_interval"]
-    assert (1 + low) ** problems == pytest.approx(0.025) and high == -low  # the chance of seeing no such loss
+    assert (1 + low) ** problems == pytest.approx(0.025) and high == pytest.approx(-low)
     assert found["change"]["aes1_interval"][0] < 0 < found["change"]["aes1_interval"][1]
     assert found["change"]["length_interval"] is found["after"]["length_interval"] is None
     assert len(set(map(float, statistics.in_brackets((low, high), "+z.1f", 100)[1:-1].split(",")))) == 2

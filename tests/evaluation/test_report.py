@@ -49,7 +49,7 @@ def test_the_figures_of_each_benchmark_and_of_their_average(command, tmp_path):
 def test_several_runs_share_one_base_and_keep_their_names_apart(command, tmp_path):
     runs = [saved.save_run(tmp_path / folder / "run", {0: (0.8, 100), 5: (0.8, 50)}) for folder in "ab"]
     command("report", *runs, "--out", tmp_path / "r.html")
-    assert [model for model, _ in records(tmp_path / "r.html")] == ["start", *(f"{run} step 5" for run in runs)]
+    assert [model for model, _ in records(tmp_path / "r.html")] == ["start", "a/run step 5", "b/run step 5"]
 
 
 def test_results_that_differ_are_not_compared_in_silence(command, tmp_path):

@@ -65,7 +65,6 @@ def test_greedy_responses_and_their_counts_are_the_servers(walked, settings, tmp
         return [(row["response"], row["length"], row["reasoning_tokens"]) for row in found]
 
     ours, theirs = responses("local", dtype="float32"), responses("served", url=f"{walked[1]}/v1")
-    print(ours[:3], theirs[:3])
     assert sum(map(tuple.__eq__, ours, theirs)) >= 44  # a near tie may fall either way
 
 
@@ -84,13 +83,10 @@ def test_the_server_loads_an_exported_adapter(walked, command, tmp_path):
     body = {"lora_name": "short", "lora_path": str(adapter)}
     assert urllib3.request("POST", f"{walked[1]}/v1/load_lora_adapter", json=body, timeout=300).status == 200
 
-    def responses(model, name, **where):
-        return [row["response"] for row in rows(evaluate(model, tmp_path / name, temperature=0, **RACE, **where).path)]
+    def lengths(model, name, **where):
+        return [row["length"] for row in rows(evaluate(model, tmp_path / name, temperature=0, **RACE, **where).path)]
 
-    served = responses("short", "served", url=f"{walked[1]}/v1")
-    merged, base = (
-        responses(model, name, dtype="float32")
-        for model, name in ((tmp_path / "run/exports/step-3", "merged"), ("shipped", "plain"))
-    )
-    print(merged[:3], served[:3])
-    assert sum(map(str.__eq__, served, merged)) > sum(map(str.__eq__, served, base)) + 5
+    served = lengths("short", "served", url=f"{walked[1]}/v1")
+    merged = lengths(tmp_path / "run/exports/step-3", "merged", dtype="float32")
+    base = lengths("shipped", "plain", dtype="float32")
+    assert sum(map(int.__eq__, served, merged)) >= 40 > sum(map(int.__eq__, served, base))

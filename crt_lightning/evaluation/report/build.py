@@ -15,7 +15,7 @@ from crt_lightning.evaluation.report.cost import Prices, money_section, usage_re
 from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text, require_page_name
 from crt_lightning.evaluation.report.race import is_race, race_record, race_section
 from crt_lightning.evaluation.report.records import Record, averages, build_records
-from crt_lightning.evaluation.report.verdict import regressions, side_by_side, typical_question, verdict
+from crt_lightning.evaluation.report.verdict import regressions, side_by_side, slice_tables, typical_question, verdict
 from crt_lightning.evaluation.results import Evaluated, Folders, Results, load_results
 from crt_lightning.evaluation.selection import Selection, select_among
 from crt_lightning.evaluation.store import TIMELINE
@@ -116,19 +116,18 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
     ]
     filled = [part for part in sections if part.paragraphs or part.tables or part.pictures or part.examples]
     title = f"Compared with {results.base.label}" if results.others else results.base.label
-    stored = _for_export(results, selection, opening[0], comparison.tables[0]) if selection else {}
+    stored = _for_export(selection, rule, opening[0], comparison.tables[0]) if selection else {}
     return Page(title, filled, [record for scope in records.values() for record in scope], stored)
 
 
-def _for_export(results: Results, selection: Selection, opening: Section, main: Table) -> dict[str, Any]:
-    """run/card.py reads it. Prices are the user's own business, and stay out of a model card."""
-    slices = [table for table in opening.tables if table.title.startswith("By ")]
+def _for_export(selection: Selection, rule: Rule, opening: Section, main: Table) -> dict[str, Any]:
+    """run/card.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
     return {
         "format_version": 1,
         "decision": selection.decision,
         "subject": selection.subject.model.label,
-        "paragraphs": list(opening.paragraphs),
-        "tables": [asdict(table) for table in (*slices, main)],
+        "paragraphs": opening.paragraphs[:2],
+        "tables": [asdict(table) for table in (*slice_tables(selection.subject, rule), main)],
         "candidates": [
             {"label": each.model.label, "status": each.status}
             | {name: each.model.folder.description[name] for name in ("step", "weights", "dtype")}

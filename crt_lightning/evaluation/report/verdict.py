@@ -36,13 +36,18 @@ def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
             f" Median latency goes from {medians[0]:.2f} to {medians[1]:.2f} seconds, and its 95th percentile from "
             f"{slowest[0]:.2f} to {slowest[1]:.2f}."
         )
-    tables = _slice_tables(selection.subject, rule)
+        loads = [quantile(each, subset, "concurrency", 0.5) for each in (base, model)]
+        if loads[0] != loads[1]:
+            figures += (
+                f" Those are not like for like: they were timed with {loads[0]:g} and {loads[1]:g} requests at once."
+            )
+    tables = slice_tables(selection.subject, rule)
     if len(results.others) > 1:
         tables.append(candidates(f"The candidates, on {questions}", [candidate(each) for each in selection.standings]))
     return Section("Verdict", [selection.explanation, figures, *results.notes], tables)
 
 
-def _slice_tables(standing: Standing, rule: Rule) -> list[Table]:
+def slice_tables(standing: Standing, rule: Rule) -> list[Table]:
     tables, note = [], f"On every question. A slice may lose {rule.slice_margin * 100:g} points."
     for column, slices in groupby(standing.slices, lambda each: each.column):
         rows = []
@@ -87,7 +92,7 @@ def typical_question(models: Sequence[Evaluated], benchmark: str) -> int:
     outcomes = [model.outcomes[benchmark] for model in models]
     accuracy = sum(outcome.correct.mean(1) for outcome in outcomes)
     best = np.flatnonzero(accuracy == np.max(accuracy))
-    return _median(best, outcomes[-1].lengths.mean(1) / outcomes[0].lengths.mean(1))
+    return _median(best, outcomes[-1].lengths.mean(1) / outcomes[0].lengths.mean(1).clip(1))
 
 
 def _typical_response(label: str, outcomes: Outcomes, index: int, right: bool) -> tuple[str, str]:
