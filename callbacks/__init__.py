@@ -2,6 +2,7 @@
 
 from crt_lightning.callbacks.constraints import Constraints
 from crt_lightning.callbacks.crt import FreezeLengthStats, RectificationController, StageSwitch, normalised_lengths
+from crt_lightning.callbacks.crt_effort import EffortLevels
 from crt_lightning.callbacks.crt_plus import CorrectFirst, GuardMemory
 from crt_lightning.callbacks.crt_steady import AccuracyGuard, Rehearsal, TokenPrice
 from crt_lightning.callbacks.reward import RewardCallback
@@ -14,6 +15,7 @@ __all__ = [
     "Checkpoints",
     "Constraints",
     "CorrectFirst",
+    "EffortLevels",
     "Export",
     "FreezeLengthStats",
     "GuardMemory",

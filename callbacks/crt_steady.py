@@ -5,7 +5,7 @@ The three callbacks come first, then the arithmetic of the steering. docs/crt-st
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
 
@@ -128,10 +128,7 @@ class AccuracyGuard(Guard, Callback):
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._steering = {
-            name: Steering(**saved | {"noise": Evidence(**saved["noise"])})
-            for name, saved in state_dict["steering"].items()
-        }
+        self._steering = {name: Steering.restored(saved) for name, saved in state_dict["steering"].items()}
         self._logged = {name: Evidence(**saved) for name, saved in state_dict["logged"].items()}
 
     def _prices(self, batch: Rollouts) -> Tensor:
@@ -212,30 +209,38 @@ class Steering:
     surplus: float = 0.0  # a running mean, in standard errors of one step
     noise: Evidence = field(default_factory=Evidence)
     steps: float = 0.0  # weighted as the problems in `noise` are
+    lowest_price: float = _LOWEST_PRICE
 
     @classmethod
-    def starting(cls, price: float, length_ratio: float) -> "Steering":
-        return cls(_bounded(math.log(price)), length_ratio, length_ratio)
+    def starting(cls, price: float, length_ratio: float, lowest_price: float = _LOWEST_PRICE) -> "Steering":
+        return cls(_bounded(math.log(price), lowest_price), length_ratio, length_ratio, lowest_price=lowest_price)
 
-    def updated(self, surpluses: Tensor, length_ratio: float) -> "Steering":
-        """`surpluses` has each problem's accuracy above its floor."""
+    @classmethod
+    def restored(cls, saved: dict[str, Any]) -> "Steering":
+        return replace(cls(**saved), noise=Evidence(**saved["noise"]))
+
+    def updated(self, surpluses: Tensor, length_ratio: float, direction: int = 1) -> "Steering":
+        """`surpluses` has each problem's accuracy above its floor. With a `direction` of -1 it has tokens to spare."""
         noise, steps = self.noise.updated(surpluses, _NOISE_DECAY), _NOISE_DECAY * self.steps + 1
         # A sum, so that a step with few of the slice's problems counts for little.
         surplus = surpluses.sum().item() / (deviation(noise) * math.sqrt(noise.weight / steps))
-        surplus = min(max(surplus - _CAUTION, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
+        surplus = direction * min(max(surplus - _CAUTION, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
         return Steering(
-            _bounded(self.log_price + _INTEGRAL_GAIN * surplus),
+            _bounded(self.log_price + _INTEGRAL_GAIN * surplus, self.lowest_price),
             _running_mean(self.recent_ratio, length_ratio, _RECENT_LENGTH_DECAY),
             _running_mean(self.usual_ratio, length_ratio, _USUAL_LENGTH_DECAY),
             _running_mean(self.surplus, surplus, _SURPLUS_DECAY),
             noise,
             steps,
+            self.lowest_price,
         )
 
     def price(self, damping: float) -> float:
         """A change in length shows long before the change in accuracy that it brings, so the price leans against it."""
         drift = math.log(self.recent_ratio / self.usual_ratio)
-        return math.exp(_bounded(self.log_price + _PROPORTIONAL_GAIN * self.surplus + damping * drift))
+        return math.exp(
+            _bounded(self.log_price + _PROPORTIONAL_GAIN * self.surplus + damping * drift, self.lowest_price)
+        )
 
 
 def deviation(evidence: Evidence) -> float:
@@ -247,5 +252,5 @@ def _running_mean(earlier: float, latest: float, decay: float) -> float:
     return decay * earlier + (1 - decay) * latest
 
 
-def _bounded(log_price: float) -> float:
-    return min(max(log_price, math.log(_LOWEST_PRICE)), math.log(_HIGHEST_PRICE))
+def _bounded(log_price: float, lowest: float) -> float:
+    return min(max(log_price, math.log(lowest)), math.log(_HIGHEST_PRICE))

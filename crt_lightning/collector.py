@@ -89,6 +89,30 @@ class Collector:
         return Rollouts(list(problems), [list(islice(responses, len(group))) for group in groups])
 
 
+@dataclass(frozen=True)
+class Variants:
+    """The forms in which the policy meets every problem. The reference meets only the plain one.
+
+    `render` gives problems in the form of that name. A cold start draws one response to each form, for the logs alone,
+    and has a multiple of the learning rate.
+    """
+
+    names: Sequence[str]
+    default: str
+    render: Callable[[Sequence[Problem], str], list[Problem]]
+    cold_start_steps: int = 0
+    cold_start_rate: float = 1.0
+
+    def of(self, problems: Sequence[Problem]) -> list[Problem]:
+        """A problem's forms are neighbours, so that they meet in one mini-batch."""
+        return [
+            each for forms in zip(*(self.render(problems, name) for name in self.names), strict=True) for each in forms
+        ]
+
+
+PLAIN = Variants([""], "", lambda problems, _: list(problems))
+
+
 class RunCollector:
     """Collects from a run's two models: the policy as it now is, and the frozen reference."""
 
@@ -104,12 +128,17 @@ class RunCollector:
         reference_samples: int,
         settings: SamplingSettings,
         served_settings: SamplingSettings,
+        variants: Variants,
     ) -> Rollouts:
         """The policy's rollouts. The others are drawn when a callback first reads `reference` or `served`."""
         metrics: dict[str, float] = {}
+        forms = variants.of(problems)
 
         def draw(role: str, count: int, decoding: SamplingSettings) -> Rollouts:
-            return self._draw(role, problems, step, count, decoding, metrics)
+            if role.endswith("policy"):
+                return self._draw(role, forms, step, count, decoding, metrics)
+            groups = self._draw(role, problems, step, count, decoding, metrics).responses
+            return Rollouts(forms, [group for group in groups for _ in variants.names])
 
         def draw_on_reading(attribute: str, role: str, decoding: SamplingSettings) -> Rollouts:
             require_every_rank(f"read batch.{attribute}")

@@ -27,7 +27,7 @@ from crt_lightning.base.devices import named_dtype, prepare_device
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, require_every_rank
-from crt_lightning.collector import Collector, RunCollector, timed
+from crt_lightning.collector import PLAIN, Collector, RunCollector, timed
 from crt_lightning.grading import MathGrader
 from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
@@ -133,6 +133,7 @@ class GRPOModule(Remembered, LightningModule):
         self._remember(sampler=self.sampler, grader=self.grader)
         self.group_size, self.val_samples = group_size, val_samples
         self.reference_samples = max(int(drawn * group_size if drawn < 1 else drawn), 1)
+        self.variants = PLAIN
         self.optimizer_settings, self.reference_cache = optimizer, reference_cache
         self._dtype_name, self._loss, self._update, self._lora = compute_dtype, loss, update, lora
 
@@ -145,6 +146,11 @@ class GRPOModule(Remembered, LightningModule):
     def saves_adapters_only(self) -> bool:
         """The weights under adapters are the original model's, unless a warm start has replaced them."""
         return bool(self._lora.rank) and not self.warm_start
+
+    @property
+    def is_in_cold_start(self) -> bool:
+        """Whether the coming step belongs to it."""
+        return self.global_step < self.variants.cold_start_steps
 
     def roll_out(self, problems: Sequence[Problem]) -> Rollouts:
         """Sample the current policy on held-out problems, with the same random numbers each time."""
@@ -230,6 +236,10 @@ class GRPOModule(Remembered, LightningModule):
             self.optimizer_settings.schedule == "constant" or math.isfinite(self._last_step),
             "model.optimizer.schedule needs to know the run's length: give trainer.max_steps or trainer.max_epochs",
         )
+        require(
+            self.variants.cold_start_steps <= self._last_step,
+            f"the cold start takes {self.variants.cold_start_steps} steps, and the whole run only {self._last_step}",
+        )
         return adamw(self.policy.parameters(), self.optimizer_settings)
 
     def on_train_start(self) -> None:
@@ -243,12 +253,13 @@ class GRPOModule(Remembered, LightningModule):
 
     def on_after_batch_transfer(self, batch: list[Problem], dataloader_idx: int) -> Rollouts:
         if not self.trainer.training:
-            return self.roll_out(batch)
+            return self.roll_out(self.variants.render(batch, self.variants.default))
         self._step_began = time.perf_counter()
         decodings = self.training_sampling, self.held_out_sampling
-        return self._collector.training_batch(
-            batch, self.global_step + 1, self.group_size, self.reference_samples, *decodings
-        )
+        counts = self.group_size, self.reference_samples
+        if self.is_in_cold_start:
+            counts = 1, max(self.group_size, len(self.variants.names))
+        return self._collector.training_batch(batch, self.global_step + 1, *counts, *decodings, self.variants)
 
     def training_step(self, batch: Rollouts, batch_idx: int) -> None:
         if batch.rewards is None or batch.advantages is None:
@@ -260,9 +271,8 @@ class GRPOModule(Remembered, LightningModule):
         self.sampler.sleep()
         batch.metrics["train/lr"] = self._apply_optimizer_settings()
         with timed(batch.metrics, "time/update"):
-            *earlier, last = self._objective.plan(
-                batch, advantages, self._update.mini_batch_size, self._update.token_budget
-            )
+            groups = self._update.mini_batch_size and self._update.mini_batch_size * len(self.variants.names)
+            *earlier, last = self._objective.plan(batch, advantages, groups, self._update.token_budget)
             # Lightning counts a step whenever its wrapper steps, and a step here is a batch of problems.
             counted = cast(LightningOptimizer, self.optimizers())
             updates = [self._optimise(mini_batch, counted.optimizer) for mini_batch in earlier]
@@ -312,8 +322,17 @@ class GRPOModule(Remembered, LightningModule):
 
     def _apply_optimizer_settings(self) -> float:
         """A checkpoint brings back the settings that it was saved with, and today's must win."""
-        lr = learning_rate(self.optimizer_settings, self.global_step + 1, self._last_step)
-        self.trainer.optimizers[0].param_groups[0].update(adamw_arguments(self.optimizer_settings, lr))
+        optimizer, begun = self.trainer.optimizers[0], self.variants.cold_start_steps
+        if self.is_in_cold_start:
+            lr = self.optimizer_settings.lr * self.variants.cold_start_rate
+        else:
+            lr = learning_rate(self.optimizer_settings, self.global_step + 1 - begun, self._last_step - begun)
+        if begun and self.global_step == begun:
+            # Imitation has far larger gradients, and their memory would stall the reward's for hundreds of steps.
+            for moments in optimizer.state.values():
+                for each in moments.values():
+                    each.zero_()
+        optimizer.param_groups[0].update(adamw_arguments(self.optimizer_settings, lr))
         return lr
 
     def _optimise(

@@ -29,7 +29,7 @@ from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
 from crt_lightning.models.sharding import kept_by_first_rank
 from crt_lightning.models.source import ModelSource
 from crt_lightning.module import GRPOModule
-from crt_lightning.rollouts import Rollouts
+from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.run.checkpoint import read_metadata, writing
 from crt_lightning.run.launch import step_limit
 
@@ -145,14 +145,16 @@ class Preflight(Callback):
     @contextmanager
     def leaving_no_trace(self, module: GRPOModule, data: ProblemDataModule) -> Iterator[None]:
         """The weights do not move and nothing is cached. Afterwards every object is as it was."""
-        earlier = module.optimizer_settings, module.reference_cache, data.batch_size
+        earlier = module.optimizer_settings, module.reference_cache, module.variants, data.batch_size
         states = [deepcopy(callback.state_dict()) for callback in self._method]
         module.optimizer_settings = replace(module.optimizer_settings, lr=0.0, schedule="constant")
         module.reference_cache = False
+        # The model cannot read a level yet, so it gets the plain prompt under each level's name.
+        module.variants = replace(module.variants, render=_only_named, cold_start_steps=0)
         try:
             yield
         finally:
-            module.optimizer_settings, module.reference_cache, data.batch_size = earlier
+            module.optimizer_settings, module.reference_cache, module.variants, data.batch_size = earlier
             for callback, state in zip(self._method, states, strict=True):
                 if state:
                     callback.load_state_dict(state)
@@ -162,7 +164,9 @@ class Preflight(Callback):
         limits, epoch = self._settings["trainer"], len(data.train_dataloader())
         limit = step_limit(limits["max_steps"], limits["max_epochs"], epoch)
         self._steps, self._full_batch = epoch if limit is None else limit, data.batch_size
-        data.batch_size = min(data.batch_size, math.ceil(responses / pl_module.group_size))
+        data.batch_size = min(
+            data.batch_size, math.ceil(responses / pl_module.group_size / len(pl_module.variants.names))
+        )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began = time.monotonic()
@@ -185,7 +189,7 @@ class Preflight(Callback):
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
-        seconds *= self._steps * self._full_batch / len(batches[0].problems)
+        seconds *= self._steps * self._full_batch / trainer.datamodule.batch_size
         held_out = trainer.datamodule.held_out_in_all
         more = round_up(max(prospects.questions_for_gate() - held_out, 0))
         self.result = CheckResult(prospects, self._steps, seconds, needed, has_room, concerns, more)
@@ -231,6 +235,10 @@ class Preflight(Callback):
         for concern in result.concerns:
             warn(concern)
         say("Look into the warnings before you start." if result.concerns else "The run is worth starting.")
+
+
+def _only_named(problems: Sequence[Problem], name: str) -> list[Problem]:
+    return [replace(problem, variant=name) for problem in problems]
 
 
 def _quoted(text: str) -> str:

@@ -19,7 +19,10 @@ ROLES = ("policy", "reference", "served_policy", "served_reference")
 
 @dataclass(frozen=True)
 class Problem:
-    """One question, ready to be sampled from. `id` is a hash of it and its gold answer; `columns` is its data row."""
+    """One question, ready to be sampled from. `id` is a hash of it and its gold answer; `columns` is its data row.
+
+    `messages` are what the prompt was rendered from. A `variant`, such as a level of effort, has a prompt of its own.
+    """
 
     id: str
     source: str
@@ -28,6 +31,8 @@ class Problem:
     prompt: str
     prompt_ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict)
+    messages: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    variant: str = ""
 
 
 @dataclass(frozen=True)

@@ -22,13 +22,14 @@ from lightning.pytorch.profilers import Profiler
 from crt_lightning.base.arguments import Remembered, arguments_of, config_entry, plain_arguments
 from crt_lightning.base.console import quieten_libraries, say, warn
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.callbacks import Checkpoints, Export, Progress, RewardCallback, Samples
+from crt_lightning.callbacks import Checkpoints, EffortLevels, Export, Progress, RewardCallback, Samples
 from crt_lightning.callbacks.crt import missing_from_method
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.grading_record import GradingRecord
 from crt_lightning.callbacks.upkeep.held_out import Summary, Validation
 from crt_lightning.callbacks.upkeep.logs import ConfigRecord, Dashboard, MetricsLog
 from crt_lightning.callbacks.upkeep.saving import Interruptions
+from crt_lightning.collector import PLAIN
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.module import GRPOModule
 from crt_lightning.preflight import CheckResult, Preflight
@@ -246,6 +247,11 @@ class Trainer(Remembered, lightning.Trainer):
         )
         settings = with_inherited(self._config or self._settings_of(model, data, at_defaults=False), checkpoint)
         data.read_as(settings["data"]["date"], settings["data"]["reading_version"])
+        model.variants = PLAIN
+        model.source.export_with(None, {})
+        for each in self._method:
+            if isinstance(each, EffortLevels):
+                each.attach(model, data)
         return RunConfig.of(settings, self._folder), self._settings_of(model, data, at_defaults=True)
 
     def _settings_of(self, model: GRPOModule, data: ProblemDataModule, at_defaults: bool) -> dict[str, Any]:

@@ -51,6 +51,8 @@ class CollapseWatch(Upkeep):
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
         record, step, metrics = self.record, trainer.global_step, batch.metrics
+        if metrics.get("effort/cold_start"):  # the model is still learning to read its prompts
+            return
         role = "served_" if "served_reference/accuracy" in metrics else ""
         record.recent = [*record.recent, metrics[f"{role}policy/accuracy"]][-_WINDOW:]
         scale = len(batch.problems), allowed_loss(trainer)

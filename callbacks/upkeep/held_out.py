@@ -15,14 +15,25 @@ from crt_lightning.base.console import say
 from crt_lightning.base.files import write_text
 from crt_lightning.base.ranks import on_first_rank, rank, world_size
 from crt_lightning.callbacks.crt import StageSwitch
+from crt_lightning.callbacks.crt_effort import EffortLevels
 from crt_lightning.callbacks.crt_steady import AccuracyGuard
 from crt_lightning.callbacks.reward import allowed_loss, attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
+from crt_lightning.effort import Level
 from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
 from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
-from crt_lightning.evaluation.promise import judge_promise, promise_in_words
+from crt_lightning.evaluation.promise import (
+    BROKEN,
+    CANNOT_TELL,
+    KEPT,
+    judge_level,
+    judge_promise,
+    level_evidence,
+    promise_in_words,
+    verdict_in_words,
+)
 from crt_lightning.evaluation.statistics import Scores, compare, in_brackets, per_problem
 from crt_lightning.rollouts import Problem, Rollouts
 
@@ -62,15 +73,21 @@ class Summary(Upkeep):
             "samples": self.module.val_samples,
             "decoding": asdict(self.module.held_out_sampling),
         }
-        if self.before is None:
-            summary |= {"before": None, "after": None, "change": None}
-            summary["promise"] = _promise(trainer, [], [])
-        else:
-            after = _scores(self.module.roll_out(_held_out(trainer)))
+        after = self._scores_at(self.module.variants.default) if self.before else None
+        if self.before and after:
             summary |= compare(self.before, after)
             summary["promise"] = _promise(trainer, self.before["accuracy"], after["accuracy"])
-            say(_table(summary))
-        say(promise_in_words(summary["promise"], _decoding(pl_module)))
+        else:
+            summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [])}
+        if (method := next(iter(attached(trainer, EffortLevels)), None)) and self.before and after:
+            summary["levels"] = {level.name: self._level(level, self.before, after) for level in method.levels}
+            summary["promise"] = _promise_of_levels(summary["levels"])
+            say(_table(summary, summary["levels"]))
+            say(_levels_in_words(method.levels, summary["levels"], _decoding(pl_module)))
+        else:
+            if after:
+                say(_table(summary, {"after": summary}))
+            say(promise_in_words(summary["promise"], _decoding(pl_module)))
         if (watch := needed_by(self, trainer, CollapseWatch)).record.collapsed_at:
             summary["collapse"] = {"step": watch.record.collapsed_at, "last_held": watch.record.last_held}
             watch.warn()
@@ -82,6 +99,14 @@ class Summary(Upkeep):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.before = state_dict["before"]
+
+    def _scores_at(self, variant: str) -> Scores:
+        return _scores(self.module.roll_out(self.module.variants.render(_held_out(self.module.trainer), variant)))
+
+    def _level(self, level: Level, before: Scores, at_default: Scores) -> dict[str, Any]:
+        after = at_default if level.name == self.module.variants.default else self._scores_at(level.name)
+        found = compare(before, after)
+        return {"after": found["after"], "change": found["change"], "promise": judge_level(level, [before], [after])}
 
     def _set_before(self, rollouts: Rollouts, module: LightningModule) -> None:
         self.before = _scores(rollouts)
@@ -108,7 +133,28 @@ def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float]) 
     return judge_promise(np.subtract(after, before), allowed_loss(trainer), slices, guarded, np.add(after, before) > 0)
 
 
-def _table(summary: dict[str, Any]) -> str:
+def _promise_of_levels(levels: dict[str, Any]) -> dict[str, Any]:
+    """That of the level which did worst."""
+    return min(
+        (each["promise"] for each in levels.values()),
+        key=lambda each: (BROKEN, CANNOT_TELL, KEPT).index(each["verdict"]),
+    )
+
+
+def _levels_in_words(levels: Sequence[Level], results: dict[str, Any], decoding: str) -> str:
+    lines = [f"The promises, at {decoding}:"]
+    for level in levels:
+        claim = results[level.name]["promise"]
+        lines += [
+            f"  {level.name}, to {level.promise}: {verdict_in_words(claim)}.",
+            f"    {level_evidence(claim).capitalize()}.",
+        ]
+    return "\n".join(lines)
+
+
+def _table(summary: dict[str, Any], trained: dict[str, Any]) -> str:
+    """`trained` has an `after` and a `change` under the name of each row."""
+
     def cell(row: dict[str, Any], name: str, form: str, unit: str, scale: int) -> str:
         value, interval = f"{scale * row[name]:{form}}{unit}", row[f"{name}_interval"]
         return f"{value} {in_brackets(interval, form, scale) if interval else ''}".ljust(29) + " "
@@ -117,13 +163,14 @@ def _table(summary: dict[str, Any]) -> str:
         f"\nHeld out: {summary['problems']} problems, {summary['samples']} responses each, with 95% intervals",
         f"{'':8}{'accuracy':30}{'length in tokens':30}cut off",
     ]
-    for name in ("before", "after"):
-        row = summary[name]
+    for name, found in {"before": {"after": summary["before"]}, **trained}.items():
+        row = found["after"]
         cells = cell(row, "accuracy", ".1f", "%", 100) + cell(row, "length", ".1f", "", 1)
-        lines.append(f"{name:8}{cells}{row['truncated']:.0%}")
-    change = summary["change"]
-    cells = cell(change, "accuracy", "+.1f", " points", 100) + cell(change, "length", "+.1f", "%", 100)
-    return "\n".join([*lines, f"{'change':8}{cells}".rstrip(), ""])
+        lines.append(f"{name:7} {cells}{row['truncated']:.0%}")
+        if change := found.get("change"):
+            cells = cell(change, "accuracy", "+.1f", " points", 100) + cell(change, "length", "+.1f", "%", 100)
+            lines.append(f"{'change':8}{cells}".rstrip())
+    return "\n".join([*lines, ""])
 
 
 class Validation(Callback):
@@ -149,7 +196,8 @@ class Validation(Callback):
             and is_due(trainer.global_step, trainer.val_check_interval)
         )
         if was_due and self._log and not self._log.last_step_has("val/accuracy"):
-            self.on_validation_batch_start(trainer, pl_module, pl_module.roll_out(trainer.datamodule.held_out))
+            problems = pl_module.variants.render(trainer.datamodule.held_out, pl_module.variants.default)
+            self.on_validation_batch_start(trainer, pl_module, pl_module.roll_out(problems))
 
 
 def _measure(batch: Rollouts, base: Scores | None, device: torch.device) -> dict[str, float]:

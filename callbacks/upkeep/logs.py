@@ -14,6 +14,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import append, as_lines, write_text
+from crt_lightning.base.markdown import verbatim
 from crt_lightning.base.ranks import on_first_rank, require_every_rank
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.rollouts import Rollouts
@@ -38,6 +39,11 @@ _PAGE = {
         "Accuracy under its floor, with a 95% interval": ["steady/gap", "steady/gap_low", "steady/gap_high"],
         "Price in each slice": ["steady/slices/.*/price"],
         "Accuracy under its floor in each slice": ["steady/slices/.*/gap"],
+    },
+    "CRT: levels of effort": {
+        "Accuracy of each level": ["effort/.*/accuracy"],
+        "Length of each level": ["effort/.*/length"],
+        "Price of each level": ["effort/.*/price"],
     },
 }
 
@@ -229,15 +235,9 @@ def _rows(batch: Rollouts, index: int, step: int) -> list[dict[str, Any]]:
 
 def _markdown(group: list[dict[str, Any]]) -> str:
     ordered = sorted(group, key=lambda row: row["length"])
-    parts = ["**Question and gold answer**", _verbatim(f"{group[0]['question']}\n\n{group[0]['answer']}")]
+    parts = ["**Question and gold answer**", verbatim(f"{group[0]['question']}\n\n{group[0]['answer']}")]
     for title, row in (("Shortest", ordered[0]), ("Longest", ordered[-1])):
         cut = ", cut off" if row["truncated"] else ""
         parts.append(f"**{title}**: {row['length']} tokens{cut}, {row['verdict'].replace('_', ' ')}")
-        parts.append(_verbatim(row["response"]))
+        parts.append(verbatim(row["response"]))
     return "\n\n".join(parts)
-
-
-def _verbatim(text: str) -> str:
-    """A fence longer than any run of backticks inside keeps a model's Markdown and HTML as text."""
-    fence = "`" * (max(map(len, re.findall("`+", text)), default=2) + 3)
-    return f"{fence}\n{text}\n{fence}"

@@ -81,12 +81,22 @@ def _step_line(step: int, total: int | None, metrics: Mapping[str, float], secon
     if "crt/stage" in metrics:
         parts.append(f"stage {'I' * int(metrics['crt/stage']):<2}")
         parts.append(f"reward {_active_reward(metrics):<8}")
-    if "steady/price" in metrics:
+    levels = [name.split("/")[1] for name in metrics if name.startswith("effort/") and name.endswith("/length")]
+    if metrics.get("effort/cold_start"):
+        parts.append("cold start")
+    if "steady/price" in metrics and not levels:
         parts.append(f"price {metrics['steady/price']:.3f}")
     if "steady/gap" in metrics:
         half_width = metrics["steady/gap_high"] - metrics["steady/gap"]
         parts.append(f"gap {100 * metrics['steady/gap']:+z5.1f} ± {100 * half_width:.1f}")
-    parts += [with_reference("accuracy", "6.1%"), with_reference("length", "5.1f")]
+    if levels:
+        roles = {name: f"effort/{name}" for name in levels} | {"ref": "reference"}
+        shown = {name: role for name, role in roles.items() if f"{role}/length" in metrics}
+        parts += [
+            f"{name} {metrics[f'{at}/accuracy']:4.0%} in {metrics[f'{at}/length']:.1f}" for name, at in shown.items()
+        ]
+    else:
+        parts += [with_reference("accuracy", "6.1%"), with_reference("length", "5.1f")]
     parts += [f"cut off {metrics['policy/truncated']:3.0%}", f"{metrics['time/step']:.1f} s"]
     if seconds_left is not None and seconds_left > 0:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
@@ -120,6 +130,6 @@ def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
             "neither model got any response right in this step, so there is no evidence that accuracy holds. If that "
             "goes on, check the grader with `grade`"
         )
-    elif metrics["train/no_signal"] == 1:
+    elif metrics["train/no_signal"] == 1 and not metrics.get("effort/cold_start"):
         found["no_signal"] = "every group's rewards were equal in this step, so it taught nothing"
     return found

@@ -19,5 +19,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def verbatim(text: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}text\n{text}\n{fence}"
+    """A fence longer than any run of backticks inside keeps Markdown and HTML as text."""
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=2) + 3)
+    return f"{fence}\n{text}\n{fence}"

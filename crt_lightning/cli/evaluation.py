@@ -75,7 +75,7 @@ def evaluate_parser() -> Any:
     add("--out", type=str, required=True)
     for name in ("benchmarks", "steps"):
         add(f"--{name}", nargs="+", default=[parameters[name].default])
-    for name in ("train_files", "val_files"):
+    for name in ("train_files", "val_files", "effort"):
         add(f"--{name}", nargs="+")
     add("--thinking_budget", type=int, nargs="+")
     for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "regrade"):

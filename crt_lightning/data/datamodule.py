@@ -139,6 +139,10 @@ class ProblemDataModule(Remembered, LightningDataModule):
                 rows = self._confirmed(list(trained), list(rows), scored(), model)
             return list(rows if self._val_fraction and self._train_files else repeats.filter(rows))
 
+    @property
+    def prompts(self) -> PromptFormat:
+        return self._prompts
+
     def record_split(self, record: Path) -> None:
         """Editing the training rows moves the split, and an evaluation must not follow it onto trained questions."""
         if self._val_fraction:

@@ -15,7 +15,8 @@ from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
 _SAMPLED_ROWS = 2048
-_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns")
+_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns", "messages")
+_JSON_FIELDS = ("columns", "messages")
 _SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
 
 
@@ -28,7 +29,9 @@ class ProblemTable:
         with NamedTemporaryFile(suffix=".arrow") as file:
             with pa.ipc.new_file(file.name, _SCHEMA) as writer:
                 while chunk := list(islice(remaining, _CHUNK_ROWS)):
-                    rows = [vars(problem) | {"columns": json.dumps(problem.columns)} for problem in chunk]
+                    rows = [
+                        vars(each) | {name: json.dumps(vars(each)[name]) for name in _JSON_FIELDS} for each in chunk
+                    ]
                     writer.write_batch(pa.RecordBatch.from_pylist(rows, _SCHEMA))
                     contents.update("".join(problem.id + problem.prompt for problem in chunk).encode())
             self._table = pa.ipc.open_file(pa.memory_map(file.name)).read_all()
@@ -43,7 +46,7 @@ class ProblemTable:
     def take(self, indices: Iterable[int]) -> list[Problem]:
         # Arrow's own `take` would first join all the chunks in memory.
         rows = (self._table.slice(index, 1).to_pylist()[0] for index in indices)
-        return [Problem(**row | {"columns": json.loads(row["columns"])}) for row in rows]
+        return [Problem(**row | {name: json.loads(row[name]) for name in _JSON_FIELDS}) for row in rows]
 
 
 class StepBatches:

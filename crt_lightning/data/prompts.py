@@ -4,7 +4,7 @@ import datetime
 import inspect
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import Environment, TemplateError
@@ -13,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, nearest, require
 from crt_lightning.data.readers.rows import Messages, Row
+from crt_lightning.rollouts import Problem
 
 QUESTION = "{question}"
 DEFAULT_SYSTEM_PROMPT = (
@@ -48,8 +49,7 @@ class PromptFormat:
             self.chat_template_kwargs and (tokenizer.chat_template or "chat_template" in self.chat_template_kwargs)
         ):
             return
-        template = tokenizer.get_chat_template(*map(self.chat_template_kwargs.get, ("chat_template", "tools")))
-        read = {word for _, kind, word in Environment().lex(template) if kind == "name"}
+        read = {word for _, kind, word in Environment().lex(self.template(tokenizer)) if kind == "name"}
         read |= inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
         for name in sorted(self.chat_template_kwargs.keys() - read):
             hint = f". Did you mean {near}?" if (near := nearest(name, sorted(read), ".")) else ""
@@ -64,21 +64,34 @@ class PromptFormat:
         if chats and (ignored := " or ".join(setting for setting in is_own if is_own[setting])):
             warn(f"{chats:,} rows are chats, which are sent with their own messages and ignore the {ignored}")
 
-    def render(self, rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase | None) -> list[tuple[str, list[int]]]:
-        """With no tokenizer a server will apply the template, and a grader gets only the messages' text."""
-        chats = [self.messages(row) for row in rows]
-        if tokenizer is None:
-            return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
+    def template(self, tokenizer: PreTrainedTokenizerBase) -> str:
         require(
             tokenizer.chat_template or "chat_template" in self.chat_template_kwargs,
             "the model has no chat template. Name a chat model, or give a template as the chat_template of "
             "data.chat_template_kwargs (--chat_template_kwargs in evaluate); docs/models.md has one",
         )
+        return tokenizer.get_chat_template(*map(self.chat_template_kwargs.get, ("chat_template", "tools")))
+
+    def rendered_with(
+        self, arguments: Mapping[str, Any], problems: Sequence[Problem], tokenizer: PreTrainedTokenizerBase | None
+    ) -> list[Problem]:
+        """The problems' messages again, with further arguments for the chat template."""
+        own = replace(self, chat_template_kwargs={**self.chat_template_kwargs, **arguments})
+        prompts = zip(problems, own.render([problem.messages for problem in problems], tokenizer), strict=True)
+        return [replace(problem, prompt=text, prompt_ids=ids) for problem, (text, ids) in prompts]
+
+    def render(
+        self, chats: Sequence[Messages], tokenizer: PreTrainedTokenizerBase | None
+    ) -> list[tuple[str, list[int]]]:
+        """With no tokenizer a server will apply the template, and a grader gets only the messages' text."""
+        if tokenizer is None:
+            return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
+        self.template(tokenizer)
         # This hides the function of the same name that Transformers gives to templates.
         clock = {"strftime_now": self.date.strftime} if self.date and self.prints_date(tokenizer) else {}
         try:
             prompts: Any = tokenizer.apply_chat_template(
-                chats, add_generation_prompt=True, tokenize=False, **{**clock, **self.chat_template_kwargs}
+                list(chats), add_generation_prompt=True, tokenize=False, **{**clock, **self.chat_template_kwargs}
             )
         except TemplateError as error:
             hint = " If it takes no system message, set data.system_prompt to null." if self.system_prompt else ""

@@ -46,15 +46,13 @@ class Screening:
         self.chats = 0  # problems that bring their own messages
 
     def problems(self, rows: Iterable[Row]) -> Iterator[Problem]:
-        return (problem for _, problem in self.usable(rows))
-
-    def usable(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Problem]]:
         remaining = iter(rows)
         while chunk := list(islice(remaining, _CHUNK_ROWS)):
             status(f"reading {chunk[-1].where}")
-            prompts = self._prompts.render(chunk, self._tokenizer)
+            chats = [self._prompts.messages(row) for row in chunk]
+            prompts = self._prompts.render(chats, self._tokenizer)
             golds = gold_statuses(self._grader, [(row.source, row.gold) for row in chunk])
-            for row, (prompt, prompt_ids), gold in zip(chunk, prompts, golds, strict=True):
+            for row, messages, (prompt, prompt_ids), gold in zip(chunk, chats, prompts, golds, strict=True):
                 if not row.question:
                     self._note(f"skipped, with {row.flaw or 'no question'}", row)
                 elif gold is GoldStatus.UNUSABLE and not row.is_kept:
@@ -71,8 +69,8 @@ class Screening:
                     self.chats += bool(row.messages)
                     self.asked.append(question_hash(row))
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
-                    identity = digest(row.asked, row.gold)
-                    yield row, Problem(identity, row.source, row.question, row.gold, prompt, prompt_ids, row.columns)
+                    texts = digest(row.asked, row.gold), row.source, row.question, row.gold, prompt
+                    yield Problem(*texts, prompt_ids, row.columns, messages)
 
     def report(self) -> str:
         """The count by source, then an indented line for each kind of row that deserves a look."""

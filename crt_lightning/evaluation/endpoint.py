@@ -17,6 +17,7 @@ from crt_lightning.base.files import append, keep_whole_groups, read_log
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collector import attempt_at
+from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
 from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
 from crt_lightning.evaluation.tasks import Task
@@ -156,11 +157,14 @@ class EndpointEvaluator(Evaluator):
 
     def _body(self, task: Task, shortcut: Shortcut, place: tuple[int, int]) -> dict[str, Any]:
         """The seed has 31 bits, which every server takes."""
-        body = {"model": self._model, "messages": task.prompts.messages(task.rows[place[0]]), **task.decoding}
+        body = {"model": self._model, "messages": task.problems[place[0]].messages, **task.decoding}
         body |= {"seed": derive_seed("evaluation", task.problems[place[0]].id, *place) % 2**31, **self._fields}
         if shortcut.thinking_budget is not None:
             body["thinking_token_budget"] = shortcut.thinking_budget
         arguments = {**(body.get("chat_template_kwargs") or {}), **task.prompts.chat_template_kwargs}
+        arguments |= shortcut.template_arguments
+        if shortcut.effort in API_NAMES:  # as an OpenAI client sends it. Other names can only go to the template
+            body[VARIABLE] = arguments.pop(VARIABLE)
         return body | {"chat_template_kwargs": arguments or None}
 
     def _ask(self, body: dict[str, Any], task: Task) -> Reply:

@@ -24,6 +24,7 @@ from crt_lightning.evaluation.evaluator import Evaluator, Score
 from crt_lightning.evaluation.local import LocalEvaluator
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.origin import (
+    at_levels,
     carried_settings,
     decoding_of,
     lone_subject,
@@ -79,6 +80,7 @@ def evaluate(
     frequency_penalty: float | None = None,
     thinking_budget: int | Sequence[int] | None = None,
     thinking_end: str | None = None,
+    effort: str | Sequence[str] | None = None,
     free_baselines: bool = False,
     concise_prompt: str = CONCISE_PROMPT,
     url: str | None = None,
@@ -137,6 +139,7 @@ def evaluate(
         thinking_budget: End the reasoning after this many tokens, and let the model answer. With free_baselines,
             the budgets that those try.
         thinking_end: The text that is forced to end it. null is the closing tag alone.
+        effort: Evaluate at these values of reasoning_effort, or at all the levels that crt_effort trained.
         free_baselines: Also evaluate the base model with a concise instruction, no thinking, several thinking
             budgets, and a stop at its first re-check.
         concise_prompt: That instruction. It goes at the end of the last user message.
@@ -213,6 +216,12 @@ def evaluate(
         name = served_name or (only_model(client) if client and run else str(model))
         subjects = [lone_subject(name, folder)]
     subjects = [replace(subject, shortcut=shortcut) for subject in subjects]
+    if effort:
+        require(not shortcut, "give --effort or --thinking_budget, and not both")
+        require(not free_baselines or subjects[0].is_base, "with --effort, only a run has a base for --free_baselines")
+        subjects = at_levels(
+            subjects, [effort] if isinstance(effort, str) else effort, folder, str(model) if url else None
+        )
     first = None if url else ModelSource(subjects[0].model, trust_remote_code)
     reader = TaskReader(
         prompts=prompts,

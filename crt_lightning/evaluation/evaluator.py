@@ -1,8 +1,8 @@
 """Checks, resumes and saves an evaluation, wherever its responses come from. What is saved is not drawn again."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -24,7 +24,10 @@ from crt_lightning.rollouts import Problem
 
 @dataclass(frozen=True)
 class Subject:
-    """A model to evaluate, under the name by which it is loaded or served. `step` is None if no run exported it."""
+    """A model to evaluate, under the name by which it is loaded or served. `step` is None if no run exported it.
+
+    `details` go into its description.
+    """
 
     model: str
     folder: ModelFolder
@@ -32,6 +35,7 @@ class Subject:
     step: int | None = None
     is_base: bool = False
     shortcut: Shortcut = Shortcut()
+    details: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def label(self) -> str:
@@ -42,7 +46,7 @@ class Subject:
 class Score:
     """One model's means on one benchmark. `step` is None for the base, and the shares are fractions.
 
-    `shortcut` names any thinking budget or free baseline.
+    `shortcut` names any thinking budget, free baseline or level of effort.
     """
 
     model: str
@@ -75,7 +79,7 @@ class Evaluator(ABC):
 
     def try_out(self, subject: Subject, task: Task) -> None:
         """Raise for what would stop this model, before anything is written."""
-        obstacle = subject.shortcut and self.obstacle_to(subject.shortcut, task)
+        obstacle = subject.shortcut.cuts_thinking and self.obstacle_to(subject.shortcut, task)
         require(not obstacle, f"--thinking_budget: {obstacle}")
 
     def check(self, subjects: Sequence[Subject], tasks: Sequence[Task], out: Path, regrades: bool) -> None:
@@ -84,6 +88,8 @@ class Evaluator(ABC):
         The grader must fit every model in `out`, since a report compares them all, whichever steps are asked for now.
         """
         for subject, task in product(subjects, tasks):
+            if subject.shortcut.effort:
+                self._task_for(subject, replace(task, problems=task.problems[:1]))
             subject.folder.benchmark(task.name).check(task.settings() | self._provenance, any_grader=regrades)
         stored = model_folders(out) if stored_settings(out) else []
         for model, task in product(stored, tasks):
@@ -92,7 +98,7 @@ class Evaluator(ABC):
                 (regrade if regrades else require_same_grading)(folder, own, self._patience)
 
     def evaluate(self, subject: Subject, tasks: Sequence[Task]) -> list[Score]:
-        tasks, scores = [task.under(subject.shortcut) for task in tasks], []
+        tasks, scores = [self._task_for(subject, task) for task in tasks], []
         for task, done in zip(tasks, self._begin(subject, tasks), strict=True):
             reused = len(task.problems) - self._draw(subject, task, done)
             scores.append(on_first_rank(partial(_announce, subject, task.name, reused)))
@@ -135,9 +141,12 @@ class Evaluator(ABC):
         else:
             yield stop
 
+    def _task_for(self, subject: Subject, task: Task) -> Task:
+        return task.under(subject.shortcut)
+
     def _claim(self, subject: Subject, identity: dict[str, Any], tasks: Sequence[Task]) -> list[int]:
         """The number of questions of each task that are done. `identity` has the weights, location and dtype."""
-        description = {"name": subject.name, "step": subject.step, "is_base": subject.is_base}
+        description = {"name": subject.name, "step": subject.step, "is_base": subject.is_base, **subject.details}
         subject.folder.claim(description | identity | subject.shortcut.description)
         return [
             subject.folder.benchmark(task.name).begin(task.settings() | self._provenance, task.questions())

@@ -1,14 +1,17 @@
 """Evaluates models from their weights."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
+from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank, world_size
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.collector import Collector
+from crt_lightning.effort import LEVELS_FILE, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
 from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
 from crt_lightning.evaluation.tasks import Task
@@ -46,6 +49,18 @@ class LocalEvaluator(Evaluator):
     def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
         is_ignored = shortcut.switches_thinking_off and task.under(shortcut).problems == task.problems
         return f"the chat template ignores {TEMPLATE_SWITCH}" if is_ignored else None
+
+    def _task_for(self, subject: Subject, task: Task) -> Task:
+        """An export with levels has its own chat template, which stands in for any that training was given."""
+        source = ModelSource(subject.model, self._trust_remote_code)
+        if source.has_file(LEVELS_FILE):
+            kept = {name: value for name, value in task.prompts.chat_template_kwargs.items() if name != "chat_template"}
+            prompts = replace(task.prompts, chat_template_kwargs=kept)
+            problems = prompts.rendered_with({}, task.problems, source.tokenizer)
+            task = replace(task, model=source, prompts=prompts, problems=problems)
+        is_ignored = subject.shortcut.effort and VARIABLE not in task.prompts.template(source.tokenizer)
+        require(not is_ignored, f"--effort: the chat template of {subject.name} never reads {VARIABLE}")
+        return task.under(subject.shortcut)
 
     def _begin(self, subject: Subject, tasks: Sequence[Task]) -> list[int]:
         self._source = source = ModelSource(subject.model, self._trust_remote_code)

@@ -1,18 +1,20 @@
 """What the MODEL of `evaluate` stands for: the models to evaluate, and the settings that come with a run."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from crt_lightning import effort
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import read_log, write_text
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 from crt_lightning.evaluation.evaluator import Subject
-from crt_lightning.evaluation.store import BASE, FORMAT_VERSION, RUN, TIMELINE, ModelFolder, write_json
+from crt_lightning.evaluation.shortcuts import Shortcut
+from crt_lightning.evaluation.store import BASE, FORMAT_VERSION, LEVELS, RUN, TIMELINE, ModelFolder, write_json
 from crt_lightning.grading import MathGrader
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.checkpoint import newest_sound, original_model, ranks_that_wrote, read_metadata
@@ -91,6 +93,33 @@ def subjects_of_run(
         Subject(str(exports[step].resolve()), ModelFolder(out / f"step-{step}"), name, step)
         for step in sorted({step for choice in steps for step in known[choice]})
     ]
+
+
+def at_levels(subjects: Sequence[Subject], names: Sequence[str], out: Path, export: str | None) -> list[Subject]:
+    """A run's base stays as it is. `export` is where to find the levels of a served model."""
+    found = [subject for subject in subjects if subject.is_base]
+    for subject in (each for each in subjects if not each.is_base):
+        levels = _levels_of(export or subject.model)
+        require(levels or "all" not in names, f"--effort all: {subject.name} lists no levels. Name them")
+        known = effort.nearest_levels(levels) if levels else {}
+        for name in dict.fromkeys([level.name for level in levels] if "all" in names else names):
+            require(
+                name in (known or effort.API_NAMES), f"--effort: choose from {', '.join(known or effort.API_NAMES)}"
+            )
+            place = levels.index(known[name]) if known else effort.API_NAMES.index(name)
+            details = {"place": place} | ({"level": asdict(known[name])} if known else {})
+            folder = ModelFolder(out / LEVELS / (name if subject.step is None else f"step-{subject.step}-{name}"))
+            found.append(replace(subject, folder=folder, shortcut=Shortcut(effort=name), details=details))
+    return found
+
+
+def _levels_of(model: str) -> list[effort.Level]:
+    """Of a folder. A run has those of its last export."""
+    folder = Path(model).expanduser()
+    if run := run_at(model):
+        folder = next(reversed(run.saved("exports").values()), folder)
+    file = folder / effort.LEVELS_FILE
+    return effort.from_file(file.read_bytes()) if file.is_file() else []
 
 
 def _short(model: str) -> str:

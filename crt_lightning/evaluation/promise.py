@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from crt_lightning.evaluation.gate import lower_bound
+from crt_lightning.effort import Level
+from crt_lightning.evaluation.gate import Changes, lower_bound
+from crt_lightning.evaluation.statistics import Scores, mean_of
 
 KEPT, BROKEN, CANNOT_TELL = "kept", "broken", "cannot tell"
 # No sample can show that a loss is exactly nothing, so "kept" rules out one that is this far past the allowance.
 RESOLUTION = 0.01
+_LENGTH_RESOLUTION = 0.03  # likewise, as a share of the allowed length
 _ERROR_RATE = 0.05
 
 
@@ -30,32 +33,48 @@ def judge_promise(
     names = sorted({*slices, *guarded})
     claims = 1 + len(names)
     solved = np.ones(len(changes), bool) if solved is None else solved
-    whole = _claim(changes, solved, epsilon, claims)
+    whole = _claim([changes], bool(solved.any()), epsilon, claims)
     members = {name: np.array(slices, dtype=str) == name for name in names}
-    parts = {name: _claim(changes[own], solved[own], epsilon, claims) for name, own in members.items()}
+    parts = {name: _claim([changes[own]], solved[own].any(), epsilon, claims) for name, own in members.items()}
     verdicts = {claim["verdict"] for claim in (whole, *parts.values())}
     verdict = next(each for each in (BROKEN, CANNOT_TELL, KEPT) if each in verdicts)
     return whole | {"verdict": verdict, "epsilon": epsilon, "resolution": RESOLUTION, "slices": parts}
 
 
-def _claim(changes: np.ndarray, solved: np.ndarray, epsilon: float, claims: int) -> dict[str, Any]:
-    if not len(changes):
+def judge_level(level: Level, before: Sequence[Scores], after: Sequence[Scores]) -> dict[str, Any]:
+    """The scores are those of each benchmark. A change in length is given as a share of the allowed length."""
+    pairs = list(zip(before, after, strict=True))
+    if level.max_loss is not None:
+        changes = [np.subtract(new["accuracy"], old["accuracy"]) for old, new in pairs]
+        is_solved = any(any(each["accuracy"]) for each in (*before, *after))
+        return _claim(changes, is_solved, level.max_loss, 1)
+    allowed = level.allowed_length(mean_of(before, "length"))
+    spare = [(level.allowed_length(np.array(old["length"])) - new["length"]) / allowed for old, new in pairs]
+    return _claim(spare, True, 0, 1, _LENGTH_RESOLUTION) | {"allowed_length": allowed}
+
+
+def _claim(
+    changes: Changes, is_solved: bool, epsilon: float, claims: int, resolution: float = RESOLUTION
+) -> dict[str, Any]:
+    if not (problems := sum(map(len, changes))):
         return {"verdict": CANNOT_TELL, "problems": 0, "change": None, "at_worst": None, "at_best": None}
-    lower = lower_bound([changes], _ERROR_RATE)
-    worst, best = max(lower.worst, -1.0), min(-lower_bound([-changes], _ERROR_RATE / claims).worst, 1.0)
-    verdict = BROKEN if best < -epsilon else KEPT if worst >= -epsilon - RESOLUTION else CANNOT_TELL
-    claim = {"verdict": verdict, "problems": len(changes), "change": lower.change, "at_worst": worst, "at_best": best}
-    return claim if solved.any() else claim | {"verdict": CANNOT_TELL, "never_right": True}
+    lower, upper = lower_bound(changes, _ERROR_RATE), lower_bound([-each for each in changes], _ERROR_RATE / claims)
+    worst, best = max(lower.worst, min(lower.change, -1.0)), min(-upper.worst, 1.0)
+    verdict = BROKEN if best < -epsilon else KEPT if worst >= -epsilon - resolution else CANNOT_TELL
+    claim = {"verdict": verdict, "problems": problems, "change": lower.change, "at_worst": worst, "at_best": best}
+    return claim if is_solved else claim | {"verdict": CANNOT_TELL, "never_right": True}
 
 
 def promise_in_words(promise: dict[str, Any], decoding: str) -> str:
     allowed = f"at most {100 * promise['epsilon']:g} points" if promise["epsilon"] else "nothing"
     scope = " in any slice" if promise["slices"] else ""
-    lines = [f"The promise, to lose {allowed} of the original model's accuracy{scope}: {_verdict(promise)}."]
+    lines = [f"The promise, to lose {allowed} of the original model's accuracy{scope}: {verdict_in_words(promise)}."]
     if not promise["problems"]:
         return f"{lines[0]} No problems were held out."
     lines.append(f"  At {decoding}, accuracy {_evidence(promise)}.")
-    lines += [f"  {name!r}: {_verdict(part)}. It {_evidence(part)}." for name, part in promise["slices"].items()]
+    lines += [
+        f"  {name!r}: {verdict_in_words(part)}. It {_evidence(part)}." for name, part in promise["slices"].items()
+    ]
     if promise["verdict"] == CANNOT_TELL and "never_right" not in promise:
         lines.append(
             "  More problems would narrow that. Raise data.val_size for the next run, or give more to `evaluate "
@@ -64,8 +83,16 @@ def promise_in_words(promise: dict[str, Any], decoding: str) -> str:
     return "\n".join(lines)
 
 
-def _verdict(claim: dict[str, Any]) -> str:
-    return f"{KEPT}, to within {100 * RESOLUTION:g} point" if claim["verdict"] == KEPT else claim["verdict"]
+def verdict_in_words(claim: dict[str, Any]) -> str:
+    within = f"{_LENGTH_RESOLUTION:.0%}" if "allowed_length" in claim else f"{100 * RESOLUTION:g} point"
+    return f"{KEPT}, to within {within}" if claim["verdict"] == KEPT else claim["verdict"]
+
+
+def level_evidence(claim: dict[str, Any]) -> str:
+    if (allowed := claim.get("allowed_length")) is None:
+        return f"accuracy {_evidence(claim)}"
+    length, most = (allowed * (1 - claim[name]) for name in ("change", "at_worst"))
+    return f"{length:,.1f} tokens of the {allowed:,.1f} that are allowed, and at worst {most:,.1f}"
 
 
 def _evidence(claim: dict[str, Any]) -> str:

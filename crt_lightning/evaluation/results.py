@@ -253,7 +253,7 @@ def _load(folder: ModelFolder, base: ModelFolder, originals: dict[str, np.ndarra
 
 def _home(folder: ModelFolder) -> Path:
     """The folder that `evaluate` was given."""
-    if _is_in_sweep(folder):
+    if _is_in_sweep(folder) or Shortcut.of(folder.description).effort:
         return folder.path.parent.parent
     return (
         folder.path.parent if folder.description["is_base"] or folder.description["step"] is not None else folder.path

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.store import FORMAT_VERSION, read_json, write_json
 
 CONCISE_PROMPT = "Be concise: reason in as few words as you can, and do not check your work again."
@@ -21,12 +22,13 @@ _SHARES_KEPT = (0.25, 0.5, 0.75, 0.9)
 
 @dataclass(frozen=True)
 class Shortcut:
-    """At most one of the first four is set. `thinking_end` is the text that is forced, if not the closing tag alone."""
+    """At most one of the first five is set. `thinking_end` is the text that is forced, if not the closing tag alone."""
 
     instruction: str | None = None
     switches_thinking_off: bool = False
     thinking_budget: int | None = None
     stops_at_recheck: bool = False
+    effort: str | None = None
     thinking_end: str | None = None
 
     @classmethod
@@ -42,6 +44,12 @@ class Shortcut:
         return {"shortcut": asdict(self)} if self else {}
 
     @property
+    def template_arguments(self) -> dict[str, Any]:
+        if self.effort:
+            return {VARIABLE: self.effort}
+        return {TEMPLATE_SWITCH: False} if self.switches_thinking_off else {}
+
+    @property
     def cuts_thinking(self) -> bool:
         return self.thinking_budget is not None or self.stops_at_recheck
 
@@ -49,6 +57,8 @@ class Shortcut:
     def name(self) -> str:
         if self.instruction:
             return "concise instruction"
+        if self.effort:
+            return f"effort {self.effort}"
         if self.stops_at_recheck:
             return "stop at first re-check"
         return f"thinking budget {self.thinking_budget}" if self.thinking_budget else "no thinking"
@@ -61,6 +71,8 @@ class Shortcut:
     def how_to_use(self) -> str:
         if self.instruction:
             return f'end each user message with "{self.instruction}"'
+        if self.effort:
+            return f"send {VARIABLE} {self.effort}" + " in chat_template_kwargs" * (self.effort not in API_NAMES)
         if self.switches_thinking_off:
             return f"send chat_template_kwargs with {TEMPLATE_SWITCH} false"
         ending = f'with "{self.thinking_end}"' if self.thinking_end else "with its closing tag"

@@ -67,7 +67,7 @@ def changes(pairs: Sequence[tuple[Scores, Scores]]) -> dict[str, Any]:
 def _unseen_change(table: np.ndarray) -> float:
     """A bootstrap knows only the changes in accuracy that it has seen, so where all are alike it finds no doubt.
 
-    The interval then covers at least the share of problems that could differ unseen. That fades as more of them do differ.
+    So an interval covers at least the share of problems that could differ unseen, which fades as more do differ.
     """
     change = table[2] - table[0]
     unlike = int((~np.isclose(change, np.median(change))).sum())

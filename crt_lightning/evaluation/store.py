@@ -10,7 +10,8 @@ One model's folder:
         judge.json, judgements.jsonl
 
 A run's folder holds base/ and step-N/ of that form, and timeline.jsonl, a copy of the run's metrics. Either kind may
-hold free-baselines/NAME/ of that form too, and run.json, which has the run's decoding and the time that it took.
+hold free-baselines/NAME/ and effort-levels/NAME/ of that form too, and run.json, which has the run's decoding and the
+time that it took. A model that was evaluated only at levels of effort has no results of its own beside those.
 """
 
 import json
@@ -31,6 +32,7 @@ BASE = "base"
 TIMELINE = "timeline.jsonl"
 RUN = "run.json"
 FREE_BASELINES = "free-baselines"
+LEVELS = "effort-levels"
 # The key in settings.json for the hashes of the user's own grading code and of the columns that it reads.
 FINGERPRINTS = "grading_fingerprints"
 
@@ -130,21 +132,28 @@ class ModelFolder:
 
 
 def model_folders(path: Path) -> list[ModelFolder]:
-    """The model whose results these are, or a run's base and then its steps. Any free baselines come last."""
-    found = (file.parent for file in (path / FREE_BASELINES).glob("*/model.json"))
-    free = [ModelFolder(each) for each in sorted(found, key=lambda each: in_natural_order(each.name))]
-    if (path / "model.json").is_file():
-        return [ModelFolder(path), *free]
-    require((path / BASE / "model.json").is_file(), f"{path} holds no results: give a folder that `evaluate` wrote")
-    steps = (re.fullmatch(r"step-(\d+)", file.parent.name) for file in path.glob("step-*/model.json"))
-    names = [BASE, *(f"step-{step}" for step in sorted(int(match[1]) for match in steps if match))]
-    return [ModelFolder(path / name) for name in names] + free
+    """The model whose results these are, or a run's base and then its steps. Levels and free baselines come last."""
+    require(found := _folders_in(path), f"{path} holds no results: give a folder that `evaluate` wrote")
+    return found
+
+
+def _folders_in(path: Path) -> list[ModelFolder]:
+    def matching(pattern: str) -> list[ModelFolder]:
+        found = (file.parent for file in path.glob(f"{pattern}/model.json"))
+        return [ModelFolder(each) for each in sorted(found, key=lambda each: in_natural_order(each.name))]
+
+    own = [ModelFolder(path)] if (path / "model.json").is_file() else matching(BASE)
+    if own and own[0].path != path:
+        own += [each for each in matching("step-*") if re.fullmatch(r"step-\d+", each.path.name)]
+    levels = sorted(
+        matching(f"{LEVELS}/*"), key=lambda each: (each.description["step"] or 0, each.description["place"])
+    )
+    return own + levels + matching(f"{FREE_BASELINES}/*")
 
 
 def stored_settings(path: Path) -> dict[str, dict[str, Any]]:
-    """By benchmark, for the model whose results these are, or for a run's base. The folder need not exist."""
-    folder = ModelFolder(path if (path / "model.json").is_file() else path / BASE)
-    return {name: folder.benchmark(name).settings for name in folder.benchmarks()}
+    """By benchmark, for the first model in these results. The folder need not exist."""
+    return {name: each.benchmark(name).settings for each in _folders_in(path)[:1] for name in each.benchmarks()}
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:

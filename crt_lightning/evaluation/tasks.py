@@ -25,7 +25,7 @@ from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.sources import GENERATED_DATASETS, Sources, entries_of, named_rows, own_rows
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
-from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
+from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
 from crt_lightning.grading.fingerprint import grading_fingerprints
@@ -45,13 +45,12 @@ _READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
 
 @dataclass(frozen=True)
 class Task:
-    """`rows` are those of the `problems`. `model` is None for an endpoint, where any value of `decoding` may be too.
+    """`model` is None for an endpoint, where any value of `decoding` may be too.
 
     `recipe` is the prompts and the grader's settings, as plain data.
     """
 
     name: str
-    rows: list[Row]
     problems: list[Problem]
     prompts: PromptFormat
     model: ModelSource | None
@@ -79,16 +78,13 @@ class Task:
 
     def under(self, shortcut: Shortcut) -> "Task":
         """The same questions and settings, with the prompts that this shortcut sends."""
-        rows, prompts = self.rows, self.prompts
+        problems, arguments = self.problems, shortcut.template_arguments
         if shortcut.instruction:
-            rows = [replace(row, messages=_instructed(prompts.messages(row), shortcut.instruction)) for row in rows]
-        elif shortcut.switches_thinking_off:
-            prompts = replace(prompts, chat_template_kwargs={**prompts.chat_template_kwargs, TEMPLATE_SWITCH: False})
-        else:
+            problems = [replace(each, messages=_instructed(each.messages, shortcut.instruction)) for each in problems]
+        elif not arguments:
             return self
-        rendered = zip(self.problems, prompts.render(rows, self.model.tokenizer if self.model else None), strict=True)
-        problems = [replace(problem, prompt=text, prompt_ids=ids) for problem, (text, ids) in rendered]
-        return replace(self, rows=rows, problems=problems, prompts=prompts)
+        tokenizer = self.model.tokenizer if self.model else None
+        return replace(self, problems=self.prompts.rendered_with(arguments, problems, tokenizer))
 
     def settings(self) -> dict[str, Any]:
         contents = hashlib.sha256("".join(problem.id for problem in self.problems).encode()).hexdigest()[:16]
@@ -162,7 +158,7 @@ class TaskReader:
             reading = {name: getattr(grader, name) for name in _READING_SETTINGS if hasattr(grader, name)}
             grader = ChoiceGrader(**reading) if benchmark.kind == "choice" else CodeGrader(True, **reading)
             described = {"class": type(grader).__name__} | reading
-        rows, problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding["max_tokens"])
+        problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding["max_tokens"])
         recipe = vars(prompts) | {"grader": described, "date": str(prompts.date)}
         # Results are added to only under equal settings, and those of the first reading may have neither of these keys.
         if not (model and prompts.prints_date(model.tokenizer)) or "date" not in self.stored.get(name, recipe):
@@ -176,7 +172,7 @@ class TaskReader:
             1 if decoding["temperature"] == 0 else benchmark.samples if benchmark else DEFAULT_SAMPLES
         )
         decoding = decoding | {"max_tokens": max_tokens}
-        return Task(name, rows, problems, prompts, model, int(samples), decoding, grader, recipe)
+        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe)
 
     def _reader(self, benchmark: str) -> RowReader:
         """Reads as the results that are there already were read, so that they can be added to."""
@@ -244,21 +240,21 @@ def _described(grader: Grader) -> dict[str, Any]:
 
 def _usable_problems(
     name: str, rows: list[Row], prompts: PromptFormat, grader: Grader, model: ModelSource | None, max_tokens: int | None
-) -> tuple[list[Row], list[Problem], int | None]:
+) -> tuple[list[Problem], int | None]:
     """With the cap. By default that is all that the context leaves, up to 32,768 tokens, or an endpoint's own."""
     context = (model and model.context_length) or 2 * (max_tokens or DEFAULT_MAX_TOKENS)
     screening = Screening(prompts, model.tokenizer if model else None, grader, context // 2, "half the model's context")
-    usable = list(screening.usable(rows))
+    problems = list(screening.problems(rows))
     say(f"Questions: {screening.report()}")
     prompts.warn_if_ignored(screening.chats)
-    require(usable, f"{name} has no usable question")
+    require(problems, f"{name} has no usable question")
     room = context - screening.longest_prompt
     require(
         (max_tokens or 0) <= room,
         f"--max_tokens: the longest prompt of {name} leaves {room} tokens of the model's context of {context}",
     )
     cap = max_tokens or (min(room, DEFAULT_MAX_TOKENS) if model else None)
-    return [row for row, _ in usable], [problem for _, problem in usable], cap
+    return problems, cap
 
 
 def _instructed(messages: Messages, instruction: str) -> Messages:

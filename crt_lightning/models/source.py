@@ -3,7 +3,7 @@
 import copy
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -55,6 +55,7 @@ class ModelSource:
 
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.name, self.trust_remote_code = name, trust_remote_code
+        self.export_with(None, {})
 
     @cached_property
     def location(self) -> str:
@@ -135,6 +136,11 @@ class ModelSource:
     def as_stored(self, weights: Weights) -> Weights:
         """Weights under the names, and in the shapes, that the model's files have. That is how vLLM takes them."""
         return self.file_layout.as_stored(weights) if self.file_layout else weights
+
+    def export_with(self, chat_template: str | None, further_files: Mapping[str, bytes]) -> None:
+        """Exports get this template in place of the model's own, and these files."""
+        self._exported_template, self._further_files = chat_template, further_files
+        vars(self).pop("export_side_files", None)
 
     def prepare_to_save(self) -> None:
         """Read now what saving needs of the model's files, so that a run no longer depends on them."""
@@ -284,7 +290,13 @@ class ModelSource:
         own_ends = json.loads(files.get("generation_config.json", "{}")).get("eos_token_id")
         if self.end_tokens not in (own_ends, [own_ends]):
             files["generation_config.json"] = self.generation_config.to_json_string().encode()
-        return files
+        if self._exported_template:
+            # Readers disagree on which of several templates wins, so only one is left.
+            files = {name: each for name, each in files.items() if "chat_template" not in name}
+            files["chat_template.jinja"] = self._exported_template.encode()
+            if "chat_template" in (settings := json.loads(files.get("tokenizer_config.json", "{}"))):
+                files["tokenizer_config.json"] = _as_json(settings | {"chat_template": self._exported_template})
+        return files | dict(self._further_files)
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

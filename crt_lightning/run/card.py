@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 from huggingface_hub import ModelCard
 
+from crt_lightning import effort
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.markdown import plain, table, verbatim
 from crt_lightning.base.text import printable
@@ -63,6 +64,7 @@ def write_card(
         + f" The base model's own card is in {BASE_CARD}." * (folder / BASE_CARD).exists(),
         "## Evaluation",
         *(_evaluation(*evaluated) if evaluated else ["No evaluation came with this export."]),
+        *_levels(folder),
         "## Method",
         verbatim(_method(config)),
         "## Prompts and decoding",
@@ -88,12 +90,30 @@ def _evaluation(verdict: Verdict, own: Mapping[str, Any]) -> list[str]:
     return list(filter(None, parts))
 
 
+def _levels(folder: Path) -> list[str]:
+    if not (folder / effort.LEVELS_FILE).exists():
+        return []
+    levels = effort.from_file((folder / effort.LEVELS_FILE).read_bytes())
+    nearest = effort.nearest_levels(levels)
+    rows = [
+        [each.name, each.promise, ", ".join(name for name in effort.API_NAMES if nearest[name] is each)]
+        for each in levels
+    ]
+    return [
+        "## Levels of effort",
+        f"The chat template reads `{effort.VARIABLE}`. The default is {plain(effort.default_level(levels).name)}.",
+        table(["Level", "Was trained to", f"Values of {effort.VARIABLE}"], rows),
+    ]
+
+
 def _method(config: Mapping[str, Any]) -> str:
     """Only callbacks of ours come with their arguments, since another's may hold a path or a key."""
     lines = []
     for entry in config["trainer"].get("callbacks") or []:
         is_ours = entry["class_path"].startswith("crt_lightning.")
-        arguments = ", ".join(f"{name}={value}" for name, value in entry.get("init_args", {}).items() if is_ours)
+        arguments = ", ".join(
+            f"{name}={value}" for name, value in entry.get("init_args", {}).items() if is_ours and name != "levels"
+        )
         lines.append(f"{entry['class_path'].rpartition('.')[2]}({arguments})")
     grader = config["model"]["grader"]["class_path"].rpartition(".")[2]
     return "\n".join([*lines, f"with answers graded by {grader}"])

@@ -11,7 +11,9 @@ from crt_lightning.base.devices import DtypeName
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.effort import LEVELS_FILE
 from crt_lightning.models.architecture import fingerprint, untied_state, wraps_text_model
+from crt_lightning.models.files import write_side_files
 from crt_lightning.models.lora import ADAPTER_CONFIG, LoraSettings, for_export, save_adapter
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.card import Verdict, write_card
@@ -139,5 +141,7 @@ def _write_adapter(
         not wraps_text_model(source.config),
         f"--adapter: a multimodal model's layers have other names in vLLM. {advice}",
     )
+    if source.has_file(LEVELS_FILE):  # the base model's own template cannot read a level
+        write_side_files(out, {name: source.export_side_files[name] for name in (LEVELS_FILE, "chat_template.jinja")})
     location = Path(original.location)
     save_adapter(out, state, settings, str(location.resolve()) if location.is_dir() else original.location, dtype)

@@ -96,7 +96,7 @@ def test_a_report_chooses_the_step_and_goes_into_the_card(fit, run, unbroken, co
     assert "Exported step 2" in command("export", run, *flags, "--dtype=float32")
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), toys.weights(run, 2), rtol=0, atol=0)
     card = (tmp_path / "out/README.md").read_text()
-    for part in (page.verdict[:30], "| run step 2 |", "license: mit", "StageSwitch(", "````text\n``` {question}\n````"):
+    for part in (page.verdict[:30], "| run step 2 |", "license: mit", "StageSwitch(", "``````\n``` {question}\n``````"):
         assert part in card
     assert "temperature 0.8" in card and str(tmp_path) not in card
     assert (tmp_path / "out/BASE_MODEL.md").read_text().endswith("Their terms.")

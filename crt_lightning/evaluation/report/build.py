@@ -12,6 +12,7 @@ from crt_lightning.evaluation.gate import Rule
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.report import figures, tables
 from crt_lightning.evaluation.report.cost import Prices, money_section, usage_record, usage_table
+from crt_lightning.evaluation.report.levels import levels_section
 from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text, require_page_name
 from crt_lightning.evaluation.report.race import is_race, race_record, race_section
 from crt_lightning.evaluation.report.records import Record, averages, build_records
@@ -24,7 +25,7 @@ _READING = (
     "Acc is pass@1 and Len is generated tokens, each averaged over a question's responses and then over questions. "
     "Changes are from the first model. Brackets hold 95% intervals from a paired bootstrap over questions."
 )
-_PRINTED = ("Verdict", "Money", "Notes", "Comparison", "The race")
+_PRINTED = ("Verdict", "Levels of effort", "Money", "Notes", "Comparison", "The race")
 _MEASURES = (
     "A higher gzip ratio means less repetition. Of the questions that got shorter, AD is the share whose accuracy "
     "decreased, AP the share where it was preserved, and AI the share where it improved."
@@ -98,7 +99,12 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
     if selection:
         drawn = {scope: records[scope] for scope in list(averages(results.benchmarks))[:2]} or records
         frontier = Section("Frontier", pictures=[figures.frontier(results.models, drawn, rule.margin)])
-        opening = [verdict(results, selection, rule), money_section(results, selection, prices), frontier]
+        opening = [
+            verdict(results, selection, rule),
+            levels_section(results),
+            money_section(results, selection, prices),
+            frontier,
+        ]
         examples = regressions(results.base, selection.subject.model, selection.tested)
     sections = [
         *opening,
@@ -116,18 +122,18 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
     ]
     filled = [part for part in sections if part.paragraphs or part.tables or part.pictures or part.examples]
     title = f"Compared with {results.base.label}" if results.others else results.base.label
-    stored = _for_export(selection, rule, opening[0], comparison.tables[0]) if selection else {}
+    stored = _for_export(selection, rule, opening[0], [*opening[1].tables, comparison.tables[0]]) if selection else {}
     return Page(title, filled, [record for scope in records.values() for record in scope], stored)
 
 
-def _for_export(selection: Selection, rule: Rule, opening: Section, main: Table) -> dict[str, Any]:
+def _for_export(selection: Selection, rule: Rule, opening: Section, others: list[Table]) -> dict[str, Any]:
     """run/card.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
     return {
         "format_version": 1,
         "decision": selection.decision,
         "subject": selection.subject.model.label,
         "paragraphs": opening.paragraphs[:2],
-        "tables": [asdict(table) for table in (*slice_tables(selection.subject, rule), main)],
+        "tables": [asdict(table) for table in (*slice_tables(selection.subject, rule), *others)],
         "candidates": [
             {"label": each.model.label, "status": each.status}
             | {name: each.model.folder.description[name] for name in ("step", "weights", "dtype")}

@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from crt_lightning.evaluation.report.page import Picture
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.results import Evaluated
+from crt_lightning.evaluation.shortcuts import Shortcut
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a model's name may hold dollar signs
@@ -56,11 +57,16 @@ def frontier(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]
         pairs, markers = zip(models[1:], others, strict=True), cycle("sDoPX<>ph")
         # One that has collapsed would squeeze the rest into a line.
         lowest = min(base["accuracy"] - max(_MOST_LOSS_DRAWN, 2 * margin), max(record["accuracy"] for record in others))
-        for series, members in groupby(pairs, lambda pair: pair[0].shortcut.label(pair[0].series, None)):
-            (model, *_), own = zip(*members, strict=True)
-            if model.is_free:
+        for series, members in groupby(pairs, lambda pair: _series_of(pair[0])):
+            found, own = zip(*members, strict=True)
+            if (model := found[0]).is_free and not model.shortcut.effort:
                 point = own[0]["length"], 100 * own[0]["accuracy"]
                 handles[model.shortcut.name] = line = axes.plot(*point, next(markers), markersize=7, mfc="white")[0]
+            elif model.shortcut.effort:
+                points = [(record["length"], 100 * record["accuracy"]) for record in own]
+                handles[series] = line = axes.plot(*zip(*points, strict=True), "o--", markersize=6, linewidth=1)[0]
+                for each, point in zip(found, points, strict=True):
+                    axes.annotate(str(each.shortcut.effort), point, (5, 5), textcoords="offset points", fontsize=8)
             else:
                 handles[series] = line = _path(axes, base, list(own))
             for record in own:
@@ -77,6 +83,15 @@ def frontier(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]
         "lies further down. Bars are 95% intervals of the change from the base, on all the questions."
     )
     return Picture("Accuracy against length", as_png(figure), note)
+
+
+def _series_of(model: Evaluated) -> str:
+    """A line joins a run's steps, or one step's levels of effort."""
+    return (
+        Shortcut().label(model.series, model.step)
+        if model.shortcut.effort
+        else model.shortcut.label(model.series, None)
+    )
 
 
 def _error_bars(axes: Axes, base: Record, record: Record, colour: Any) -> None:

@@ -1,0 +1,70 @@
+"""Whether each level of effort kept its promise, and how its tokens follow the difficulty of the question."""
+
+import numpy as np
+
+from crt_lightning.base.text import in_natural_order
+from crt_lightning.effort import Level
+from crt_lightning.evaluation.promise import judge_level, level_evidence, verdict_in_words
+from crt_lightning.evaluation.report.cost import mean
+from crt_lightning.evaluation.report.page import Section, Table
+from crt_lightning.evaluation.report.tables import number
+from crt_lightning.evaluation.results import Evaluated, Results, Subset
+
+_DIFFICULTY_COLUMNS = ("difficulty", "level")
+_MOST_BANDS = 12
+_NOTE = "The budget follows the question where a row grows from left to right."
+
+
+def levels_section(results: Results) -> Section:
+    models = [model for model in results.others if model.shortcut.effort]
+    if not models:
+        return Section("Levels of effort")
+    everything, rows = results.every_question, []
+    for model in (results.base, *models):
+        figures = [
+            number(mean(model, everything, "correct"), ".1f", 100),
+            number(mean(model, everything, "lengths"), ",.1f"),
+        ]
+        promise, verdict, evidence = _promise(results, model) if model is not results.base else ("", "", "")
+        rows.append([model.label, verdict, *figures, promise, evidence])
+    header = ["Model", "Its promise is", "Acc, %", "Len", "The promise", "Evidence"]
+    note = "On all the questions, at 95% confidence. Its verdict is not corrected for the number of levels."
+    return Section("Levels of effort", tables=[Table("Promises", header, rows, note), _by_difficulty(results, models)])
+
+
+def _promise(results: Results, model: Evaluated) -> tuple[str, str, str]:
+    if "level" not in model.folder.description:
+        return "none is recorded", "", ""
+    level, everything = Level(**model.folder.description["level"]), results.every_question
+    judged = judge_level(level, results.base.scores(everything), model.scores(everything))
+    return level.promise, verdict_in_words(judged), level_evidence(judged)
+
+
+def _by_difficulty(results: Results, models: list[Evaluated]) -> Table:
+    title, bands = _bands(results)
+    rows = [
+        [model.label, *(number(mean(model, subset, "lengths"), ",.1f") for subset in bands.values())]
+        for model in (results.base, *models)
+    ]
+    return Table(f"Mean tokens by {title}", ["Model", *bands], rows, _NOTE)
+
+
+def _bands(results: Results) -> tuple[str, dict[str, Subset]]:
+    """By the data's own column if there is one, with the band on which the base does best first."""
+    outcomes = results.base.outcomes
+
+    def subsets(values: dict[str, np.ndarray]) -> dict[str, Subset]:
+        names = sorted({str(value) for own in values.values() for value in own}, key=in_natural_order)
+        bands = {name: {key: own == name for key, own in values.items() if name in own} for name in names}
+        return dict(sorted(bands.items(), key=lambda band: -(mean(results.base, band[1], "correct") or 0)))
+
+    for column in _DIFFICULTY_COLUMNS:
+        values = {
+            name: [row["columns"].get(column) for row in each.folder.questions] for name, each in outcomes.items()
+        }
+        distinct = {value for own in values.values() for value in own}
+        if None not in distinct and 1 < len(distinct) <= _MOST_BANDS:
+            return column, subsets({name: np.array(own, dtype=str) for name, own in values.items()})
+    rates = {name: each.correct.mean(1) for name, each in outcomes.items()}
+    named = {name: np.select([rate == 1, rate > 0], ["always", "sometimes"], "never") for name, rate in rates.items()}
+    return "how often the base is right", subsets(named)
