@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from crt_lightning import effort
+from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_steady import Steering, TokenPrice
 from crt_lightning.callbacks.reward import Guard, has_evidence
@@ -54,7 +55,7 @@ class EffortLevels(Guard, TokenPrice):
         require(cold_start_steps >= 0, "EffortLevels: cold_start_steps must be 0 or more")
         require(0 < cold_start_rate < math.inf, "EffortLevels: cold_start_rate must be above 0")
         self.levels = effort.levels_from(levels, marker)
-        self.epsilon = max(level.max_loss or 0.0 for level in self.levels)
+        self.epsilon = effort.default_level(self.levels).max_loss or 0.0
         self._cold_start = cold_start_steps, cold_start_rate
         self._steering: dict[str, Steering] = {}  # by level
         self.prices.claim(self, self._prices)
@@ -71,7 +72,21 @@ class EffortLevels(Guard, TokenPrice):
 
         names = [level.name for level in self.levels]
         module.variants = Variants(names, effort.default_level(self.levels).name, render, *self._cold_start)
-        self._module = module
+        self._module, self._render = module, render
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        data, steps = trainer.datamodule, self._cold_start[0]
+        plain = data.train_dataloader().sample()[:1]
+        prompts = {tuple(self._render(plain, level.name)[0].prompt_ids) for level in self.levels}
+        require(len(prompts) == len(self.levels), "EffortLevels: two levels' markers come to the same tokens")
+        longest = data.longest_prompt + max(map(len, prompts)) - len(plain[0].prompt_ids)
+        require(
+            longest + pl_module.sampling.max_tokens <= (pl_module.source.context_length or math.inf),
+            "with a level's marker, the longest prompt and model.sampling.max_tokens exceed the model's context",
+        )
+        data.longest_prompt = longest
+        if pl_module.warm_start and steps:
+            warn("the cold start imitates the original model, which undoes a warm start. Set cold_start_steps to 0")
 
     def rewards(self, batch: Rollouts) -> Tensor:
         for level in self.levels:
@@ -100,15 +115,16 @@ class EffortLevels(Guard, TokenPrice):
             members = _members(batch, level)
             ratio = (lengths[members].mean() / original[members].mean()).item()
             start = first * (last / first) ** (place / (len(self.levels) - 1))
-            lowest = {"lowest_price": _LOWEST_PRICE_UNDER_A_BUDGET} if level.max_loss is None else {}
-            steering = self._steering.get(level.name) or Steering.starting(start, ratio, **lowest)
-            # Where neither model is right, the tie is no evidence that accuracy holds, and tokens are free.
-            is_measured = level.max_loss is None or has_evidence(policy, members)
+            bounds, surpluses, direction = Steering.bounds, gains[members] + (level.max_loss or 0), 1
             if level.max_loss is None:
-                spare = (level.allowed_length(original) - lengths)[members] / original[members].mean()
-                steering = steering.updated(spare, ratio, direction=-1)
-            elif is_measured:
-                steering = steering.updated(gains[members] + level.max_loss, ratio)
+                usual = original[members].mean().item()
+                # A tight budget may have to give some problems up, so its price may go above a right answer's worth.
+                bounds = _LOWEST_PRICE_UNDER_A_BUDGET, max(usual / level.allowed_length(usual), 1.0)
+                surpluses, direction = (level.allowed_length(original) - lengths)[members] / usual, -1
+            steering = self._steering.get(level.name) or Steering.starting(start, ratio, bounds)
+            # Where neither model is right, there is no evidence of what tokens buy, and they are free.
+            if is_measured := has_evidence(policy, members):
+                steering = steering.updated(surpluses, ratio, direction)
             self._steering[level.name] = steering
             prices[members] = price = steering.price(_DAMPING) if is_measured else 0.0
             batch.metrics[f"effort/{level.name}/price"] = price

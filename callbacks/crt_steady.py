@@ -209,11 +209,11 @@ class Steering:
     surplus: float = 0.0  # a running mean, in standard errors of one step
     noise: Evidence = field(default_factory=Evidence)
     steps: float = 0.0  # weighted as the problems in `noise` are
-    lowest_price: float = _LOWEST_PRICE
+    bounds: tuple[float, float] = (_LOWEST_PRICE, _HIGHEST_PRICE)
 
     @classmethod
-    def starting(cls, price: float, length_ratio: float, lowest_price: float = _LOWEST_PRICE) -> "Steering":
-        return cls(_bounded(math.log(price), lowest_price), length_ratio, length_ratio, lowest_price=lowest_price)
+    def starting(cls, price: float, length_ratio: float, bounds: tuple[float, float] = bounds) -> "Steering":
+        return cls(_bounded(math.log(price), bounds), length_ratio, length_ratio, bounds=bounds)
 
     @classmethod
     def restored(cls, saved: dict[str, Any]) -> "Steering":
@@ -226,21 +226,19 @@ class Steering:
         surplus = surpluses.sum().item() / (deviation(noise) * math.sqrt(noise.weight / steps))
         surplus = direction * min(max(surplus - _CAUTION, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
         return Steering(
-            _bounded(self.log_price + _INTEGRAL_GAIN * surplus, self.lowest_price),
+            _bounded(self.log_price + _INTEGRAL_GAIN * surplus, self.bounds),
             _running_mean(self.recent_ratio, length_ratio, _RECENT_LENGTH_DECAY),
             _running_mean(self.usual_ratio, length_ratio, _USUAL_LENGTH_DECAY),
             _running_mean(self.surplus, surplus, _SURPLUS_DECAY),
             noise,
             steps,
-            self.lowest_price,
+            self.bounds,
         )
 
     def price(self, damping: float) -> float:
         """A change in length shows long before the change in accuracy that it brings, so the price leans against it."""
         drift = math.log(self.recent_ratio / self.usual_ratio)
-        return math.exp(
-            _bounded(self.log_price + _PROPORTIONAL_GAIN * self.surplus + damping * drift, self.lowest_price)
-        )
+        return math.exp(_bounded(self.log_price + _PROPORTIONAL_GAIN * self.surplus + damping * drift, self.bounds))
 
 
 def deviation(evidence: Evidence) -> float:
@@ -252,5 +250,5 @@ def _running_mean(earlier: float, latest: float, decay: float) -> float:
     return decay * earlier + (1 - decay) * latest
 
 
-def _bounded(log_price: float, lowest: float) -> float:
-    return min(max(log_price, math.log(lowest)), math.log(_HIGHEST_PRICE))
+def _bounded(log_price: float, bounds: tuple[float, float]) -> float:
+    return min(max(log_price, math.log(bounds[0])), math.log(bounds[1]))

@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from crt_lightning.base.console import status
+from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import in_shares, on_first_rank, require_every_rank, world_size
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.grading import Attempt, Grader, Verdict
@@ -93,8 +94,8 @@ class Collector:
 class Variants:
     """The forms in which the policy meets every problem. The reference meets only the plain one.
 
-    `render` gives problems in the form of that name. A cold start draws one response to each form, for the logs alone,
-    and has a multiple of the learning rate.
+    `render` gives problems in the form of that name. A cold start draws one response to each form, which earns no
+    reward, and has a multiple of the learning rate.
     """
 
     names: Sequence[str]
@@ -102,6 +103,10 @@ class Variants:
     render: Callable[[Sequence[Problem], str], list[Problem]]
     cold_start_steps: int = 0
     cold_start_rate: float = 1.0
+
+    def require_room(self, steps: float) -> None:
+        needed = self.cold_start_steps
+        require(needed <= steps, f"the cold start takes {needed} steps, and the whole run has only {steps}")
 
     def of(self, problems: Sequence[Problem]) -> list[Problem]:
         """A problem's forms are neighbours, so that they meet in one mini-batch."""

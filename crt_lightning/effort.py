@@ -31,8 +31,14 @@ _PREAMBLE = """\
 {%- if "user" in crt_roles -%}
   {%- set crt_at = crt_roles | length - 1 - crt_roles[::-1].index("user") -%}
   {%- set crt_text, crt_marker = messages[crt_at]["content"], crt_markers[crt_effort] -%}
-  {%- set crt_more = crt_marker if crt_text is string else [{"type": "text", "text": crt_marker}] -%}
-  {%- set crt_turn = dict(messages[crt_at], content=crt_text + crt_more) -%}
+  {%- if crt_text is string -%}
+    {%- set crt_text = crt_text ~ crt_marker -%}
+  {%- elif crt_text and "text" in crt_text[-1] -%}
+    {%- set crt_text = crt_text[:-1] + [dict(crt_text[-1], text=crt_text[-1]["text"] ~ crt_marker)] -%}
+  {%- else -%}
+    {%- set crt_text = crt_text + [{"type": "text", "text": crt_marker}] -%}
+  {%- endif -%}
+  {%- set crt_turn = dict(messages[crt_at], content=crt_text) -%}
   {%- set messages = messages[:crt_at] + [crt_turn] + messages[crt_at + 1:] -%}
 {%- endif -%}
 """

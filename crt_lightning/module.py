@@ -236,10 +236,7 @@ class GRPOModule(Remembered, LightningModule):
             self.optimizer_settings.schedule == "constant" or math.isfinite(self._last_step),
             "model.optimizer.schedule needs to know the run's length: give trainer.max_steps or trainer.max_epochs",
         )
-        require(
-            self.variants.cold_start_steps <= self._last_step,
-            f"the cold start takes {self.variants.cold_start_steps} steps, and the whole run only {self._last_step}",
-        )
+        self.variants.require_room(self._last_step)
         return adamw(self.policy.parameters(), self.optimizer_settings)
 
     def on_train_start(self) -> None:
@@ -324,7 +321,8 @@ class GRPOModule(Remembered, LightningModule):
         """A checkpoint brings back the settings that it was saved with, and today's must win."""
         optimizer, begun = self.trainer.optimizers[0], self.variants.cold_start_steps
         if self.is_in_cold_start:
-            lr = self.optimizer_settings.lr * self.variants.cold_start_rate
+            steady = replace(self.optimizer_settings, schedule="constant")
+            lr = learning_rate(steady, self.global_step + 1, math.inf) * self.variants.cold_start_rate
         else:
             lr = learning_rate(self.optimizer_settings, self.global_step + 1 - begun, self._last_step - begun)
         if begun and self.global_step == begun:

@@ -66,7 +66,7 @@ class Prospects:
         compared = reference_samples if "served_policy/accuracy" in batches[0].metrics else correct.shape[1]
         variance = correct.var(1).mean().item() * (1 / compared + 1 / reference_samples)
         return cls(
-            problems=len(correct),
+            problems=len(correct) // len({problem.variant for problem in batches[0].problems}),
             accuracy=correct.mean().item(),
             length=lengths.mean().item(),
             cut_off=truncated.mean().item(),
@@ -150,6 +150,7 @@ class Preflight(Callback):
         module.optimizer_settings = replace(module.optimizer_settings, lr=0.0, schedule="constant")
         module.reference_cache = False
         # The model cannot read a level yet, so it gets the plain prompt under each level's name.
+        self._variants = module.variants
         module.variants = replace(module.variants, render=_only_named, cold_start_steps=0)
         try:
             yield
@@ -164,6 +165,7 @@ class Preflight(Callback):
         limits, epoch = self._settings["trainer"], len(data.train_dataloader())
         limit = step_limit(limits["max_steps"], limits["max_epochs"], epoch)
         self._steps, self._full_batch = epoch if limit is None else limit, data.batch_size
+        self._variants.require_room(self._steps)
         data.batch_size = min(
             data.batch_size, math.ceil(responses / pl_module.group_size / len(pl_module.variants.names))
         )
@@ -175,7 +177,7 @@ class Preflight(Callback):
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
         self._batches.append(batch)
-        has_enough = len(self._batches) * len(batch.problems) >= _ENOUGH_PROBLEMS
+        has_enough = len(self._batches) * len(batch.problems) / len(self._variants.names) >= _ENOUGH_PROBLEMS
         is_late = time.monotonic() - self._began + batch.metrics["time/step"] > _SECONDS
         trainer.should_stop = on_first_rank(lambda: has_enough or is_late)
 

@@ -31,6 +31,7 @@ from crt_lightning.callbacks.upkeep.logs import ConfigRecord, Dashboard, Metrics
 from crt_lightning.callbacks.upkeep.saving import Interruptions
 from crt_lightning.collector import PLAIN
 from crt_lightning.data import ProblemDataModule
+from crt_lightning.effort import LEVELS_FILE
 from crt_lightning.module import GRPOModule
 from crt_lightning.preflight import CheckResult, Preflight
 from crt_lightning.run.checkpoint import read_metadata
@@ -248,7 +249,7 @@ class Trainer(Remembered, lightning.Trainer):
         settings = with_inherited(self._config or self._settings_of(model, data, at_defaults=False), checkpoint)
         data.read_as(settings["data"]["date"], settings["data"]["reading_version"])
         model.variants = PLAIN
-        model.source.export_with(None, {})
+        model.source.export_with(None, {LEVELS_FILE: None})  # an earlier run's promises do not hold of this one
         for each in self._method:
             if isinstance(each, EffortLevels):
                 each.attach(model, data)

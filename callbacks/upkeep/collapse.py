@@ -54,8 +54,10 @@ class CollapseWatch(Upkeep):
         if metrics.get("effort/cold_start"):  # the model is still learning to read its prompts
             return
         role = "served_" if "served_reference/accuracy" in metrics else ""
-        record.recent = [*record.recent, metrics[f"{role}policy/accuracy"]][-_WINDOW:]
-        scale = len(batch.problems), allowed_loss(trainer)
+        variants, policy = self.module.variants, batch.served if role else batch
+        watched = [place for place, problem in enumerate(policy.problems) if problem.variant == variants.default]
+        record.recent = [*record.recent, policy.correct[watched].double().mean().item()][-_WINDOW:]
+        scale = len(watched), allowed_loss(trainer)
         record.holds = not any(record.is_under(0.5, 2, steps, *scale) for steps in (1, _WINDOW))
         # A method that draws no reference is held to its own first step.
         reference = metrics.get(f"{role}reference/accuracy", None if record.usual_steps else record.recent[-1])

@@ -25,14 +25,12 @@ from crt_lightning.effort import Level
 from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
 from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
 from crt_lightning.evaluation.promise import (
-    BROKEN,
-    CANNOT_TELL,
-    KEPT,
     judge_level,
     judge_promise,
     level_evidence,
     promise_in_words,
     verdict_in_words,
+    worst_of,
 )
 from crt_lightning.evaluation.statistics import Scores, compare, in_brackets, per_problem
 from crt_lightning.rollouts import Problem, Rollouts
@@ -81,7 +79,8 @@ class Summary(Upkeep):
             summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [])}
         if (method := next(iter(attached(trainer, EffortLevels)), None)) and self.before and after:
             summary["levels"] = {level.name: self._level(level, self.before, after) for level in method.levels}
-            summary["promise"] = _promise_of_levels(summary["levels"])
+            verdicts = {each["promise"]["verdict"] for each in summary["levels"].values()}
+            summary["promise"]["verdict"] = worst_of(verdicts)
             say(_table(summary, summary["levels"]))
             say(_levels_in_words(method.levels, summary["levels"], _decoding(pl_module)))
         else:
@@ -131,14 +130,6 @@ def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float]) 
     guard = next((each for each in attached(trainer, AccuracyGuard) if each.guard_by), None)
     slices, guarded = (guard.slices_of(_held_out(trainer)), guard.guarded_slices) if guard else ((), ())
     return judge_promise(np.subtract(after, before), allowed_loss(trainer), slices, guarded, np.add(after, before) > 0)
-
-
-def _promise_of_levels(levels: dict[str, Any]) -> dict[str, Any]:
-    """That of the level which did worst."""
-    return min(
-        (each["promise"] for each in levels.values()),
-        key=lambda each: (BROKEN, CANNOT_TELL, KEPT).index(each["verdict"]),
-    )
 
 
 def _levels_in_words(levels: Sequence[Level], results: dict[str, Any], decoding: str) -> str:

@@ -47,6 +47,8 @@ def cautions(results: Results, model: Evaluated) -> Iterator[str]:
             yield f"The server refused {refused:.1%} of {name} requests, which count as wrong and as 0 tokens."
     if model.decoding != results.base.decoding:
         yield f"It was sampled at {model.decoding}, and the base at {results.base.decoding}."
+    if results.base.shortcut.effort:
+        yield f"The base here is {results.base.label}. To judge the promises, give the original model's results first."
     if strangers := [each.label for each in results.others if each.is_in_sweep and not each.is_free]:
         yield f"{strangers[0]}, and the rest of its sweep, are of another model than the base, and so are not free."
     if model.run and (trained := decoding_in_words(**model.run["decoding"])) != model.decoding:

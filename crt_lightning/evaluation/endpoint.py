@@ -163,6 +163,8 @@ class EndpointEvaluator(Evaluator):
             body["thinking_token_budget"] = shortcut.thinking_budget
         arguments = {**(body.get("chat_template_kwargs") or {}), **task.prompts.chat_template_kwargs}
         arguments |= shortcut.template_arguments
+        if shortcut.effort:  # the export's own template stands in for any that training was given
+            arguments.pop("chat_template", None)
         if shortcut.effort in API_NAMES:  # as an OpenAI client sends it. Other names can only go to the template
             body[VARIABLE] = arguments.pop(VARIABLE)
         return body | {"chat_template_kwargs": arguments or None}

@@ -94,7 +94,11 @@ class Evaluator(ABC):
         stored = model_folders(out) if stored_settings(out) else []
         for model, task in product(stored, tasks):
             if has_same_questions(folder := model.benchmark(task.name), task):
-                own = task.under(Shortcut.of(model.description))
+                # A shortcut, or an export's own template, may have changed the prompts.
+                pairs = zip(task.problems, folder.questions, strict=True)
+                own = replace(
+                    task, problems=[replace(each, prompt=row.get("prompt", each.prompt)) for each, row in pairs]
+                )
                 (regrade if regrades else require_same_grading)(folder, own, self._patience)
 
     def evaluate(self, subject: Subject, tasks: Sequence[Task]) -> list[Score]:

@@ -1,6 +1,6 @@
 """Decides whether a trained model has kept the original's accuracy, and says so in words."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -37,8 +37,12 @@ def judge_promise(
     members = {name: np.array(slices, dtype=str) == name for name in names}
     parts = {name: _claim([changes[own]], solved[own].any(), epsilon, claims) for name, own in members.items()}
     verdicts = {claim["verdict"] for claim in (whole, *parts.values())}
-    verdict = next(each for each in (BROKEN, CANNOT_TELL, KEPT) if each in verdicts)
+    verdict = worst_of(verdicts)
     return whole | {"verdict": verdict, "epsilon": epsilon, "resolution": RESOLUTION, "slices": parts}
+
+
+def worst_of(verdicts: Collection[str]) -> str:
+    return next(each for each in (BROKEN, CANNOT_TELL, KEPT) if each in verdicts)
 
 
 def judge_level(level: Level, before: Sequence[Scores], after: Sequence[Scores]) -> dict[str, Any]:

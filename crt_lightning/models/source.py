@@ -70,7 +70,10 @@ class ModelSource:
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         if self._base and not self.has_file("tokenizer_config.json"):
-            return self._base.tokenizer
+            tokenizer = copy.copy(self._base.tokenizer)
+            if self.has_file("chat_template.jinja"):
+                tokenizer.chat_template = (self._folder / "chat_template.jinja").read_text(encoding="utf-8")
+            return tokenizer
         config = self.config
         with self._explaining_failure():
             return load_tokenizer(self._own_location, self._folder, config, self.trust_remote_code)
@@ -137,8 +140,8 @@ class ModelSource:
         """Weights under the names, and in the shapes, that the model's files have. That is how vLLM takes them."""
         return self.file_layout.as_stored(weights) if self.file_layout else weights
 
-    def export_with(self, chat_template: str | None, further_files: Mapping[str, bytes]) -> None:
-        """Exports get this template in place of the model's own, and these files."""
+    def export_with(self, chat_template: str | None, further_files: Mapping[str, bytes | None]) -> None:
+        """Exports get this template in place of the model's own, and these files. One that is None is left out."""
         self._exported_template, self._further_files = chat_template, further_files
         vars(self).pop("export_side_files", None)
 
@@ -296,7 +299,7 @@ class ModelSource:
             files["chat_template.jinja"] = self._exported_template.encode()
             if "chat_template" in (settings := json.loads(files.get("tokenizer_config.json", "{}"))):
                 files["tokenizer_config.json"] = _as_json(settings | {"chat_template": self._exported_template})
-        return files | dict(self._further_files)
+        return {name: each for name, each in {**files, **self._further_files}.items() if each is not None}
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

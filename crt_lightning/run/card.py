@@ -68,7 +68,7 @@ def write_card(
         "## Method",
         verbatim(_method(config)),
         "## Prompts and decoding",
-        *_prompts(config),
+        *_prompts(config, has_own_template=(folder / effort.LEVELS_FILE).exists()),
     ]
     (folder / CARD).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
 
@@ -102,6 +102,8 @@ def _levels(folder: Path) -> list[str]:
     return [
         "## Levels of effort",
         f"The chat template reads `{effort.VARIABLE}`. The default is {plain(effort.default_level(levels).name)}.",
+        *["Start vLLM with `--chat-template` and this folder's `chat_template.jinja`."]
+        * (not (folder / "config.json").exists()),
         table(["Level", "Was trained to", f"Values of {effort.VARIABLE}"], rows),
     ]
 
@@ -119,7 +121,7 @@ def _method(config: Mapping[str, Any]) -> str:
     return "\n".join([*lines, f"with answers graded by {grader}"])
 
 
-def _prompts(config: Mapping[str, Any]) -> list[str]:
+def _prompts(config: Mapping[str, Any], has_own_template: bool) -> list[str]:
     model, data = config["model"], config["data"]
     decoding = model["sampling"] | {name: value for name, value in model.get("serving", {}).items() if value}
     parts = [
@@ -128,7 +130,7 @@ def _prompts(config: Mapping[str, Any]) -> list[str]:
         "Rows that were chats kept their own messages."
     ]
     texts = {"System prompt": data["system_prompt"], "User prompt": data["user_prompt"]}
-    if arguments := data["chat_template_kwargs"]:
+    if (arguments := data["chat_template_kwargs"]) and not has_own_template:
         texts["Send these as chat_template_kwargs"] = json.dumps(arguments, ensure_ascii=False)
     for title, text in texts.items():
         parts += [f"{plain(title)}:", verbatim(text)] if text else [f"{title}: none."]

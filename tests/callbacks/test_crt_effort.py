@@ -8,6 +8,7 @@ import toys
 from crt_lightning import CRTError, effort, evaluate, export, report
 from crt_lightning.callbacks import EffortLevels
 from crt_lightning.evaluation.promise import judge_level
+from crt_lightning.sampling import ModelSource
 from toys import Spy
 
 LEVELS = [
@@ -50,6 +51,7 @@ def test_the_template_adds_the_level_and_keeps_the_rest_as_training_had_it():
     assert rendered({}, reasoning_effort="max", enable_thinking=True) == " [a][b][c<high>]False "
     assert rendered({"enable_thinking": False, "tone": "it's \"{{\n"}, CHAT[:2]) == " [a<medium>][b]True it's \"{{\n"
     assert "{'type': 'text', 'text': '<medium>'}]" in rendered({}, [{"role": "user", "content": [{"type": "image"}]}])
+    assert "'text': 'c<medium>'}]" in rendered({}, [{"role": "user", "content": [{"type": "text", "text": "c"}]}])
     with pytest.raises(Exception, match="must be one of none, minimal"):
         rendered({}, reasoning_effort="lots")
 
@@ -103,8 +105,8 @@ def test_a_run_imitates_by_length_then_steers_each_level_and_its_export_renders_
     assert "high, to use at most 3 tokens on average: broken" in output
     assert json.loads((run / "summary.json").read_text())["promise"]["verdict"] == "broken"
     export(run, run / "adapter", adapter=True)
-    assert (run / "adapter/chat_template.jinja").read_text() == (run / "exports/step-6/chat_template.jinja").read_text()
     words = AutoTokenizer.from_pretrained(run / "exports/step-6")
+    assert ModelSource(str(run / "adapter")).tokenizer.chat_template == words.chat_template
     for problem in last.problems:
         sent = words.apply_chat_template(problem.messages, add_generation_prompt=True, reasoning_effort=problem.variant)
         assert sent["input_ids"] == problem.prompt_ids
@@ -130,17 +132,23 @@ def test_two_ranks_give_the_run_of_one(whole, toy_config, run):
 @pytest.mark.slow
 def test_check_validate_evaluate_report_and_the_card(whole, command, toy_config, tmp_path):
     assert "6 steps of 5 problems" in command("check", f"--config={toy_config}", *FLAGS)
+    assert "cold start takes 2" in command("check", f"--config={toy_config}", *FLAGS, "--trainer.max_steps=1", status=1)
+    alike = toys.callbacks(toys.entry("EffortLevels", cold_start_steps=0))
+    assert "the same tokens" in command("check", f"--config={toy_config}", alike, status=1)
     summary = json.loads((whole / "summary.json").read_text())
     validated = command("validate", f"--config={whole}/config.yaml", "--ckpt_path=last")
     assert f'"val/length": {summary["levels"]["medium"]["after"]["length"]:g}' in validated
     results = evaluate(whole, tmp_path / "out", effort="all", as_trained=True, samples=2)
     assert [each.shortcut for each in results.scores] == [None, "effort low", "effort medium", "effort high"]
+    evaluate(whole, tmp_path / "out", effort="all", as_trained=True, samples=2, regrade=True)
     prompts = toys.read_rows(results.path / "effort-levels/step-6-high/held_out/questions.jsonl")
-    assert all(row["prompt"].endswith(" 3 so") for row in prompts)
+    assert all(row["prompt"].endswith(f"{row['question']} 3 so") for row in prompts)
     text = report(results, tmp_path / "r.html").text
     assert "lose at most 5 points" in text and "Mean tokens by how often the base is right" in text
     export(whole / "exports/step-6", tmp_path / "model", report=tmp_path / "r.html")
     card = (tmp_path / "model/README.md").read_text()
     assert "| low | lose at most 5 points | none, minimal, low |" in card and "### Promises" in card
     flags = ["--benchmarks", toy_config.with_name("val.jsonl"), "--effort=low", f"--out={tmp_path}/plain"]
+    alone = evaluate(tmp_path / "model", tmp_path / "alone", benchmarks=flags[1], effort=["high", "low"], max_tokens=4)
+    assert report(alone, tmp_path / "r.html").text.count("needs the original") == 2
     assert "never reads reasoning_effort" in command("evaluate", toy_config.with_name("model"), *flags, status=1)

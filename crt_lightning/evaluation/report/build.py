@@ -151,7 +151,7 @@ def _comparison(results: Results, records: dict[str, list[Record]]) -> Section:
         settings = results.base.outcomes[name].folder.settings
         cap = f"a cap of {settings['max_tokens']:,} tokens" if settings["max_tokens"] else "the server's cap"
         notes[name] = (
-            f"The base gave {settings['samples']} responses to each, at {decoding_in_words(**settings)}, with {cap}."
+            f"Responses to each from the base: {settings['samples']}, at {decoding_in_words(**settings)}, with {cap}."
         )
     found = [tables.comparison(scope, rows, notes[scope]) for scope, rows in records.items()]
     found = [tables.overview(records), *found] if len(found) > 1 else found

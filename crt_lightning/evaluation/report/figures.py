@@ -66,7 +66,7 @@ def frontier(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]
                 points = [(record["length"], 100 * record["accuracy"]) for record in own]
                 handles[series] = line = axes.plot(*zip(*points, strict=True), "o--", markersize=6, linewidth=1)[0]
                 for each, point in zip(found, points, strict=True):
-                    axes.annotate(str(each.shortcut.effort), point, (5, 5), textcoords="offset points", fontsize=8)
+                    axes.annotate(str(each.shortcut.effort), point, (6, -11), textcoords="offset points", fontsize=8)
             else:
                 handles[series] = line = _path(axes, base, list(own))
             for record in own:

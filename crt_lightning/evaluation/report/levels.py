@@ -16,35 +16,31 @@ _NOTE = "The budget follows the question where a row grows from left to right."
 
 
 def levels_section(results: Results) -> Section:
-    models = [model for model in results.others if model.shortcut.effort]
+    models = [model for model in results.models if model.shortcut.effort]
     if not models:
         return Section("Levels of effort")
-    everything, rows = results.every_question, []
-    for model in (results.base, *models):
-        figures = [
-            number(mean(model, everything, "correct"), ".1f", 100),
-            number(mean(model, everything, "lengths"), ",.1f"),
-        ]
-        promise, verdict, evidence = _promise(results, model) if model is not results.base else ("", "", "")
-        rows.append([model.label, verdict, *figures, promise, evidence])
-    header = ["Model", "Its promise is", "Acc, %", "Len", "The promise", "Evidence"]
-    note = "On all the questions, at 95% confidence. Its verdict is not corrected for the number of levels."
-    return Section("Levels of effort", tables=[Table("Promises", header, rows, note), _by_difficulty(results, models)])
-
-
-def _promise(results: Results, model: Evaluated) -> tuple[str, str, str]:
-    if "level" not in model.folder.description:
-        return "none is recorded", "", ""
-    level, everything = Level(**model.folder.description["level"]), results.every_question
-    judged = judge_level(level, results.base.scores(everything), model.scores(everything))
-    return level.promise, verdict_in_words(judged), level_evidence(judged)
+    shown, everything = [*([] if results.base.shortcut.effort else [results.base]), *models], results.every_question
+    rows, evidence = [], []
+    for model in shown:
+        promise, verdict = "", ""
+        if level := model.folder.description.get("level"):
+            promise, verdict = Level(**level).promise, "needs the original"
+            if not results.base.shortcut.effort:
+                judged = judge_level(Level(**level), results.base.scores(everything), model.scores(everything))
+                verdict = verdict_in_words(judged)
+                evidence.append(f"{model.label}: {level_evidence(judged)}.")
+        accuracy, length = (mean(model, everything, name) for name in ("correct", "lengths"))
+        rows.append([model.label, verdict, promise, number(accuracy, ".1f", 100), number(length, ",.1f")])
+    note = " ".join(["Each is judged on all the questions, at 95% confidence.", *evidence] if evidence else [])
+    promises = Table("Promises", ["Model", "Result", "Promise", "Acc, %", "Len"], rows, note)
+    return Section("Levels of effort", tables=[promises, _by_difficulty(results, shown)])
 
 
 def _by_difficulty(results: Results, models: list[Evaluated]) -> Table:
     title, bands = _bands(results)
     rows = [
         [model.label, *(number(mean(model, subset, "lengths"), ",.1f") for subset in bands.values())]
-        for model in (results.base, *models)
+        for model in models
     ]
     return Table(f"Mean tokens by {title}", ["Model", *bands], rows, _NOTE)
 
