@@ -160,14 +160,16 @@ class StageSwitch(Callback):
             return
         self.switched_after, self.forced = trainer.global_step, not is_due
         why = f"forced by at_latest. {self._why_not_yet()}" if self.forced else self._by_rule()
+        module = cast(GRPOModule, pl_module)
+        why = module.measure.worded(why)
         say(f"Switching to Stage II after step {self.switched_after}, {why}. This policy is now the reference.")
         if self._deficit():
             advice = "A later at_latest" if self.forced else "StageSwitch's wait_for_accuracy"
+            deficit = module.measure.worded(self._deficit_in_words())
             warn(
-                f"the switch locks in a loss: {self._deficit_in_words()}, and Stage II no longer compares with the "
-                f"original model. {advice} gives it time to recover, and methods/crt_steady keeps the original"
+                f"the switch locks in a loss: {deficit}, and Stage II no longer compares with the original model. "
+                f"{advice} gives it time to recover, and methods/crt_steady keeps the original"
             )
-        module = cast(GRPOModule, pl_module)
         module.is_consistent = False
         module.freeze_reference()
         for callback in attached(trainer, Callback):
@@ -177,7 +179,7 @@ class StageSwitch(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.switched_after is None:
-            say(f"The run ended in Stage I. {self._why_not_yet()}.")
+            say(cast(GRPOModule, pl_module).measure.worded(f"The run ended in Stage I. {self._why_not_yet()}."))
         elif self.switched_after == trainer.global_step:
             say("The run ended in Stage I: the switch came after its last step.")
 

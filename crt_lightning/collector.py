@@ -18,6 +18,8 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import in_shares, on_first_rank, require_every_rank, world_size
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.grading import Attempt, Grader, Verdict
+from crt_lightning.grading.by_source import comparing_graders
+from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.outages import CheckedGrading, Patience
 from crt_lightning.models.files import Weights
 from crt_lightning.models.sharding import ShardedModel
@@ -25,6 +27,7 @@ from crt_lightning.rollouts import Problem, Response, Rollouts
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.interface import Completion, Progress, Request, Sampler, SamplingSettings
 from crt_lightning.sampling.reference import FrozenReference
+from crt_lightning.standards import with_standards
 
 _DECODED_AT_ONCE = 256
 
@@ -124,6 +127,7 @@ class RunCollector:
     def __init__(self, collector: Collector, policy: ShardedModel, reference: FrozenReference) -> None:
         self._of_policy, self._policy, self._reference = collector, policy, reference
         self._of_reference = replace(collector, sampler=reference.sampler)
+        self._held_out: dict[str, Problem] = {}  # by id, with their standards
 
     def training_batch(
         self,
@@ -137,6 +141,9 @@ class RunCollector:
     ) -> Rollouts:
         """The policy's rollouts. The others are drawn when a callback first reads `reference` or `served`."""
         metrics: dict[str, float] = {}
+        problems = self._with_standards(problems, step, served_settings, metrics)
+        # A batch cannot be empty. With no standard nothing passes, so the guards see no evidence in what is left.
+        problems = [each for each in problems if not each.is_split] or [replace(problems[0], gold="")]
         forms = variants.of(problems)
 
         def draw(role: str, count: int, decoding: SamplingSettings) -> Rollouts:
@@ -168,6 +175,38 @@ class RunCollector:
         requests = requests_for(problems, samples, "held-out", 0)
         load = self._load_policy if weights is None else partial(self._of_policy.sampler.load_weights, weights)
         return self._of_policy.collect(problems, requests, settings, "sampling held-out", load)[0]
+
+    def with_held_out_standards(
+        self, problems: Sequence[Problem], plain: Sequence[Problem], settings: SamplingSettings
+    ) -> list[Problem]:
+        """They are drawn once, for the `plain` form of the problems, and serve before and after training."""
+        if missing := {each.id: each for each in (*problems, *plain) if each.id not in self._held_out}:
+            self._held_out |= {each.id: each for each in self._with_standards([*missing.values()], 0, settings, {})}
+        pairs = ((each, self._held_out[each.id]) for each in problems)
+        return [replace(each, gold=known.gold, is_split=known.is_split) for each, known in pairs]
+
+    def _with_standards(
+        self, problems: Sequence[Problem], step: int, served: SamplingSettings, metrics: dict[str, float]
+    ) -> list[Problem]:
+        def draw(grader: Comparing, some: list[Problem], counts: list[int]) -> list[list[str]]:
+            seeded = zip(requests_for(some, 1, "standard", step), counts, strict=True)
+            requests = [replace(request, count=count) for request, count in seeded]
+            settings = replace(served, temperature=grader.temperature or served.temperature)
+            title = f"{f'step {step}' if step else 'held out'}: sampling the original's answers"
+            source = self._reference.load_original, self._reference.original_cache
+            groups, _ = self._of_reference.draw(requests, settings, title, *source)
+            drawn = [each for group in groups for each in group]
+            texts = zip(drawn, _decode(self._of_reference.tokenizer, drawn), strict=True)
+            for name, count in {"responses": len(drawn), "tokens": sum(len(each.token_ids) for each in drawn)}.items():
+                metrics[f"standard/{name}"] = metrics.get(f"standard/{name}", 0) + count
+            return [["" if each.truncated else text for each, text in islice(texts, count)] for count in counts]
+
+        if not comparing_graders(self._of_reference.grader):
+            return list(problems)
+        with timed(metrics, "time/standard"):
+            settled = with_standards(problems, self._of_reference.grader, draw)
+        metrics["standard/split"] = sum(each.is_split for each in settled) / len(settled)
+        return settled
 
     def _load_policy(self) -> None:
         require_every_rank()  # a rank that has failed can be heard here, and not in FSDP's all-gather
@@ -203,7 +242,8 @@ def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -
 def attempt_at(problem: Problem, response: str, token_ids: Tensor | None = None) -> Attempt:
     """An endpoint gives no token ids."""
     ids = () if token_ids is None else token_ids.numpy()
-    return Attempt(problem.gold, response, problem.prompt, problem.question, problem.source, problem.columns, ids)
+    texts = problem.gold, response, problem.prompt, problem.question, problem.source
+    return Attempt(*texts, problem.columns, ids, problem.messages)
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

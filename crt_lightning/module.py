@@ -29,12 +29,14 @@ from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, require_every_rank
 from crt_lightning.collector import PLAIN, Collector, RunCollector, timed
 from crt_lightning.grading import MathGrader
+from crt_lightning.grading.by_source import comparing_graders, measure_of
 from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 from crt_lightning.grpo import LossSettings
 from crt_lightning.grpo.optimizer import OptimizerSettings, adamw, adamw_arguments, learning_rate
 from crt_lightning.grpo.update import MiniBatch, Objective, UpdateSettings
 from crt_lightning.models.architecture import untied_state
+from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import LoraSettings
 from crt_lightning.models.sharding import ShardedModel, Snapshot, kept_by_first_rank, whole
 from crt_lightning.models.source import ModelSource
@@ -44,6 +46,7 @@ from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, T
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.memory_budget import plan_memory
 from crt_lightning.sampling.reference import FrozenReference
+from crt_lightning.standards import check_graders, paid_calls
 
 __all__ = ["GRPOModule", "LoraSettings", "OptimizerSettings", "UpdateSettings"]
 
@@ -70,7 +73,8 @@ class GRPOModule(Remembered, LightningModule):
         sampler: Draws the responses: TorchSampler, which is the default, or VLLMSampler.
         reference_sampler: Draws the reference's responses. With null the two models take turns in one sampler.
         grader: Judges the responses: MathGrader, which is the default, ChoiceGrader, ExactGrader, CodeGrader,
-            Verifier or BySource. From Python, a function that scores one will do.
+            Verifier or BySource; or with no gold answers, ReferenceVote or PairwiseJudge. From Python, a function that
+            scores one will do.
         trust_remote_code: Run the Python that comes with the model, if it needs any.
         warm_start: Begin with the weights of this checkpoint, run or export. The named model stays the reference.
         grader_patience: Seconds to wait for a grader that has stopped working. The run then saves and stops.
@@ -131,6 +135,7 @@ class GRPOModule(Remembered, LightningModule):
         self._samplers = [*filter(None, [reference_sampler]), self.sampler]
         self.grader = MathGrader() if grader is None else as_grader(grader)
         self._remember(sampler=self.sampler, grader=self.grader)
+        self.measure = measure_of(self.grader)
         self.group_size, self.val_samples = group_size, val_samples
         self.reference_samples = max(int(drawn * group_size if drawn < 1 else drawn), 1)
         self.variants = PLAIN
@@ -154,12 +159,11 @@ class GRPOModule(Remembered, LightningModule):
 
     def roll_out(self, problems: Sequence[Problem]) -> Rollouts:
         """Sample the current policy on held-out problems, with the same random numbers each time."""
-        return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling)
+        return self._held_out_batch(problems)
 
     def roll_out_original(self, problems: Sequence[Problem]) -> Rollouts:
         """As `roll_out` did before training."""
-        weights = untied_state(self.source.load(self.compute_dtype)).items()
-        return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling, weights)
+        return self._held_out_batch(problems, untied_state(self.source.load(self.compute_dtype)).items())
 
     def freeze_reference(self) -> None:
         """Make the current policy the frozen reference."""
@@ -199,6 +203,7 @@ class GRPOModule(Remembered, LightningModule):
         device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
         dtype = self.compute_dtype = named_dtype(self._dtype_name, device)
         prepare_device(device)
+        check_graders(self.grader)
         longest = getattr(cast(Any, self.trainer).datamodule, "longest_prompt", 0) + self.sampling.max_tokens
         plan_memory(
             self.source, dtype, device, self._samplers, longest, self._update, self._lora, self._loss.kl_weight > 0
@@ -227,7 +232,8 @@ class GRPOModule(Remembered, LightningModule):
             self.reference_cache, self.source, (self.sharded.fingerprint, dtype), sampler, device
         )
         original = self.sharded.snapshot(with_frozen=self.warm_start is not None)
-        self._reference = FrozenReference(self.sharded, original, sampler, sampler is self.sampler, cache)
+        votes = bool(comparing_graders(self.grader))
+        self._reference = FrozenReference(self.sharded, original, sampler, sampler is self.sampler, cache, votes)
         collector = Collector(self.sampler, self.source.tokenizer, self.grader, self._patience)
         self._collector = RunCollector(collector, self.sharded, self._reference)
 
@@ -263,6 +269,8 @@ class GRPOModule(Remembered, LightningModule):
             raise CRTError("no callback set this step's rewards: add a RewardCallback to trainer.callbacks")
         # The ranks must plan the same update, even if a callback's rewards are random.
         advantages = cast(Tensor, on_first_rank(lambda: batch.advantages)).float()
+        if batch.problems[0].is_split:  # so were all the step's others, and brevity must not go unopposed
+            advantages = batch.advantages = torch.zeros_like(advantages)
         if rehearsed := batch.rehearsed:
             rehearsed.advantages = on_first_rank(lambda: rehearsed.advantages)
         self.sampler.sleep()
@@ -281,11 +289,13 @@ class GRPOModule(Remembered, LightningModule):
         if self.device.type == "cuda":
             batch.metrics["memory/peak_gib"] = max(on_every_rank(torch.cuda.max_memory_allocated)) / 2**30
         batch.metrics["time/step"] = time.perf_counter() - self._step_began
+        batch.metrics |= paid_calls(self.grader)
         # For callbacks that monitor a metric, such as EarlyStopping.
-        self.log_dict({name: float(value) for name, value in batch.metrics.items()}, logger=False, batch_size=1)
+        figures = {name: float(value) for name, value in batch.metrics.items()}
+        self.log_dict(self.measure.keyed(figures), logger=False, batch_size=1)
 
     def validation_step(self, batch: Rollouts, batch_idx: int) -> None:
-        self.log_dict(batch.metrics, logger=False, batch_size=1, sync_dist=True)
+        self.log_dict(self.measure.keyed(batch.metrics), logger=False, batch_size=1, sync_dist=True)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # The Stage I reference is the model that the run began with, so its fingerprint is enough.
@@ -306,6 +316,12 @@ class GRPOModule(Remembered, LightningModule):
     def close_samplers(self) -> None:
         for sampler in self._samplers:
             sampler.close()
+
+    def _held_out_batch(self, problems: Sequence[Problem], weights: Weights | None = None) -> Rollouts:
+        if comparing_graders(self.grader):
+            plain = cast(Any, self.trainer).datamodule.held_out
+            problems = self._collector.with_held_out_standards(problems, plain, self.held_out_sampling)
+        return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling, weights)
 
     def _set_reference(self, snapshot: Snapshot, step: int) -> None:
         self._reference.replace(snapshot, step)

@@ -26,6 +26,7 @@ from crt_lightning.data import ProblemDataModule
 from crt_lightning.evaluation.benchmarks import DEFAULT_SAMPLES
 from crt_lightning.evaluation.gate import Rule, questions_to_pass, round_up
 from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
+from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.models.sharding import kept_by_first_rank
 from crt_lightning.models.source import ModelSource
 from crt_lightning.module import GRPOModule
@@ -40,6 +41,7 @@ _LOWEST_ACCURACY = 0.05
 _MOST_UNANSWERED = 0.3
 _LEAST_LENGTH_SPREAD = 0.05
 _MOST_GUARD_NOISE = 0.05
+_MOST_SPLIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -188,6 +190,11 @@ class Preflight(Callback):
             _rehearse_ending(trainer, self._folder, getattr(torch, self._settings["export"]["dtype"]))
         prospects = Prospects.of(batches, self._full_batch, pl_module.reference_samples)
         concerns = list(prospects.concerns(cut_on_purpose=pl_module.training_sampling != pl_module.sampling))
+        if (self._split or 0) > _MOST_SPLIT:
+            concerns.append(
+                "the model is split on most problems, so little can be guarded. Lower the vote's temperature, or for "
+                "free text take PairwiseJudge"
+            )
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
@@ -214,17 +221,23 @@ class Preflight(Callback):
         result, seen = self.result, self.result.prospects
         problem, response = self._batches[0].problems[0], self._batches[0].responses[0][0]
         decoding = decoding_in_words(module.sampling.temperature, module.sampling.top_p)
-        say(f"\nA prompt, whose gold answer is {problem.gold!r:.80}:\n{_quoted(problem.prompt)}")
+        has_gold = module.measure == ACCURACY
+        kinds = "right and wrong" if has_gold else "accepted and rejected"
+        say(
+            f"\nA prompt, whose {'gold answer' if has_gold else 'standard'} is "
+            f"{problem.gold!r:.80}:\n{_quoted(problem.prompt)}"
+        )
         say(f"A response, graded {response.verdict}:\n{_quoted(response.text)}")
         say(
             f"The {'warm start' if module.warm_start else 'base model'}, on {seen.problems} problems with "
             f"{module.group_size} responses each, at {decoding}:\n"
-            f"  accuracy     {seen.accuracy:.1%}; {seen.mixed:.0%} of problems get both right and wrong ones\n"
+            f"  {module.measure:12} {seen.accuracy:.1%}; {seen.mixed:.0%} of problems get both {kinds} ones\n"
+            f"{self._without_gold()}"
             f"  length       {seen.length:,.1f} tokens, varying by {seen.length_spread:.0%} within a problem\n"
             f"  cut off      {seen.cut_off:.1%}, at {module.training_sampling.max_tokens:,} tokens\n"
             f"  no answer    {seen.unanswered:.1%} finish with none that the grader can find\n"
             f"The run, {result.steps:,} steps of {self._full_batch} problems:\n"
-            f"  guard noise  {100 * seen.guard_noise:.1f} points of accuracy in each step's comparison\n"
+            f"  guard noise  {100 * seen.guard_noise:.1f} points of {module.measure} in each step's comparison\n"
             f"  time         up to {timedelta(seconds=round(result.seconds))}; full batches and brevity make it less\n"
             f"  disk         {result.disk_bytes / 2**30:,.2f} GiB at most, of {free / 2**30:,.0f} free\n"
             f"  saving       {'a checkpoint resumed, and an export loaded' if result.has_tried_saving else 'not tried'}"
@@ -235,8 +248,18 @@ class Preflight(Callback):
         )
         say(f"  verdict      {held_out:,} held-out questions: {outlook}.\n{'':15}{needed}")
         for concern in result.concerns:
-            warn(concern)
+            warn(module.measure.worded(concern))
         say("Look into the warnings before you start." if result.concerns else "The run is worth starting.")
+
+    def _without_gold(self) -> str:
+        if self._split is None:
+            return ""
+        return f"  split        {self._split:.0%} of problems have no clear answer from it, and are not trained on\n"
+
+    @property
+    def _split(self) -> float | None:
+        shares = [batch.metrics["standard/split"] for batch in self._batches if "standard/split" in batch.metrics]
+        return fmean(shares) if shares else None
 
 
 def _only_named(problems: Sequence[Problem], name: str) -> list[Problem]:

@@ -21,7 +21,9 @@ ROLES = ("policy", "reference", "served_policy", "served_reference")
 class Problem:
     """One question, ready to be sampled from. `id` is a hash of it and its gold answer; `columns` is its data row.
 
-    `messages` are what the prompt was rendered from. A `variant`, such as a level of effort, has a prompt of its own.
+    The prompt was rendered from `messages` and `tools`, with any `instruction` after the last user message. A
+    `variant`, such as a level of effort, has a prompt of its own. Where `gold` is the original model's answer,
+    `is_split` says that it had no clear one.
     """
 
     id: str
@@ -33,6 +35,18 @@ class Problem:
     columns: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] = field(default_factory=list, repr=False)
     variant: str = ""
+    tools: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    instruction: str = ""
+    is_split: bool = False
+
+    @property
+    def chat(self) -> list[dict[str, Any]]:
+        """The messages as they are sent."""
+        if not self.instruction:
+            return self.messages
+        place = max(place for place, turn in enumerate(self.messages) if turn["role"] == "user")
+        turn = self.messages[place] | {"content": f"{self.messages[place]['content']}\n\n{self.instruction}"}
+        return [*self.messages[:place], turn, *self.messages[place + 1 :]]
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,8 @@ class CollapseWatch(Upkeep):
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
         record, step, metrics = self.record, trainer.global_step, batch.metrics
-        if metrics.get("effort/cold_start"):  # the model is still learning to read its prompts
+        # The model is still learning to read its prompts, or nothing could be graded.
+        if metrics.get("effort/cold_start") or metrics.get("standard/split") == 1:
             return
         role = "served_" if "served_reference/accuracy" in metrics else ""
         variants, policy = self.module.variants, batch.served if role else batch
@@ -79,9 +80,9 @@ class CollapseWatch(Upkeep):
         if record.last_held and self.run.checkpoint(record.last_held).is_dir():
             remedy = f"The last checkpoint at which it held is kept: {self.run.checkpoint(record.last_held)}"
         warn(
-            f"ACCURACY HAS COLLAPSED. It was {fmean(record.recent):.1%} in the last {_WINDOW} steps, where the "
-            f"reference's has been {record.usual:.1%}. Look at the grader, the learning rate and the responses in "
-            f"samples/.\n{remedy}"
+            f"{self.module.measure.upper()} HAS COLLAPSED. It was {fmean(record.recent):.1%} in the last {_WINDOW} "
+            f"steps, where the reference's has been {record.usual:.1%}. Look at the grader, the learning rate and the "
+            f"responses in samples/.\n{remedy}"
         )
 
     def state_dict(self) -> dict[str, Any]:

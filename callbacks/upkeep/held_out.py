@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -33,6 +33,7 @@ from crt_lightning.evaluation.promise import (
     worst_of,
 )
 from crt_lightning.evaluation.statistics import Scores, compare, in_brackets, per_problem
+from crt_lightning.grading.measure import ACCURACY, Measure
 from crt_lightning.rollouts import Problem, Rollouts
 
 _FORMAT_VERSION = 1
@@ -77,19 +78,26 @@ class Summary(Upkeep):
             summary["promise"] = _promise(trainer, self.before["accuracy"], after["accuracy"])
         else:
             summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [])}
+        measure = self.module.measure
         if (method := next(iter(attached(trainer, EffortLevels)), None)) and self.before and after:
             summary["levels"] = {level.name: self._level(level, self.before, after) for level in method.levels}
             verdicts = {each["promise"]["verdict"] for each in summary["levels"].values()}
             summary["promise"]["verdict"] = worst_of(verdicts)
-            say(_table(summary, summary["levels"]))
-            say(_levels_in_words(method.levels, summary["levels"], _decoding(pl_module)))
+            say(_table(summary, summary["levels"], measure))
+            say(measure.worded(_levels_in_words(method.levels, summary["levels"], _decoding(pl_module))))
         else:
             if after:
-                say(_table(summary, {"after": summary}))
-            say(promise_in_words(summary["promise"], _decoding(pl_module)))
+                say(_table(summary, {"after": summary}, measure))
+            say(measure.worded(promise_in_words(summary["promise"], _decoding(pl_module))))
         if (watch := needed_by(self, trainer, CollapseWatch)).record.collapsed_at:
             summary["collapse"] = {"step": watch.record.collapsed_at, "last_held": watch.record.last_held}
             watch.warn()
+        if measure != ACCURACY:
+            summary = measure.keyed(summary) | {"measure": measure}
+            say(
+                f"With no gold answers, that is {measure} and not accuracy. A few labels give the true change: "
+                "see\n`report --disagreements`."
+            )
         on_first_rank(lambda: write_text(self.run.summary, json.dumps(summary, indent=2) + "\n"))
         say(f"The trained model is in {self.run.export(trainer.global_step)}")
 
@@ -110,7 +118,7 @@ class Summary(Upkeep):
     def _set_before(self, rollouts: Rollouts, module: LightningModule) -> None:
         self.before = _scores(rollouts)
         accuracy, length = fmean(self.before["accuracy"]), fmean(self.before["length"])
-        say(f"Held out, before training: accuracy {accuracy:.1%}, length {length:.1f}, at {_decoding(module)}")
+        say(f"Held out, before training: {module.measure} {accuracy:.1%}, length {length:.1f}, at {_decoding(module)}")
 
 
 def _scores(rollouts: Rollouts) -> Scores:
@@ -143,7 +151,7 @@ def _levels_in_words(levels: Sequence[Level], results: dict[str, Any], decoding:
     return "\n".join(lines)
 
 
-def _table(summary: dict[str, Any], trained: dict[str, Any]) -> str:
+def _table(summary: dict[str, Any], trained: dict[str, Any], measure: Measure) -> str:
     """`trained` has an `after` and a `change` under the name of each row."""
 
     def cell(row: dict[str, Any], name: str, form: str, unit: str, scale: int) -> str:
@@ -152,7 +160,7 @@ def _table(summary: dict[str, Any], trained: dict[str, Any]) -> str:
 
     lines = [
         f"\nHeld out: {summary['problems']} problems, {summary['samples']} responses each, with 95% intervals",
-        f"{'':8}{'accuracy':30}{'length in tokens':30}cut off",
+        f"{'':8}{measure:29} {'length in tokens':30}cut off",
     ]
     for name, found in {"before": {"after": summary["before"]}, **trained}.items():
         row = found["after"]
@@ -176,7 +184,9 @@ class Validation(Callback):
         if self._log:
             self._log.add_to_last_step(trainer, batch.metrics)
             found = {name: batch.metrics[f"val/{name}"] for name in _SHOWN if f"val/{name}" in batch.metrics}
-            figures = "  ".join(f"{name} {value:{_SHOWN[name]}}" for name, value in found.items())
+            figures = "  ".join(
+                f"{cast(Any, pl_module).measure.worded(name)} {value:{_SHOWN[name]}}" for name, value in found.items()
+            )
             say(f"Held out: {figures}  at {_decoding(pl_module)}")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:

@@ -17,6 +17,7 @@ from crt_lightning.base.files import append, as_lines, write_text
 from crt_lightning.base.markdown import verbatim
 from crt_lightning.base.ranks import on_first_rank, require_every_rank
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
+from crt_lightning.grading.measure import ACCURACY, Measure
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.config import RunConfig
 from crt_lightning.run.resume import Resumption
@@ -67,7 +68,9 @@ class ConfigRecord(Callback):
         shared = deepcopy(self.config.settings)
         del shared["trainer"]["logger"]  # a logger's own arguments may hold its API key
         for logger in trainer.loggers:
-            if not isinstance(logger, Dashboard):
+            if isinstance(logger, Dashboard):
+                logger.measure = trainer.lightning_module.measure
+            else:
                 logger.log_hyperparams(shared)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
@@ -107,17 +110,19 @@ class MetricsLog(Upkeep):
     @rank_zero_only
     def _write(self, trainer: Trainer, given: dict[str, float]) -> None:
         metrics = {name: value if type(value) is int else float(value) for name, value in sorted(given.items())}
+        metrics = self.module.measure.keyed(metrics)
         append(self.run.metrics, [{"step": trainer.global_step} | metrics])
         _log(trainer, metrics)
 
     @rank_zero_only
     def add_to_last_step(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+        metrics = self.module.measure.keyed(metrics)
         *earlier, last = self._rows() or [{"step": trainer.global_step}]
         self._rewrite([*earlier, last | metrics])
         _log(trainer, metrics)
 
     def last_step_has(self, name: str) -> bool:
-        return on_first_rank(lambda: any(name in row for row in self._rows()[-1:]))
+        return on_first_rank(lambda: any(self.module.measure.key(name) in row for row in self._rows()[-1:]))
 
     @rank_zero_only
     def _drop_steps_after(self, step: int) -> None:
@@ -152,14 +157,14 @@ class Dashboard(TensorBoardLogger):
     def __init__(self, folder: Path, first_step: int = 1) -> None:
         purge_step = first_step if first_step > 1 else None
         super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=purge_step)
-        self._has_page = False
+        self._has_page, self.measure = False, ACCURACY
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # A step's own metrics show what the method logs. Another callback's, such as a learning rate, may come first.
-        if not self._has_page and "policy/accuracy" in metrics:
+        if not self._has_page and "policy/length" in metrics:
             self._has_page = True
-            self.experiment.add_custom_scalars(_page_for(metrics))
+            self.experiment.add_custom_scalars(_page_for(metrics, self.measure))
         super().log_metrics(metrics, step)
 
     @rank_zero_only
@@ -168,13 +173,14 @@ class Dashboard(TensorBoardLogger):
         self.experiment.flush()
 
 
-def _page_for(names: Collection[str]) -> dict[str, Any]:
+def _page_for(names: Collection[str], measure: Measure) -> dict[str, Any]:
     """Only the charts that this run's method fills."""
     page: dict[str, Any] = {}
     for section, charts in _PAGE.items():
-        for title, tags in charts.items():
+        for title, written in charts.items():
+            tags = [*map(measure.key, written)]
             if any(re.fullmatch(tag, name) for tag in tags for name in names):
-                page.setdefault(section, {})[title] = ["Multiline", [f"^{tag}$" for tag in tags]]
+                page.setdefault(section, {})[measure.worded(title)] = ["Multiline", [f"^{tag}$" for tag in tags]]
     return page
 
 

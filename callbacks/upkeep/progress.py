@@ -50,14 +50,14 @@ class Progress(Upkeep):
         step, metrics = trainer.global_step, batch.metrics
         self._durations = [*self._durations, metrics["time/step"]][-_STEPS_IN_ESTIMATE:]
         if is_due(step, self._every_n_steps):
-            say(_step_line(step, _last_step(trainer), metrics, self._seconds_left(trainer)))
+            say(self.module.measure.worded(_step_line(step, _last_step(trainer), metrics, self._seconds_left(trainer))))
         warnings = _warnings(metrics, self.module.sampling.max_tokens)
         if self.module.training_sampling != self.module.sampling:  # a budget is meant to cut
             warnings.pop("truncated", None)
         for kind, message in warnings.items():
             if step - self._warned_at.get(kind, -_STEPS_BETWEEN_WARNINGS) >= _STEPS_BETWEEN_WARNINGS:
                 self._warned_at[kind] = step
-                warn(message)
+                warn(self.module.measure.worded(message))
 
     def _seconds_left(self, trainer: Trainer) -> float | None:
         """Until the last step or `max_time`, whichever comes first."""
@@ -97,6 +97,10 @@ def _step_line(step: int, total: int | None, metrics: Mapping[str, float], secon
         ]
     else:
         parts += [with_reference("accuracy", "6.1%"), with_reference("length", "5.1f")]
+    if "standard/split" in metrics:
+        parts.append(f"split {metrics['standard/split']:3.0%}")
+    if "judge/calls" in metrics:
+        parts.append(f"{metrics['judge/calls']:,} judge calls")
     parts += [f"cut off {metrics['policy/truncated']:3.0%}", f"{metrics['time/step']:.1f} s"]
     if seconds_left is not None and seconds_left > 0:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
@@ -125,7 +129,9 @@ def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
             f"the sampler's log-probabilities are {gap:.2f} from the trainer's on average, which is more than "
             "rounding explains. The sampler may not hold the policy's weights"
         )
-    if "reference/accuracy" in metrics and not any(metrics.get(f"{role}/accuracy") for role in ROLES):
+    if metrics.get("standard/split") == 1:
+        found["split"] = "the original model has no clear answer to any of this step's problems, so it taught nothing"
+    elif "reference/accuracy" in metrics and not any(metrics.get(f"{role}/accuracy") for role in ROLES):
         found["no_evidence"] = (
             "neither model got any response right in this step, so there is no evidence that accuracy holds. If that "
             "goes on, check the grader with `grade`"

@@ -56,8 +56,8 @@ def evaluate_parser() -> Any:
     from crt_lightning.sampling import Sampler, TorchSampler
 
     kinds: dict[Any, str] = {
-        str
-        | None: "data_root question_column answer_column system_prompt date base_model thinking_end url served_name",
+        str | None: "data_root question_column answer_column system_prompt date base_model thinking_end url "
+        "served_name original",
         int | None: "limit samples max_tokens reading_version top_k",
         str: "user_prompt concise_prompt key_env",
         float: "grader_patience rank_timeout timeout",
@@ -102,6 +102,11 @@ def report(args: list[str]) -> None:
         "gpu_hours": "what training took (default: the time of the run's steps on all its devices)",
     }.items():
         parser.add_argument(f"--{name}", type=float, metavar="N", help=text)
+    for name, text in {
+        "disagreements": "with no gold answers, write the answers that differ to this CSV file, to be labelled",
+        "labels": "that file, filled in from the top: it gives the true change in accuracy",
+    }.items():
+        parser.add_argument(f"--{name}", type=Path, metavar="FILE", help=text)
     given = parser.parse_args(args)
     written = crt_lightning.report(**vars(given))
     print(printable(f"{written.text}\n\nWrote {', '.join(map(str, written.files))}"))
@@ -114,10 +119,13 @@ def select(args: list[str]) -> None:
     given = _comparing_parser("select", summary).parse_args(args)
     from crt_lightning.evaluation.report.page import as_text
     from crt_lightning.evaluation.report.tables import candidates
+    from crt_lightning.grading.measure import Measure
 
     choice = crt_lightning.select(**vars(given))
     table = candidates(
-        f"Against {choice.base}, on {', '.join(choice.benchmarks)}, at {choice.decoding}", choice.candidates
+        f"Against {choice.base}, on {', '.join(choice.benchmarks)}, at {choice.decoding}",
+        choice.candidates,
+        Measure(choice.measure),
     )
     print(as_text(choice.notes, [table]), as_text([choice.explanation]), sep="\n\n")
     if choice.chosen is None:

@@ -44,7 +44,7 @@ _DEFAULT_VAL_FRACTION = 0.05
 
 
 class ProblemDataModule(Remembered, LightningDataModule):
-    """Streams problems with gold answers, and keeps some aside.
+    """Streams problems or logged chats, and keeps some aside.
 
     Args:
         datasets: Any of gsm8k, math, word_problems, digit_sums, chains and race. Their test splits are held out.

@@ -15,8 +15,8 @@ from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
 _SAMPLED_ROWS = 2048
-_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns", "messages")
-_JSON_FIELDS = ("columns", "messages")
+_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns", "messages", "tools")
+_JSON_FIELDS = ("columns", "messages", "tools")
 _SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
 
 

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, TemplateError
@@ -12,7 +13,8 @@ from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, nearest, require
-from crt_lightning.data.readers.rows import Messages, Row
+from crt_lightning.data.readers.logs import Messages
+from crt_lightning.data.readers.rows import Row
 from crt_lightning.rollouts import Problem
 
 QUESTION = "{question}"
@@ -77,23 +79,40 @@ class PromptFormat:
     ) -> list[Problem]:
         """The problems' messages again, with further arguments for the chat template."""
         own = replace(self, chat_template_kwargs={**self.chat_template_kwargs, **arguments})
-        prompts = zip(problems, own.render([problem.messages for problem in problems], tokenizer), strict=True)
+        chats, tools = [each.chat for each in problems], [each.tools for each in problems]
+        prompts = zip(problems, own.render(chats, tokenizer, tools), strict=True)
         return [replace(problem, prompt=text, prompt_ids=ids) for problem, (text, ids) in prompts]
 
     def render(
-        self, chats: Sequence[Messages], tokenizer: PreTrainedTokenizerBase | None
+        self,
+        chats: Sequence[Messages],
+        tokenizer: PreTrainedTokenizerBase | None,
+        tools: Sequence[list[dict[str, Any]]] = (),
     ) -> list[tuple[str, list[int]]]:
-        """With no tokenizer a server will apply the template, and a grader gets only the messages' text."""
+        """With no tokenizer a server will apply the template, and a grader gets only the messages' text.
+
+        `tools` has each chat's own, if any has some.
+        """
         if tokenizer is None:
             return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
         self.template(tokenizer)
         # This hides the function of the same name that Transformers gives to templates.
         clock = {"strftime_now": self.date.strftime} if self.date and self.prints_date(tokenizer) else {}
+        apply: Any = partial(
+            tokenizer.apply_chat_template,
+            add_generation_prompt=True,
+            tokenize=False,
+            **{**clock, **self.chat_template_kwargs},
+        )
+        prompts: Any
         try:
-            prompts: Any = tokenizer.apply_chat_template(
-                list(chats), add_generation_prompt=True, tokenize=False, **{**clock, **self.chat_template_kwargs}
-            )
-        except TemplateError as error:
+            if any(tools):
+                prompts = [
+                    apply(chat, tools=own) if own else apply(chat) for chat, own in zip(chats, tools, strict=True)
+                ]
+            else:
+                prompts = apply(list(chats))
+        except (TemplateError, TypeError) as error:
             hint = " If it takes no system message, set data.system_prompt to null." if self.system_prompt else ""
             raise CRTError(f"the model's chat template refuses the prompt: {error}.{hint}") from error
         # The template has written any BOS already.

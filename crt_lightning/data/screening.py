@@ -13,11 +13,14 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import status
+from crt_lightning.base.errors import CRTError
 from crt_lightning.base.seeds import digest
 from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.data.readers.logs import Messages
 from crt_lightning.data.readers.rows import Row
 from crt_lightning.grading import GoldStatus, Grader
 from crt_lightning.grading.by_source import gold_statuses
+from crt_lightning.grading.comparing import LOGGED_REPLY
 from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
@@ -50,11 +53,13 @@ class Screening:
         while chunk := list(islice(remaining, _CHUNK_ROWS)):
             status(f"reading {chunk[-1].where}")
             chats = [self._prompts.messages(row) for row in chunk]
-            prompts = self._prompts.render(chats, self._tokenizer)
+            prompts = self._rendered(chunk, chats)
             golds = gold_statuses(self._grader, [(row.source, row.gold) for row in chunk])
             for row, messages, (prompt, prompt_ids), gold in zip(chunk, chats, prompts, golds, strict=True):
                 if not row.question:
                     self._note(f"skipped, with {row.flaw or 'no question'}", row)
+                elif not prompt:
+                    self._note("skipped, with messages that the model's chat template refuses", row)
                 elif gold is GoldStatus.UNUSABLE and not row.is_kept:
                     cause = f" (it has {row.flaw})" if row.flaw else ""
                     self._note(f"skipped, with no usable gold answer{cause}", row)
@@ -63,6 +68,10 @@ class Screening:
                 else:
                     if gold is GoldStatus.TEXT:
                         self._note("kept, with a gold answer that is compared as text, not as maths", row)
+                    if row.tools and self._tokenizer and "tools" not in self._prompts.template(self._tokenizer):
+                        self._note("kept, with tools that the model's chat template never shows it", row)
+                    if row.columns.get(LOGGED_REPLY) == "":
+                        self._note("kept, with no logged reply to use, so that the original is asked", row)
                     if row.remark:
                         self._note(f"kept, {row.remark}", row)
                     self.kept[row.source] += 1
@@ -70,7 +79,23 @@ class Screening:
                     self.asked.append(question_hash(row))
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
                     texts = digest(row.asked, row.gold), row.source, row.question, row.gold, prompt
-                    yield Problem(*texts, prompt_ids, row.columns, messages)
+                    yield Problem(*texts, prompt_ids, row.columns, messages, tools=row.tools)
+
+    def _rendered(self, rows: list[Row], chats: list[Messages]) -> list[tuple[str, list[int]]]:
+        """A log may hold a few chats that this model's template refuses. Their prompts come back empty."""
+        try:
+            return self._prompts.render(chats, self._tokenizer, [row.tools for row in rows])
+        except CRTError:
+            if not any(row.is_logged for row in rows):
+                raise
+            if len(rows) == 1:
+                assert self._tokenizer
+                self._prompts.template(self._tokenizer)  # a model that has none is no row's fault
+                return [("", [])]
+            return [
+                self._rendered([row], [chat])[0] if row.question else ("", [])
+                for row, chat in zip(rows, chats, strict=True)
+            ]
 
     def report(self) -> str:
         """The count by source, then an indented line for each kind of row that deserves a look."""

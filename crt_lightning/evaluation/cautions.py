@@ -34,6 +34,14 @@ def on_uneven_benchmarks(results: Results) -> list[str]:
     ]
 
 
+def on_missing_gold(results: Results) -> list[str]:
+    questions = (row for outcomes in results.base.outcomes.values() for row in outcomes.folder.questions)
+    if not (split := [row["is_split"] for row in questions if "is_split" in row]):
+        return []
+    unclear = f" The original has no clear answer to {fmean(split):.0%} of those questions." if any(split) else ""
+    return [f"With no gold answers, this shows {results.measure} and not accuracy.{unclear}"]
+
+
 def cautions(results: Results, model: Evaluated) -> Iterator[str]:
     """Sentences about the base and this model."""
     for each, name in ((results.base, "the base's"), (model, "its")):

@@ -4,6 +4,7 @@ Replies are paid for and come in any order. So each goes into unsaved.jsonl as i
 turn to be graded and saved. A rerun asks only for those that are in neither place.
 """
 
+import json
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
@@ -17,6 +18,7 @@ from crt_lightning.base.files import append, keep_whole_groups, read_log
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collector import attempt_at
+from crt_lightning.data.readers.logs import for_endpoint
 from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
 from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
@@ -152,13 +154,20 @@ class EndpointEvaluator(Evaluator):
         verdicts = dict(zip(answered, self._patience.run(lambda: grading.verdicts(attempts)), strict=True))
         return [
             stored_row(place, task.problems[place[0]], verdict=verdicts.get(place, Verdict.ERROR), **reply)
+            | task.extracted(task.problems[place[0]], reply["text"])
             for place, reply in replies.items()
         ]
 
     def _body(self, task: Task, shortcut: Shortcut, place: tuple[int, int]) -> dict[str, Any]:
         """The seed has 31 bits, which every server takes."""
-        body = {"model": self._model, "messages": task.problems[place[0]].messages, **task.decoding}
-        body |= {"seed": derive_seed("evaluation", task.problems[place[0]].id, *place) % 2**31, **self._fields}
+        problem = task.problems[place[0]]
+        body: dict[str, Any] = {
+            "model": self._model,
+            "messages": for_endpoint(problem.chat),
+            "tools": problem.tools or None,
+        }
+        body |= task.decoding
+        body |= {"seed": derive_seed("evaluation", problem.id, *place) % 2**31, **self._fields}
         if shortcut.thinking_budget is not None:
             body["thinking_token_budget"] = shortcut.thinking_budget
         arguments = {**(body.get("chat_template_kwargs") or {}), **task.prompts.chat_template_kwargs}
@@ -198,7 +207,8 @@ def read_reply(completion: Mapping[str, Any], tags: tuple[str, str]) -> Reply:
     message, prompt_tokens = choice["message"], int(usage["prompt_tokens"])
     # Some servers leave the reasoning out of completion_tokens, although they bill it.
     length = max(int(usage["completion_tokens"]), int(usage.get("total_tokens") or 0) - prompt_tokens)
-    text = _text_of(message.get("content"))
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or [])
+    text = "\n".join(filter(None, [_text_of(message.get("content")), *calls]))
     if thought := _text_of(message.get("reasoning") or message.get("reasoning_content")):
         text = f"{tags[0]}{thought}{tags[1]}{text}" if text else f"{tags[0]}{thought}"
     reply = {"text": text, "length": length, "truncated": choice.get("finish_reason") == "length"}

@@ -33,6 +33,7 @@ from crt_lightning.evaluation.origin import (
     run_data,
     subjects_of_run,
 )
+from crt_lightning.evaluation.original_answers import OriginalAnswers
 from crt_lightning.evaluation.shortcuts import CONCISE_PROMPT, Shortcut
 from crt_lightning.evaluation.store import stored_settings
 from crt_lightning.evaluation.tasks import Task, TaskReader
@@ -44,6 +45,7 @@ from crt_lightning.run.config import built_from, read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.launch import collective_timeout, require_rank_timeout, seeded, supervising
 from crt_lightning.sampling import Decoding, Sampler, SamplingSettings
+from crt_lightning.standards import check_graders, paid_calls
 
 _PAPERS_DECODING = {"max_tokens": None, "temperature": 0.6, "top_p": 0.95}
 _DECODING_FIELDS = asdict(Decoding()).keys()
@@ -113,6 +115,7 @@ def evaluate(
     val_files: str | Path | Sequence[str | Path] | None = None,
     grader_patience: float = 300.0,
     rank_timeout: float = 10800.0,
+    original: str | Path | None = None,
 ) -> Evaluation:
     """Sample and grade a model on benchmarks. The same call again resumes.
 
@@ -174,6 +177,8 @@ def evaluate(
         val_files: Likewise its held-out files.
         grader_patience: Seconds to wait for a grader that has stopped working.
         rank_timeout: Seconds that one device's process waits for another's.
+        original: For a grader with no gold answers, earlier results that hold the original model's. null draws them
+            from a run's base, or else from MODEL itself.
     """
     quieten_libraries()
     counts = {"limit": limit, "samples": samples, "max_tokens": max_tokens}
@@ -243,16 +248,24 @@ def evaluate(
         on_every_rank(lambda: tasks.extend(reader.task(name, rows[name], first, samples, decoding) for name in rows))
         ending = tasks[0].reasoning_tags[1]
         require(ending in (thinking_end or ending), f"--thinking_end must hold {ending}, which closes the reasoning")
-        say(_decoding_notice(of_run, decoding))
+        say(tasks[0].measure.worded(_decoding_notice(of_run, decoding)))
         on_first_rank(lambda: evaluator.try_out(subjects[0], tasks[0]))
         on_first_rank(lambda: stack.enter_context(locked_folder(folder, "--out")))
-        on_first_rank(lambda: evaluator.check(subjects, tasks, folder, regrade))
+        on_first_rank(lambda: evaluator.check(subjects, tasks, regrade))
+        check_graders(grader)
+        is_original = not original and (subjects[0].is_base or not origin)
+        home = Path(original).expanduser() if original else folder
+        tasks = [*map(OriginalAnswers(evaluator, home, subjects[0] if is_original else None).added_to, tasks)]
+        on_first_rank(lambda: evaluator.check_grading(tasks, folder, regrade))
         scores = [score for subject in subjects for score in evaluator.evaluate(subject, tasks)]
         if origin:
             on_first_rank(lambda: record_run(origin, folder))
         if free_baselines:
             sweep = partial(evaluator.free_baselines, subjects[0], tasks, folder, concise_prompt, budgets, thinking_end)
             scores += [score for subject in on_first_rank(sweep) for score in evaluator.evaluate(subject, tasks)]
+        if calls := paid_calls(grader):
+            made, cached, tokens = (calls[f"judge/{name}"] for name in ("calls", "cached", "tokens"))
+            say(f"The judge took {made:,} calls and {tokens:,} tokens. Its cache saved {cached:,} calls.")
         return Evaluation(folder, scores)
 
     with ExitStack() as stack:

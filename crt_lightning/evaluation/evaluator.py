@@ -46,7 +46,8 @@ class Subject:
 class Score:
     """One model's means on one benchmark. `step` is None for the base, and the shares are fractions.
 
-    `shortcut` names any thinking budget, free baseline or level of effort.
+    `shortcut` names any thinking budget, free baseline or level of effort. `measure` says what `accuracy` is: with
+    no gold answers, it is only agreement or judged preference.
     """
 
     model: str
@@ -57,6 +58,7 @@ class Score:
     length: float
     truncated: float
     shortcut: str | None = None
+    measure: str = "accuracy"
 
 
 class Evaluator(ABC):
@@ -82,15 +84,15 @@ class Evaluator(ABC):
         obstacle = subject.shortcut.cuts_thinking and self.obstacle_to(subject.shortcut, task)
         require(not obstacle, f"--thinking_budget: {obstacle}")
 
-    def check(self, subjects: Sequence[Subject], tasks: Sequence[Task], out: Path, regrades: bool) -> None:
-        """Find any clash with saved results before hours are spent on others.
-
-        The grader must fit every model in `out`, since a report compares them all, whichever steps are asked for now.
-        """
+    def check(self, subjects: Sequence[Subject], tasks: Sequence[Task], regrades: bool) -> None:
+        """Find any clash with saved results before hours are spent on others."""
         for subject, task in product(subjects, tasks):
             if subject.shortcut.effort:
                 self._task_for(subject, replace(task, problems=task.problems[:1]))
             subject.folder.benchmark(task.name).check(task.settings() | self._provenance, any_grader=regrades)
+
+    def check_grading(self, tasks: Sequence[Task], out: Path, regrades: bool) -> None:
+        """The grader must fit every model in `out`, since a report compares them all, whichever steps are asked for."""
         stored = model_folders(out) if stored_settings(out) else []
         for model, task in product(stored, tasks):
             if has_same_questions(folder := model.benchmark(task.name), task):
@@ -105,8 +107,14 @@ class Evaluator(ABC):
         tasks, scores = [self._task_for(subject, task) for task in tasks], []
         for task, done in zip(tasks, self._begin(subject, tasks), strict=True):
             reused = len(task.problems) - self._draw(subject, task, done)
-            scores.append(on_first_rank(partial(_announce, subject, task.name, reused)))
+            scores.append(on_first_rank(partial(_announce, subject, task, reused)))
         return scores
+
+    def draw_only(self, subject: Subject, task: Task) -> None:
+        """Save responses that get no score."""
+        on_first_rank(lambda: self.check([subject], [task], regrades=False))
+        task = self._task_for(subject, task)
+        self._draw(subject, task, *self._begin(subject, [task]))
 
     def free_baselines(
         self, base: Subject, tasks: Sequence[Task], out: Path, instruction: str, budgets: Sequence[int], end: str | None
@@ -172,18 +180,20 @@ def stored_row(place: tuple[int, int], problem: Problem, text: str, verdict: Ver
     }
 
 
-def _announce(subject: Subject, benchmark: str, reused: int) -> Score:
-    outcomes = Outcomes.load(folder := subject.folder.benchmark(benchmark))
+def _announce(subject: Subject, task: Task, reused: int) -> Score:
+    outcomes = Outcomes.load(folder := subject.folder.benchmark(task.name))
     accuracy, length, cut = (float(each.mean()) for each in (outcomes.correct, outcomes.lengths, outcomes.truncated))
     say(
-        f"{subject.label} on {benchmark}: accuracy {accuracy:.1%}, length {length:.1f}, "
+        f"{subject.label} on {task.name}: {task.measure} {accuracy:.1%}, length {length:.1f}, "
         f"cut off {cut:.0%}{f' ({reused:,} questions reused)' if reused else ''}"
     )
     _warn_of_failures(folder)
     if subject.shortcut.thinking_budget and not outcomes.reasoning_lengths.any():
         warn("none of those responses has reasoning between the grader's reasoning_tags, so the budget did nothing")
     shortcut = subject.shortcut.name if subject.shortcut else None
-    return Score(subject.name, subject.step, benchmark, len(outcomes.correct), accuracy, length, cut, shortcut)
+    return Score(
+        subject.name, subject.step, task.name, len(outcomes.correct), accuracy, length, cut, shortcut, str(task.measure)
+    )
 
 
 def _warn_of_failures(folder: BenchmarkFolder) -> None:

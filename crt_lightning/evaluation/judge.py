@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from crt_lightning.base.chat import ChatModel
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import append, keep_whole_groups, locked_folder, read_log
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
@@ -111,8 +112,10 @@ class Judge:
     client: JsonClient
     model: str
     concurrency: int
-    takes_temperature: bool = True
     _failures_in_a_row: int = 0
+
+    def __post_init__(self) -> None:
+        self._chat = ChatModel(self.client, self.model)
 
     def score(self, folder: BenchmarkFolder, questions: int, samples: int) -> Generator[tuple[int, int], None, None]:
         """Ask about each response that has no scores yet. Yields how many are done, and of how many."""
@@ -151,7 +154,7 @@ class Judge:
     def _ask(self, question: dict[str, Any], row: dict[str, Any], has_failed_before: bool) -> dict[str, Any]:
         chat = _messages(question["question"], question["answer"], row["response"])
         try:
-            reply = _content(self._complete(chat))
+            reply = self._chat.reply(chat)[0]
         except RequestFailed as error:
             self._failures_in_a_row += error.status not in (*REFUSED, 200) and not has_failed_before
             if error.status in _MEETS_EVERY_REQUEST or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
@@ -162,18 +165,6 @@ class Judge:
             scores, self._failures_in_a_row = read_scores(reply), 0
         judgement = {"question": row["question"], "sample": row["sample"], "scores": scores}
         return judgement if scores else judgement | {"reply": self.client.without_key(reply)[-_KEPT_OF_A_REPLY:]}
-
-    def _complete(self, chat: list[dict[str, str]]) -> Any:
-        """Greedily, unless the model refuses to have its temperature set, as OpenAI's reasoning models do."""
-        body = {"model": self.model, "messages": chat}
-        if self.takes_temperature:
-            try:
-                return self.client.post("/chat/completions", body | {"temperature": 0})
-            except RequestFailed as error:
-                if error.status not in REFUSED or "temperature" not in str(error).lower():
-                    raise
-                self.takes_temperature = False
-        return self.client.post("/chat/completions", body)
 
 
 @dataclass(frozen=True)
@@ -209,10 +200,3 @@ def judge_results(
         unusable = [row["reply"] for row in judgements if not row["scores"]]
         yield Judged(folder.path, len(judgements) - len(unusable), len(unusable), "".join(unusable[:1]))
         require(len(unusable) < len(judgements), f"the judge gave no usable reply. One of them: {unusable[:1]}")
-
-
-def _content(completion: Any) -> str:
-    try:
-        return str(completion["choices"][0]["message"]["content"])
-    except (LookupError, TypeError):
-        return f"not a chat completion: {completion}"

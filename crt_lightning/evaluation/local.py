@@ -100,12 +100,14 @@ class LocalEvaluator(Evaluator):
             ]
             groups = draw_steered(partial(draw, start), problems, requests, settings, subject.shortcut, reasoning)
             rollouts = collector.graded(problems, [[each.completion for each in group] for group in groups])
-            on_first_rank(partial(subject.folder.benchmark(task.name).add, _rows(rollouts, groups, start, reasoning)))
+            on_first_rank(
+                partial(subject.folder.benchmark(task.name).add, _rows(task, rollouts, groups, start, reasoning))
+            )
         return len(drawn_anew)
 
 
 def _rows(
-    rollouts: Rollouts, groups: list[list[Steered]], start: int, reasoning: Reasoning
+    task: Task, rollouts: Rollouts, groups: list[list[Steered]], start: int, reasoning: Reasoning
 ) -> Iterator[dict[str, Any]]:
     for index, (responses, group) in enumerate(zip(rollouts.responses, groups, strict=True), start):
         for sample, (response, drawn) in enumerate(zip(responses, group, strict=True)):
@@ -120,4 +122,5 @@ def _rows(
                 prompt_tokens=len(drawn.problem.prompt_ids),
                 reasoning_tokens=reasoning.length(drawn.problem.prompt, drawn.completion) + drawn.discarded,
                 **steering,
+                **task.extracted(rollouts.problems[index - start], response.text),
             )

@@ -69,7 +69,9 @@ def _regraded(
         verdicts = iter(patience.run(partial(grading.verdicts, attempts)))
         for row in chunk:
             verdict = Verdict.ERROR if "refusal" in row else next(verdicts)
-            yield row, row | {"correct": verdict is Verdict.CORRECT, "verdict": verdict.value}
+            problem, kept = task.problems[row["question"]], {key: row[key] for key in row if key != "extracted"}
+            new = {"correct": verdict is Verdict.CORRECT, "verdict": verdict.value, "answer": problem.gold}
+            yield row, kept | new | task.extracted(problem, row["response"])
 
 
 def _ids_of(row: dict[str, Any], task: Task) -> torch.Tensor | None:

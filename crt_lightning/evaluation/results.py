@@ -19,6 +19,7 @@ from crt_lightning.evaluation.store import (
     FINGERPRINTS,
     FREE_BASELINES,
     RUN,
+    STANDARDS,
     BenchmarkFolder,
     ModelFolder,
     differences,
@@ -26,6 +27,7 @@ from crt_lightning.evaluation.store import (
     read_json,
 )
 from crt_lightning.grading.fingerprint import edited
+from crt_lightning.grading.measure import ACCURACY, Measure
 
 IN_DOMAIN = ["gsm8k", "math500"]
 OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
@@ -68,6 +70,10 @@ class Outcomes:
         columns = table.T.reshape(table.shape[1], -1, folder.settings["samples"])
         originals = _originals(folder) if originals is None else originals
         return cls(folder, originals, *(columns[: len(flags)] > 0), *columns[len(flags) :])
+
+    @property
+    def measure(self) -> Measure:
+        return Measure(self.folder.settings.get("grader", {}).get("measure", ACCURACY))
 
     def scores(self, questions: np.ndarray | slice = ALL_QUESTIONS) -> Scores:
         """A question and its repeats count as one, with all their responses."""
@@ -135,6 +141,10 @@ class Results:
     @property
     def decoding(self) -> str:
         return _decoding_of(self.models)
+
+    @property
+    def measure(self) -> Measure:
+        return Measure.of_all(outcomes.measure for model in self.models for outcomes in model.outcomes.values())
 
     @property
     def every_question(self) -> Subset:
@@ -212,6 +222,11 @@ def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_diffe
         changes.pop("dtype", None)
     if changes.pop(FINGERPRINTS, None) and all(FINGERPRINTS in each.settings for each in (base, other)):
         parts = " and ".join(edited(base.settings[FINGERPRINTS], other.settings[FINGERPRINTS]))
+        require(
+            STANDARDS not in parts,
+            f"{base.path} and {other.path} were graded against different answers of the original model. Evaluate the "
+            "second again with --regrade, and with the first's results as --original",
+        )
         changes[FINGERPRINTS] = f"{parts}, which `evaluate --regrade` brings up to date"
     # Two readings of the same data are comparable wherever they give the same questions.
     reading = ", --reading_version" if changes.pop("reading_version", None) else ""

@@ -8,7 +8,7 @@ import numpy as np
 
 from crt_lightning.base.errors import require
 from crt_lightning.evaluation import gate
-from crt_lightning.evaluation.cautions import cautions, on_uneven_benchmarks, why_void
+from crt_lightning.evaluation.cautions import cautions, on_missing_gold, on_uneven_benchmarks, why_void
 from crt_lightning.evaluation.decision import (
     BLOCKED,
     LESS_ACCURATE,
@@ -24,6 +24,7 @@ from crt_lightning.evaluation.gate import CANNOT_TELL_YET, SHIP, Rule
 from crt_lightning.evaluation.results import Evaluated, Folders, Results, Subset, load_results
 from crt_lightning.evaluation.slices import Slicing, judged_slices, slicing, worse_slices
 from crt_lightning.evaluation.statistics import mean_of
+from crt_lightning.grading.measure import Measure
 
 _LEAST_SAVING = 0.01
 _MOST_QUESTIONS_ADVISED = 10**6
@@ -66,7 +67,8 @@ class Candidate:
 class Choice:
     """`decision` is "ship this", "do not ship" or "cannot tell yet", and only the first has a `chosen` candidate.
 
-    `explanation` says why, and `more_questions` is about how many would settle what cannot be told.
+    `explanation` says why, and `more_questions` is about how many would settle what cannot be told. With no gold
+    answers, `measure` says what the candidates' changes are of, in place of accuracy.
     """
 
     chosen: Candidate | None
@@ -78,6 +80,7 @@ class Choice:
     decoding: str
     decision: str
     more_questions: int | None
+    measure: str = "accuracy"
 
 
 def select(
@@ -117,6 +120,7 @@ def select(
         loaded.decoding,
         selection.decision,
         subject.more_questions if selection.decision == CANNOT_TELL_YET else None,
+        str(loaded.measure),
     )
 
 
@@ -124,7 +128,8 @@ def candidate(standing: Standing) -> Candidate:
     model, bound = standing.model, standing.bound
     figures = standing.length, bound.change, max(bound.worst, -1.0), standing.is_within_margin
     setting = model.shortcut.how_to_use if model.shortcut else None
-    return Candidate(model.label, model.step, model.folder.description["location"], *figures, standing.status, setting)
+    status = Measure.of_all(each.measure for each in model.outcomes.values()).worded(standing.status)
+    return Candidate(model.label, model.step, model.folder.description["location"], *figures, status, setting)
 
 
 def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> Selection:
@@ -154,7 +159,8 @@ def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> 
         decision, subject, sentences = CANNOT_TELL_YET, replace(subject, more_questions=None), [flaw]
     elif decision == CANNOT_TELL_YET:
         sentences += on_uneven_benchmarks(results)
-    explanation = " ".join([f"{decision.capitalize()}:", *sentences, *cautions(results, subject.model)])
+    sentences = [f"{decision.capitalize()}:", *sentences, *cautions(results, subject.model)]
+    explanation = " ".join([*map(results.measure.worded, sentences), *on_missing_gold(results)])
     return Selection(decision, subject, explanation, standings, tested, test.is_split)
 
 

@@ -9,6 +9,8 @@ One model's folder:
         unsaved.jsonl       an endpoint's replies, until the benchmark is whole
         judge.json, judgements.jsonl
 
+A grader that has no gold answers adds original-answers/N/ of that form, where N counts such graders.
+
 A run's folder holds base/ and step-N/ of that form, and timeline.jsonl, a copy of the run's metrics. Either kind may
 hold free-baselines/NAME/ and effort-levels/NAME/ of that form too, and run.json, which has the run's decoding and the
 time that it took. A model that was evaluated only at levels of effort has no results of its own beside those.
@@ -33,8 +35,11 @@ TIMELINE = "timeline.jsonl"
 RUN = "run.json"
 FREE_BASELINES = "free-baselines"
 LEVELS = "effort-levels"
+ORIGINAL_ANSWERS = "original-answers"
 # The key in settings.json for the hashes of the user's own grading code and of the columns that it reads.
 FINGERPRINTS = "grading_fingerprints"
+# Among those, the key for the hash of what stands in for the gold answers.
+STANDARDS = "the original model's answers"
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,12 @@ from typing import Any
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
+from crt_lightning.collector import attempt_at
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import PromptFormat, parse_date
 from crt_lightning.data.readers.columns import short_columns
 from crt_lightning.data.readers.repeats import Repeats
-from crt_lightning.data.readers.rows import Messages, Row, RowReader, last_user_turn
+from crt_lightning.data.readers.rows import Row, RowReader
 from crt_lightning.data.readers.shards import is_glob
 from crt_lightning.data.readers.sources import is_on_hub, is_source, left_out_of
 from crt_lightning.data.readers.text import uncompressed
@@ -28,9 +29,12 @@ from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USE
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
+from crt_lightning.grading.by_source import measure_of
+from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.fingerprint import grading_fingerprints
 from crt_lightning.grading.functions import without_pickle_files
 from crt_lightning.grading.interface import THINK_TAGS
+from crt_lightning.grading.measure import ACCURACY, Measure
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Problem
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
@@ -39,6 +43,8 @@ from crt_lightning.sampling import Decoding, SamplingSettings
 
 DEFAULT_MAX_TOKENS = 32_768
 HELD_OUT = "held_out"
+# By class, the arguments that change no verdict.
+_PLUMBING = {"Verifier": ("concurrency",), "PairwiseJudge": ("url", "key_env", "concurrency", "retries", "cache")}
 # What a benchmark's own grader takes over from the run's.
 _READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
 
@@ -80,11 +86,22 @@ class Task:
         """The same questions and settings, with the prompts that this shortcut sends."""
         problems, arguments = self.problems, shortcut.template_arguments
         if shortcut.instruction:
-            problems = [replace(each, messages=_instructed(each.messages, shortcut.instruction)) for each in problems]
+            problems = [replace(each, instruction=shortcut.instruction) for each in problems]
         elif not arguments:
             return self
         tokenizer = self.model.tokenizer if self.model else None
         return replace(self, problems=self.prompts.rendered_with(arguments, problems, tokenizer))
+
+    @property
+    def measure(self) -> Measure:
+        return Measure(self.recipe["grader"].get("measure", ACCURACY))
+
+    def has_no_gold(self, problem: Problem) -> bool:
+        return self.measure != ACCURACY and isinstance(self.grader.for_source(problem.source), Comparing)
+
+    def extracted(self, problem: Problem, response: str) -> dict[str, str | None]:
+        """With no gold answer it is stored, so that a report can tell where two models differ."""
+        return {"extracted": self.grader.extract(attempt_at(problem, response))} if self.has_no_gold(problem) else {}
 
     def settings(self) -> dict[str, Any]:
         contents = hashlib.sha256("".join(problem.id for problem in self.problems).encode()).hexdigest()[:16]
@@ -101,6 +118,7 @@ class Task:
                 "answer": problem.gold,
                 "columns": short_columns(problem.columns) | {"source": problem.source},
             }
+            | ({"is_split": problem.is_split} if self.has_no_gold(problem) else {})
             for problem in self.problems
         ]
 
@@ -159,6 +177,8 @@ class TaskReader:
             grader = ChoiceGrader(**reading) if benchmark.kind == "choice" else CodeGrader(True, **reading)
             described = {"class": type(grader).__name__} | reading
         problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding["max_tokens"])
+        measure = Measure.of_all(measure_of(grader.for_source(source)) for source in {each.source for each in problems})
+        described |= {"measure": str(measure)} if measure != ACCURACY else {}
         recipe = vars(prompts) | {"grader": described, "date": str(prompts.date)}
         # Results are added to only under equal settings, and those of the first reading may have neither of these keys.
         if not (model and prompts.prints_date(model.tokenizer)) or "date" not in self.stored.get(name, recipe):
@@ -234,8 +254,19 @@ def _name_of(entry: str) -> str:
 
 
 def _described(grader: Grader) -> dict[str, Any]:
-    arguments = without_pickle_files(config_entry(grader).get("init_args", {}))
-    return {"class": type(grader).__name__} | {key: value for key, value in arguments.items() if key != "workers"}
+    entry = _without_plumbing(without_pickle_files(config_entry(grader)))
+    arguments = {key: value for key, value in entry.get("init_args", {}).items() if key != "workers"}
+    return {"class": type(grader).__name__} | arguments
+
+
+def _without_plumbing(value: Any) -> Any:
+    """Also of the graders inside another."""
+    if not isinstance(value, dict):
+        return value
+    dropped = _PLUMBING.get(str(value.get("class_path")).removeprefix("crt_lightning.grading."), ())
+    if dropped:
+        return value | {"init_args": {key: each for key, each in value["init_args"].items() if key not in dropped}}
+    return {key: _without_plumbing(each) for key, each in value.items()}
 
 
 def _usable_problems(
@@ -255,9 +286,3 @@ def _usable_problems(
     )
     cap = max_tokens or (min(room, DEFAULT_MAX_TOKENS) if model else None)
     return problems, cap
-
-
-def _instructed(messages: Messages, instruction: str) -> Messages:
-    place = last_user_turn(messages)
-    turn = messages[place] | {"content": f"{messages[place]['content']}\n\n{instruction}"}
-    return [*messages[:place], turn, *messages[place + 1 :]]

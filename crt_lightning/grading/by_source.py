@@ -5,7 +5,9 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from crt_lightning.base.errors import CRTError
+from crt_lightning.grading.comparing import Comparing, ReferenceVote
 from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict
+from crt_lightning.grading.measure import ACCURACY, Measure
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 
 _Item = TypeVar("_Item")
@@ -43,8 +45,19 @@ class BySource(Grader):
 
 def graders_within(grader: Grader) -> list[Grader]:
     """Itself, and any that it hands problems to."""
-    inner = grader.graders.values() if isinstance(grader, BySource) else ()
+    inner = [grader.grader] if isinstance(grader, ReferenceVote) else []
+    inner += grader.graders.values() if isinstance(grader, BySource) else ()
     return [grader, *(each for own in inner for each in graders_within(own))]
+
+
+def comparing_graders(grader: Grader) -> list[Comparing]:
+    return list({id(each): each for each in graders_within(grader) if isinstance(each, Comparing)}.values())
+
+
+def measure_of(grader: Grader) -> Measure:
+    if isinstance(grader, BySource):
+        return Measure.of_all(map(measure_of, grader.graders.values()))
+    return grader.measure if isinstance(grader, Comparing) else ACCURACY
 
 
 def gold_statuses(grader: Grader, golds: Iterable[tuple[str, str]]) -> list[GoldStatus]:

@@ -149,10 +149,21 @@ class UserFunction:
     def scores(self, attempts: Sequence[Attempt]) -> list[float | None]:
         """None and NaN are passed on."""
         if not self._takes_lists():
-            return [self._score(self._call_on_one(attempt)) for attempt in attempts]
-        results = self._call_on_lists(attempts) if attempts else []
+            return [self._score(finished(self._call_on_one(attempt))) for attempt in attempts]
+        return self._scores(finished(self._call_on_lists(attempts)) if attempts else [], len(attempts))
+
+    @property
+    def is_async(self) -> bool:
+        return any(map(inspect.iscoroutinefunction, (self.function, type(self.function).__call__)))
+
+    async def awaited_score(self, attempt: Attempt) -> float | None:
+        if self._takes_lists():
+            return self._scores(await self._call_on_lists([attempt]), 1)[0]
+        return self._score(await self._call_on_one(attempt))
+
+    def _scores(self, results: Any, count: int) -> list[float | None]:
         require(
-            hasattr(results, "__len__") and len(results) == len(attempts),
+            hasattr(results, "__len__") and len(results) == count,
             f"{self.name} takes lists of responses, so it must return a list with a score for each",
         )
         return [self._score(result) for result in results]
@@ -205,8 +216,7 @@ class UserFunction:
         positional = [
             keywords.pop(name, each.default) for name, each in self._named.items() if each.kind is each.POSITIONAL_ONLY
         ]
-        result = self.function(*positional, **keywords)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        return self.function(*positional, **keywords)
 
     def _score(self, result: Any) -> float | None:
         require(
@@ -221,6 +231,14 @@ class UserFunction:
             hasattr(score, "__float__"), f"{self.name} returned {result!r:.80}, which is no number and has no score"
         )
         return float(score)
+
+
+# One loop serves every call, since a client that the function keeps is bound to the loop in which it was first used.
+_event_loop = cache(asyncio.new_event_loop)
+
+
+def finished(result: Any) -> Any:
+    return _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 
 
 def _trl_trainer() -> dict[str, Any]:

@@ -18,7 +18,7 @@ _FEWEST_CALLS_JUDGED = 64
 class Attempt:
     """One response to be judged. `prompt` is the rendered prompt, whose end may open the reasoning.
 
-    `columns` is the problem's data row.
+    `columns` is the problem's data row, and `messages` are the chat that the response continues.
     """
 
     gold: str
@@ -28,6 +28,7 @@ class Attempt:
     source: str = ""
     columns: dict[str, Any] = field(default_factory=dict)
     token_ids: Iterable[int] = ()
+    messages: Sequence[dict[str, Any]] = ()
 
 
 class Verdict(StrEnum):

@@ -1,5 +1,6 @@
 """The grader that asks a user's function."""
 
+import asyncio
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -8,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from crt_lightning.base.errors import CRTError, Outage, located, require
 from crt_lightning.base.text import warn_on_any_rank
-from crt_lightning.grading.functions import Function, UserFunction, name_for_workers
+from crt_lightning.grading.functions import Function, UserFunction, finished, name_for_workers
 from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict, exceeds_share, recent_failures
 from crt_lightning.grading.workers.pool import Failure, WorkerPool, require_limits
 
@@ -31,6 +32,7 @@ class Verifier(Grader):
         workers: Processes that call it. By default one per core, up to four.
         max_error_share: A batch is not used if the function fails on more than this share of it.
         chat: Whether a TRL-style function gets messages or text. By default messages, unless the row's prompt is text.
+        concurrency: Calls of an async function that each worker awaits at once.
     """
 
     gold_form = "any"
@@ -43,19 +45,23 @@ class Verifier(Grader):
         workers: int | None = None,
         max_error_share: float = 0.25,
         chat: bool | None = None,
+        concurrency: int = 16,
     ) -> None:
         require_limits(timeout, workers)
         require(0 <= max_error_share <= 1, "max_error_share must be from 0 to 1")
+        require(concurrency >= 1, "concurrency must be at least 1")
         loaded = UserFunction(function)
+        self._at_once = concurrency if loaded.is_async else 1
         self._name, self._needs_gold = loaded.name, loaded.needs_gold
         self.function = name_for_workers(function)
         if self.function != function:
             self._remember(function=self.function)
         self.threshold, self.max_error_share, self.chat = threshold, max_error_share, chat
         workers = workers or min(4, os.cpu_count() or 1)
-        self._chunk_size = _CALLS_BETWEEN_CHECKS * workers
+        self._chunk_size = _CALLS_BETWEEN_CHECKS * workers * self._at_once
         # No limit on address space: a function that imports torch would pass any that we could set.
         self._pool = WorkerPool(self.function, workers, timeout, memory_bytes=-1)
+        self._time_together = 0.9 * timeout  # the worker must reply before it is killed
         self._recent_failures: list[bool] = []
         # By source, a few responses that it has scored, and whether each was correct. Checkpoints keep them.
         self.known: dict[str, list[tuple[Attempt, bool]]] = {}
@@ -92,11 +98,27 @@ class Verifier(Grader):
         return Verdict.TIMEOUT if outcome is Failure.TIMEOUT else Verdict.ERROR
 
     def _outcomes(self, attempts: Sequence[Attempt]) -> list[_Outcome]:
-        outcomes = self._pool.map(f"{__name__}:_outcome", [(self.function, self.chat, each) for each in attempts])
+        found = self._awaited_together(attempts) if self._at_once > 1 and len(attempts) > 1 else {}
+        rest = [place for place in range(len(attempts)) if place not in found]
+        calls = [(self.function, self.chat, attempts[place]) for place in rest]
+        found.update(zip(rest, self._pool.map(f"{__name__}:_outcome", calls), strict=True))
+        outcomes = [found[place] for place in range(len(attempts))]
         for outcome in outcomes:
             if isinstance(outcome, CRTError):
                 raise outcome
         return outcomes
+
+    def _awaited_together(self, attempts: Sequence[Attempt]) -> dict[int, _Outcome]:
+        """By place. A call that is late may have been held up by the others, so it is left to be made alone."""
+        found: dict[int, _Outcome] = {}
+        starts = range(0, len(attempts), self._at_once)
+        calls = [(self.function, self.chat, attempts[at : at + self._at_once], self._time_together) for at in starts]
+        for start, outcomes in zip(starts, self._pool.map(f"{__name__}:_outcomes_together", calls), strict=True):
+            if outcomes is Failure.TIMEOUT:  # it blocks where it should await, so its calls cannot share a worker
+                self._at_once = 1
+            elif outcomes is not Failure.ERROR:
+                found |= {place: each for place, each in enumerate(outcomes, start) if each is not Failure.TIMEOUT}
+        return found
 
     def _confirmed_outcomes(self, attempts: Sequence[Attempt]) -> list[_Outcome]:
         """A response goes without a score only if it gets none again, at a time when the function scores others."""
@@ -185,9 +207,22 @@ _loaded = cache(UserFunction)
 def _outcome(function: str, chat: bool | None, attempt: Attempt) -> _Outcome:
     """Runs in a worker."""
     try:
-        score = _loaded(function, chat).scores([attempt])[0]
-    except CRTError as error:
-        return error
+        return _checked(_loaded(function, chat).scores([attempt])[0])
     except Exception as error:
-        return located(error)
-    return "it returned NaN" if score is not None and math.isnan(score) else score
+        return _checked(error)
+
+
+def _outcomes_together(function: str, chat: bool | None, attempts: Sequence[Attempt], seconds: float) -> list[_Outcome]:
+    """Runs in a worker."""
+
+    async def gathered() -> list[Any]:
+        calls = (asyncio.wait_for(_loaded(function, chat).awaited_score(each), seconds) for each in attempts)
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    return [Failure.TIMEOUT if isinstance(each, TimeoutError) else _checked(each) for each in finished(gathered())]
+
+
+def _checked(result: float | BaseException | None) -> _Outcome:
+    if isinstance(result, BaseException):
+        return result if isinstance(result, CRTError) else located(result)
+    return "it returned NaN" if result is not None and math.isnan(result) else result

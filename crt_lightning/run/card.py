@@ -5,6 +5,7 @@ and tables, the label of the model that the verdict is about, and each candidate
 """
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -124,9 +125,10 @@ def _method(config: Mapping[str, Any]) -> str:
 def _prompts(config: Mapping[str, Any], has_own_template: bool) -> list[str]:
     model, data = config["model"], config["data"]
     decoding = model["sampling"] | {name: value for name, value in model.get("serving", {}).items() if value}
+    measure = "quality" if re.search("ReferenceVote|PairwiseJudge", str(model["grader"])) else "accuracy"
     parts = [
-        f"Training judged its accuracy at temperature {decoding['temperature']:g} and top-p {decoding['top_p']:g}, "
-        f"with at most {decoding['max_tokens']:,} tokens. That accuracy may not hold at other settings or prompts. "
+        f"Training judged its {measure} at temperature {decoding['temperature']:g} and top-p {decoding['top_p']:g}, "
+        f"with at most {decoding['max_tokens']:,} tokens. That {measure} may not hold at other settings or prompts. "
         "Rows that were chats kept their own messages."
     ]
     texts = {"System prompt": data["system_prompt"], "User prompt": data["user_prompt"]}

@@ -9,24 +9,39 @@ class FrozenReference:
     """`step` is the training step whose result it is: 0 for the original model.
 
     `takes_turns` means that the sampler serves the policy too, so the weights must be loaded before each use.
+    With `keeps_original`, the original model can still answer once it has been replaced.
     """
 
     def __init__(
-        self, policy: ShardedModel, original: Snapshot, sampler: Sampler, takes_turns: bool, cache: SampleCache | None
+        self,
+        policy: ShardedModel,
+        original: Snapshot,
+        sampler: Sampler,
+        takes_turns: bool,
+        cache: SampleCache | None,
+        keeps_original: bool = False,
     ) -> None:
-        self._policy, self.sampler, self._takes_turns, self._cache = policy, sampler, takes_turns, cache
+        self._policy, self.sampler, self._takes_turns, self.original_cache = policy, sampler, takes_turns, cache
+        self._original = original if keeps_original else None
         self.replace(original, step=0)
 
     @property
     def cache(self) -> SampleCache | None:
         """Only the original model's responses are cached, since no other run will have a later reference."""
-        return None if self.step else self._cache
+        return None if self.step else self.original_cache
 
     def replace(self, snapshot: Snapshot, step: int) -> None:
         self.snapshot, self.step = snapshot, step
-        self._is_loaded = False
+        self._loaded: Snapshot | None = None
 
     def load(self) -> None:
-        if self._takes_turns or not self._is_loaded:
-            self.sampler.load_weights(self._policy.weights(snapshot=self.snapshot))
-            self._is_loaded = True
+        self._load(self.snapshot)
+
+    def load_original(self) -> None:
+        assert self._original is not None
+        self._load(self._original)
+
+    def _load(self, snapshot: Snapshot) -> None:
+        if self._takes_turns or self._loaded is not snapshot:
+            self.sampler.load_weights(self._policy.weights(snapshot=snapshot))
+            self._loaded = snapshot

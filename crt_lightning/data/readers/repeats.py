@@ -6,10 +6,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from crt_lightning.data.readers.rows import Row
-from crt_lightning.grading import ChoiceGrader, CodeGrader, ExactGrader, Grader, MathGrader
+from crt_lightning.grading import (
+    ChoiceGrader,
+    CodeGrader,
+    ExactGrader,
+    Grader,
+    MathGrader,
+    PairwiseJudge,
+    ReferenceVote,
+)
 
 # Any other grader may judge by a row's columns.
-COLUMN_BLIND_GRADERS = {grader.__name__ for grader in (MathGrader, ChoiceGrader, ExactGrader, CodeGrader)}
+COLUMN_BLIND_GRADERS = {
+    grader.__name__ for grader in (MathGrader, ChoiceGrader, ExactGrader, CodeGrader, ReferenceVote, PairwiseJudge)
+}
 _INDEX = re.compile(r"(?i)(?:.*\.)?(?:(?:row|sample|copy|repeat)_?)?(?:index|idx|row|__index_level_\d+__|unnamed: 0)")
 # A verifier may look something up by one of these.
 _INDEX_OR_ID = re.compile(rf"{_INDEX.pattern}|(?:.*[._])?(?:id|uid|uuid)")

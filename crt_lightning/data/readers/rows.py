@@ -11,17 +11,17 @@ from crt_lightning.data.readers import escapes, golds
 from crt_lightning.data.readers.columns import cell_text, find_column
 from crt_lightning.data.readers.delimited import RunOnRecord
 from crt_lightning.data.readers.json_text import to_json, typed
+from crt_lightning.data.readers.logs import REQUEST_COLUMNS, Exchange, Messages, exchange_of, logged_reply
 from crt_lightning.data.readers.options import Choice, ChoiceReader
 from crt_lightning.data.readers.text import Record, Records
 from crt_lightning.data.readers.workbook import UncalculatedCell
 from crt_lightning.grading import Grader
 from crt_lightning.grading.answers import gold_answer
+from crt_lightning.grading.comparing import LOGGED_REPLY, Comparing
 
 MAX_ANSWER_CHARACTERS = 100_000
 _SOURCE_COLUMNS = ("data_source", "source")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")
-
-Messages = list[dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Row:
 
     `flaw` says why it has none, and `remark` why a usable row deserves a look. `identity` stands in for the
     question in hashes where that would not do, as for a chat of several messages. `is_kept` keeps a row whatever
-    the grader makes of its gold answer.
+    the grader makes of its gold answer. Only a row that `is_logged` has `tools`.
     """
 
     source: str
@@ -43,6 +43,8 @@ class Row:
     remark: str = ""
     identity: str = ""
     is_kept: bool = False
+    is_logged: bool = False
+    tools: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def asked(self) -> str:
@@ -69,7 +71,7 @@ class RowReader:
 
     @property
     def expected(self) -> list[str]:
-        return [*self._question_names, *self._answer_names]
+        return [*self._question_names, *self._answer_names, *([] if self.question else REQUEST_COLUMNS[:-1])]
 
     @staticmethod
     def final_answer(text: str) -> str:
@@ -81,10 +83,20 @@ class RowReader:
         for index, (where, record) in enumerate(records):
             own_source = find_column(record, _SOURCE_COLUMNS, where)[1]
             named = own_source.strip() if isinstance(own_source, str) and own_source.strip() else source
+            row = Row(named, where, "", "", typed(record, where))
             if index == 0:
-                self._require_columns(record, where, named)
-            question, messages = self._question(record, where)
-            row = self.completed(Row(named, where, question, "", typed(record, where), messages), record, choices)
+                is_log = not self._question_cell(record, where)[0]
+            exchange = self._exchange(row.columns, where, is_log)
+            if index == 0:
+                self._require_columns(record, where, named, is_logged=exchange is not None)
+            if exchange:
+                row = self._logged(row, exchange, record, choices)
+            else:
+                question, messages = self._question(record, where)
+                row = self.completed(replace(row, question=question, messages=messages), record, choices)
+            own = self.grader and self.grader.for_source(named)
+            if isinstance(own, Comparing) and own.use_logged_reply and LOGGED_REPLY not in row.columns:
+                row.columns[LOGGED_REPLY] = exchange.reply if exchange else logged_reply(row.columns, where)
             limit = MAX_ANSWER_CHARACTERS
             require(len(row.gold) <= limit, f"{where}: an answer may have at most {limit:,} characters")
             yield row
@@ -100,11 +112,32 @@ class RowReader:
     def _gold_form(self, source: str) -> str:
         return self.grader.for_source(source).gold_form if self.grader else "final_answer"
 
-    def _require_columns(self, record: Record, where: str, source: str) -> None:
-        if self.needs_question and not self._question_cell(record, where)[0]:
-            raise _no_column("question", self._question_names, record, where)
+    def _require_columns(self, record: Record, where: str, source: str, is_logged: bool) -> None:
+        if self.needs_question and not is_logged and not self._question_cell(record, where)[0]:
+            logs = () if self.question else REQUEST_COLUMNS[:2]
+            raise _no_column("question", [*self._question_names, *logs], record, where)
         if (self.answer or self._gold_form(source) != "any") and not self._answer_cell(record, where)[0]:
-            raise _no_column("answer", self._answer_names, record, where)
+            advice = ". With no gold answers, make the grader ReferenceVote or PairwiseJudge" * (not self.answer)
+            raise CRTError(f"{_no_column('answer', self._answer_names, record, where)}{advice}")
+
+    def _exchange(self, columns: Record, where: str, is_log: bool) -> Exchange | None:
+        """None for a row whose question is plain text or a plain chat, whatever else it has."""
+        column, value = self._question_cell(columns, where)
+        if column:
+            return exchange_of(value, columns, where) if is_from_log(value) else None
+        column, value = find_column(columns, REQUEST_COLUMNS if is_log and not self.question else (), where)
+        is_other_text = column.lower() == "body" and not isinstance(value, dict)
+        return exchange_of(value, columns, where) if column and not is_other_text else None
+
+    def _logged(self, row: Row, exchange: Exchange, record: Record, choices: ChoiceReader) -> Row:
+        """The prompt stays exactly as it was sent, so none of the checks on a typed question apply."""
+        row = self.completed(row, record, choices)
+        if exchange.flaw:
+            return replace(row, flaw=exchange.flaw)
+        asked = [text for turn in exchange.messages if turn["role"] == "user" and (text := turn["content"].strip())]
+        identity = json.dumps([exchange.messages, exchange.tools], sort_keys=True)
+        row = replace(row, question=asked[-1], messages=exchange.messages, tools=exchange.tools)
+        return replace(row, identity=identity, is_logged=True)
 
     def _question_cell(self, record: Record, where: str) -> tuple[str, Any]:
         has_chat = not self.question and isinstance(find_column(record, ["prompt"], where)[1], list)
@@ -209,6 +242,19 @@ def _no_column(role: str, names: Iterable[str], record: Record, where: str) -> C
     )
 
 
+def is_from_log(value: Any) -> bool:
+    """A request's body, or a chat that has the reply, content in parts, or a tool call with no content."""
+    if isinstance(value, dict):
+        return "messages" in value
+    if not (isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value)):
+        return False
+    is_rich = (
+        isinstance(turn.get("content"), list) or (turn.get("tool_calls") and turn.get("content") is None)
+        for turn in value
+    )
+    return value[-1]["role"] == "assistant" or any(is_rich)
+
+
 def _messages(turns: list[Any], what: str) -> Messages:
     require(
         all(
@@ -218,6 +264,5 @@ def _messages(turns: list[Any], what: str) -> Messages:
         f"{what} must be text, or messages that each have a role and text as their content",
     )
     require(any(turn["role"] == "user" for turn in turns), f"{what} has no message from the user")
-    require(turns[-1]["role"] != "assistant", f"{what} ends with the assistant's message, which the model is to write")
     # Parquet gives every message the keys that any has.
     return [{key: value for key, value in turn.items() if value is not None} for turn in turns]

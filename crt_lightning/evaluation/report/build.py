@@ -12,14 +12,16 @@ from crt_lightning.evaluation.gate import Rule
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.report import figures, tables
 from crt_lightning.evaluation.report.cost import Prices, money_section, usage_record, usage_table
+from crt_lightning.evaluation.report.labelled import with_labels
 from crt_lightning.evaluation.report.levels import levels_section
 from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text, require_page_name
 from crt_lightning.evaluation.report.race import is_race, race_record, race_section
 from crt_lightning.evaluation.report.records import Record, averages, build_records
 from crt_lightning.evaluation.report.verdict import regressions, side_by_side, slice_tables, typical_question, verdict
 from crt_lightning.evaluation.results import Evaluated, Folders, Results, load_results
-from crt_lightning.evaluation.selection import Selection, select_among
+from crt_lightning.evaluation.selection import Selection, candidate, select_among
 from crt_lightning.evaluation.store import TIMELINE
+from crt_lightning.grading.measure import ACCURACY
 
 _READING = (
     "Acc is pass@1 and Len is generated tokens, each averaged over a question's responses and then over questions. "
@@ -63,6 +65,8 @@ def report(
     requests_per_day: float | None = None,
     price_gpu_hour: float | None = None,
     gpu_hours: float | None = None,
+    disagreements: str | Path | None = None,
+    labels: str | Path | None = None,
 ) -> Report:
     """Compare evaluated models with a base. The arguments that are not listed here are those of `select`.
 
@@ -75,18 +79,29 @@ def report(
         requests_per_day: Gives the saving in a month.
         price_gpu_hour: Gives the days until training has paid for itself.
         gpu_hours: What training took. None is the time of the run's steps on all its devices.
+        disagreements: With no gold answers, write the answers that differ to this CSV file, to be labelled.
+        labels: That file, filled in from the top. It gives the true change in accuracy.
     """
     require_page_name(path := Path(out).expanduser())
     rule = Rule(margin, confidence, reserve, slice_margin)
     prices = Prices(price_in, price_out, requests_per_day, price_gpu_hour, gpu_hours)
     loaded = load_results(results, benchmarks, allow_different_settings)
+    sheet, filled = (Path(each).expanduser() if each else None for each in (disagreements, labels))
     require(loaded.others or not (by or price_out), "--by and prices need a second model to compare with")
-    selection = select_among(loaded, rule, by) if loaded.others else None
+    require(loaded.others or not (sheet or filled), "--disagreements and --labels need a second model to compare with")
+    require(not (sheet and filled), "give --disagreements to write the sheet, or --labels to read it")
+    require(
+        path.with_suffix(".csv").resolve() != (sheet or filled or path).resolve(),
+        f"the report's own figures go to {path.with_suffix('.csv')}. Give the sheet or --out another name",
+    )
+    selection = with_labels(loaded, select_among(loaded, rule, by), rule, sheet, filled) if loaded.others else None
     page = _page(loaded, selection, rule, prices, question)
     shown = [section for section in page.sections if section.title in _PRINTED]
     text = "\n\n".join(as_text(section.paragraphs, section.tables) for section in shown)
     opening, decision = (selection.explanation, selection.decision) if selection else (None, None)
-    return Report(page.write(path), opening, text, [dict(record) for record in page.records], decision)
+    return Report(
+        [*page.write(path), *filter(None, [sheet])], opening, text, [dict(record) for record in page.records], decision
+    )
 
 
 def _page(results: Results, selection: Selection | None, rule: Rule, prices: Prices, question: str | None) -> Page:
@@ -98,7 +113,7 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
     opening, examples, comparison = [Section("Notes", results.notes)], [], _comparison(results, records)
     if selection:
         drawn = {scope: records[scope] for scope in list(averages(results.benchmarks))[:2]} or records
-        frontier = Section("Frontier", pictures=[figures.frontier(results.models, drawn, rule.margin)])
+        frontier = Section("Frontier", pictures=[figures.frontier(results.models, drawn, rule.margin, results.measure)])
         opening = [
             verdict(results, selection, rule),
             levels_section(results),
@@ -116,26 +131,36 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
         Section(
             "Redundancy and stability",
             [_MEASURES],
-            [tables.redundancy_and_stability(name, records[name]) for name in results.benchmarks],
+            [
+                tables.redundancy_and_stability(name, records[name], results.measure.passing)
+                for name in results.benchmarks
+            ],
         ),
         Section("Judge", tables=[table for name in results.benchmarks if (table := tables.judged(results, name))]),
     ]
+    # The verdict has been worded, and says in so many words that it is not about accuracy.
+    sections = [part if part.title == "Verdict" else part.worded(results.measure.worded) for part in sections]
     filled = [part for part in sections if part.paragraphs or part.tables or part.pictures or part.examples]
     title = f"Compared with {results.base.label}" if results.others else results.base.label
-    stored = _for_export(selection, rule, opening[0], [*opening[1].tables, comparison.tables[0]]) if selection else {}
-    return Page(title, filled, [record for scope in records.values() for record in scope], stored)
+    stored = {}
+    if selection:
+        carded = [*slice_tables(selection.subject, rule), *opening[1].tables, comparison.tables[0]]
+        stored = _for_export(selection, opening[0], [table.worded(results.measure.worded) for table in carded])
+    return Page(
+        title, filled, [results.measure.keyed(record) for scope in records.values() for record in scope], stored
+    )
 
 
-def _for_export(selection: Selection, rule: Rule, opening: Section, others: list[Table]) -> dict[str, Any]:
+def _for_export(selection: Selection, opening: Section, carded: list[Table]) -> dict[str, Any]:
     """run/card.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
     return {
         "format_version": 1,
         "decision": selection.decision,
         "subject": selection.subject.model.label,
         "paragraphs": opening.paragraphs[:2],
-        "tables": [asdict(table) for table in (*slice_tables(selection.subject, rule), *others)],
+        "tables": [asdict(table) for table in carded],
         "candidates": [
-            {"label": each.model.label, "status": each.status}
+            {"label": each.model.label, "status": candidate(each).status}
             | {name: each.model.folder.description[name] for name in ("step", "weights", "dtype")}
             for each in selection.standings
         ],
@@ -155,7 +180,8 @@ def _comparison(results: Results, records: dict[str, list[Record]]) -> Section:
         )
     found = [tables.comparison(scope, rows, notes[scope]) for scope, rows in records.items()]
     found = [tables.overview(records), *found] if len(found) > 1 else found
-    return Section("Comparison", [_READING], [*found, *filter(None, [usage_table(results)])])
+    reading = _READING if results.measure == ACCURACY else _READING.replace("pass@1", "the share of accepted responses")
+    return Section("Comparison", [reading], [*found, *filter(None, [usage_table(results)])])
 
 
 def _race(results: Results, benchmark: str, records: list[Record]) -> Section:

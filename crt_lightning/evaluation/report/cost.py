@@ -13,6 +13,7 @@ from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.report.tables import UNDEFINED, number
 from crt_lightning.evaluation.results import Evaluated, Results, Subset
 from crt_lightning.evaluation.selection import Selection
+from crt_lightning.grading.measure import ACCURACY
 
 _DAYS_IN_A_MONTH = 30
 
@@ -112,7 +113,7 @@ def money_section(results: Results, selection: Selection, prices: Prices) -> Sec
     accuracies = [mean(each, subset, "correct") for each in models]
     rows = {
         "1,000 requests": [_amount(1000 * cost) for cost in costs],
-        "A correct answer": [
+        ("A correct answer" if results.measure == ACCURACY else "An accepted answer"): [
             _amount(cost / right) if right else UNDEFINED for cost, right in zip(costs, accuracies, strict=True)
         ],
     }

@@ -1,6 +1,7 @@
 """The paper's Figure 2, and a run's timeline."""
 
 import io
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby
@@ -16,6 +17,7 @@ from crt_lightning.evaluation.report.page import Picture
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.results import Evaluated
 from crt_lightning.evaluation.shortcuts import Shortcut
+from crt_lightning.grading.measure import ACCURACY, Measure
 
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a model's name may hold dollar signs
@@ -27,6 +29,7 @@ _STYLE: dict[Any, Any] = {
 _WIDTH_INCHES, _DOTS_PER_INCH = 10.5, 110
 _LENGTH_COLOUR, _ACCURACY_COLOUR = "#0072b2", "#e69f00"
 _MOST_LOSS_DRAWN = 0.15
+_MEASURED = re.compile(r"policy/\w*(?:accuracy|agreement|preference)")
 styled = matplotlib.rc_context(_STYLE)
 
 
@@ -43,13 +46,17 @@ def as_png(figure: Figure) -> bytes:
 
 
 @styled
-def frontier(models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]], margin: float) -> Picture:
+def frontier(
+    models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]], margin: float, measure: Measure = ACCURACY
+) -> Picture:
     """`models` and each scope's records begin with the base."""
     columns = min(len(records), 2)
     rows = -(-len(records) // columns)
     figure = new_figure(4.6 * rows)
     for place, (scope, (base, *others)) in enumerate(records.items(), 1):
-        axes = figure.add_subplot(rows, columns, place, title=scope, xlabel="Mean tokens", ylabel="Accuracy, %")
+        axes = figure.add_subplot(
+            rows, columns, place, title=scope, xlabel="Mean tokens", ylabel=measure.worded("Accuracy, %")
+        )
         level = 100 * base["accuracy"]
         axes.axhline(level, color="grey", linewidth=0.7, linestyle=":")
         handles: dict[str, Any] = {models[0].label: axes.plot(base["length"], level, "k*", markersize=13, zorder=3)[0]}
@@ -124,7 +131,7 @@ def heat_map(base: Evaluated, checkpoints: Sequence[Evaluated], benchmark: str) 
     order = np.lexsort((lengths[:, 0], -accuracies[:, 0]))
     panels = {
         "Length, as a share of the question's longest": (lengths / lengths.max(1, keepdims=True), "Blues"),
-        "Share of responses correct": (accuracies, "viridis"),
+        f"Share of responses {outcomes[0].measure.passing}": (accuracies, "viridis"),
     }
     figure = new_figure(4.2)
     for axes, (title, (values, colours)) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
@@ -141,6 +148,11 @@ def heat_map(base: Evaluated, checkpoints: Sequence[Evaluated], benchmark: str) 
 
 @styled
 def timeline(run: str, metrics: Sequence[Mapping[str, float]]) -> Picture:
+    # The run may have had another grader than the evaluation.
+    measure = Measure(
+        next((name.removeprefix("policy/") for name in metrics[0] if _MEASURED.fullmatch(name)), ACCURACY)
+    )
+
     def column(name: str) -> np.ndarray:
         return np.array([row.get(name, np.nan) for row in metrics])
 
@@ -150,7 +162,7 @@ def timeline(run: str, metrics: Sequence[Mapping[str, float]]) -> Picture:
     figure = new_figure(0.2 + 1.8 * count)
     panels = figure.subplots(count, sharex=True)
     for axes, name, label, scale in zip(
-        panels, ("accuracy", "length"), ("Accuracy, %", "Tokens"), (100, 1), strict=False
+        panels, (measure, "length"), (f"{measure.replace('_', ' ').capitalize()}, %", "Tokens"), (100, 1), strict=False
     ):
         for role, colour in (("reference", "darkgrey"), ("policy", "black")):
             if not np.isnan(values := column(f"{role}/{name}")).all():
@@ -162,7 +174,7 @@ def timeline(run: str, metrics: Sequence[Mapping[str, float]]) -> Picture:
         panels[2].set_ylabel("Gap to the constraint")
         for chosen, colour, label in (
             (for_length, _LENGTH_COLOUR, "length"),
-            (~for_length, _ACCURACY_COLOUR, "accuracy"),
+            (~for_length, _ACCURACY_COLOUR, measure),
         ):
             panels[2].vlines(steps[chosen], 0, column("crt/gap")[chosen], color=colour, linewidth=1)
             panels[2].plot(

@@ -9,6 +9,7 @@ from crt_lightning.evaluation.report.cost import mean
 from crt_lightning.evaluation.report.page import Section, Table
 from crt_lightning.evaluation.report.tables import number
 from crt_lightning.evaluation.results import Evaluated, Results, Subset
+from crt_lightning.grading.measure import ACCURACY
 
 _DIFFICULTY_COLUMNS = ("difficulty", "level")
 _MOST_BANDS = 12
@@ -30,7 +31,15 @@ def levels_section(results: Results) -> Section:
                 verdict = verdict_in_words(judged)
                 evidence.append(f"{model.label}: {level_evidence(judged)}.")
         accuracy, length = (mean(model, everything, name) for name in ("correct", "lengths"))
-        rows.append([model.label, verdict, promise, number(accuracy, ".1f", 100), number(length, ",.1f")])
+        rows.append(
+            [
+                model.label,
+                verdict,
+                results.measure.worded(promise),
+                number(accuracy, ".1f", 100),
+                number(length, ",.1f"),
+            ]
+        )
     note = " ".join(["Each is judged on all the questions, at 95% confidence.", *evidence] if evidence else [])
     promises = Table("Promises", ["Model", "Result", "Promise", "Acc, %", "Len"], rows, note)
     return Section("Levels of effort", tables=[promises, _by_difficulty(results, shown)])
@@ -63,4 +72,4 @@ def _bands(results: Results) -> tuple[str, dict[str, Subset]]:
             return column, subsets({name: np.array(own, dtype=str) for name, own in values.items()})
     rates = {name: each.correct.mean(1) for name, each in outcomes.items()}
     named = {name: np.select([rate == 1, rate > 0], ["always", "sometimes"], "never") for name, rate in rates.items()}
-    return "how often the base is right", subsets(named)
+    return f"how often the base is {'right' if results.measure == ACCURACY else 'accepted'}", subsets(named)

@@ -11,6 +11,7 @@ from crt_lightning.evaluation.report.page import Picture, Section, Table
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.report.tables import mean_and_spread
 from crt_lightning.evaluation.results import ALL_QUESTIONS, Outcomes
+from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.testbed import race
 
 _READING = (
@@ -27,7 +28,10 @@ _COLUMNS = {
 
 
 def is_race(outcomes: Outcomes) -> bool:
-    return all(race.is_question(question["question"]) for question in outcomes.folder.questions)
+    """A response with a slip counts by its verdict, so the verdicts must come from gold answers."""
+    return outcomes.measure == ACCURACY and all(
+        race.is_question(question["question"]) for question in outcomes.folder.questions
+    )
 
 
 def expected_accuracies(outcomes: Outcomes) -> np.ndarray:

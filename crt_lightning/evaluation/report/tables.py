@@ -12,6 +12,7 @@ from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.results import Outcomes, Results
 from crt_lightning.evaluation.selection import Candidate
 from crt_lightning.evaluation.statistics import in_brackets
+from crt_lightning.grading.measure import ACCURACY, Measure
 
 UNDEFINED = "n/a"
 CHANGE_HEADER = ["Acc change, points", "Len change, %"]
@@ -33,7 +34,7 @@ def change_cells(record: Record) -> list[str]:
     return [estimate(record, name, "+z.1f", 100) for name in ("accuracy_change", "length_change")]
 
 
-def candidates(title: str, found: Sequence[Candidate]) -> Table:
+def candidates(title: str, found: Sequence[Candidate], measure: Measure = ACCURACY) -> Table:
     rows = [
         [
             each.label,
@@ -45,7 +46,7 @@ def candidates(title: str, found: Sequence[Candidate]) -> Table:
         for each in found
     ]
     note = f'They are tested in turn, until one fails. Those that are "{NOT_REACHED}" came after it.'
-    header = ["Candidate", "Result", "Len", "Acc change, points", "At worst"]
+    header = ["Candidate", "Result", "Len", measure.worded(CHANGE_HEADER[0]), "At worst"]
     return Table(title, header, rows, note if any(each.status == NOT_REACHED for each in found) else "")
 
 
@@ -73,7 +74,7 @@ def comparison(title: str, records: Sequence[Record], note: str = "") -> Table:
     return Table(f"{title}: {records[0]['questions']:,} questions", header, rows, note)
 
 
-def redundancy_and_stability(benchmark: str, records: Sequence[Record]) -> Table:
+def redundancy_and_stability(benchmark: str, records: Sequence[Record], passing: str = "correct") -> Table:
     rows = [
         [
             record["model"],
@@ -86,7 +87,16 @@ def redundancy_and_stability(benchmark: str, records: Sequence[Record]) -> Table
         ]
         for place, record in enumerate(records)
     ]
-    header = ["Model", "Gzip ratio", "Of correct", "Of wrong", "Questions shorter", "AD, %", "AP, %", "AI, %"]
+    header = [
+        "Model",
+        "Gzip ratio",
+        f"Of {passing}",
+        "Of wrong" if passing == "correct" else "Of others",
+        "Questions shorter",
+        "AD, %",
+        "AP, %",
+        "AI, %",
+    ]
     return Table(benchmark, header, rows)
 
 
@@ -99,7 +109,13 @@ def judged(results: Results, benchmark: str) -> Table | None:
             judges[model.label] = (settings, set(judgements))
     if not columns:
         return None
-    titles = ["Judge", "Responses scored", "Unusable replies", "Median length", "Accuracy by the grader, %"]
+    titles = [
+        "Judge",
+        "Responses scored",
+        "Unusable replies",
+        "Median length",
+        results.measure.worded("Accuracy by the grader, %"),
+    ]
     titles += [f"{dimension.title}, %" for dimension in DIMENSIONS.values()]
     note = "Model-labelled: the share of responses to which the judge gave the top of four levels."
     if any(judge != next(iter(judges.values())) for judge in judges.values()):

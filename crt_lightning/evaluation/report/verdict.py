@@ -1,6 +1,7 @@
 """The section that opens a report: the decision, the figures behind it, and responses to look at."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 
@@ -44,7 +45,8 @@ def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
     tables = slice_tables(selection.subject, rule)
     if len(results.others) > 1:
         tables.append(candidates(f"The candidates, on {questions}", [candidate(each) for each in selection.standings]))
-    return Section("Verdict", [selection.explanation, figures, *results.notes], tables)
+    worded = Section("Verdict", [figures, *results.notes], tables).worded(results.measure.worded)
+    return replace(worded, paragraphs=[selection.explanation, *worded.paragraphs])
 
 
 def slice_tables(standing: Standing, rule: Rule) -> list[Table]:
@@ -77,9 +79,10 @@ def side_by_side(
     """`correct` is the verdict to show for each model. By default it is the commoner one."""
     shown = correct or [model.outcomes[benchmark].correct[index].mean() >= 0.5 for model in models]
     question = models[0].outcomes[benchmark].folder.questions[index]
+    answer = "The original's answer" if "is_split" in question else "Answer"
     return SideBySide(
         f"{title}: {benchmark}, question {index}",
-        _clipped(f"{question['question']}\n\nAnswer: {question['answer']}"),
+        _clipped(f"{question['question']}\n\n{answer}: {question['answer']}"),
         [
             _typical_response(model.label, model.outcomes[benchmark], index, right)
             for model, right in zip(models, shown, strict=True)
@@ -100,8 +103,16 @@ def _typical_response(label: str, outcomes: Outcomes, index: int, right: bool) -
     correct = outcomes.correct[index]
     sample = _median(np.flatnonzero(correct == right), outcomes.lengths[index])
     row = outcomes.folder.response(index * len(correct) + sample)
-    facts = f"{row['length']:,} tokens, {'cut off' if row['truncated'] else row['verdict'].replace('_', ' ')}"
-    return f"{label}: {facts} ({correct.sum()} of {len(correct)} correct)", _clipped(row["response"])
+    passing = outcomes.measure.passing
+    verdicts = {
+        "correct": passing,
+        "wrong": "wrong" if passing == "correct" else f"not {passing}",
+        "no_answer": "no answer",
+    }
+    facts = (
+        f"{row['length']:,} tokens, {'cut off' if row['truncated'] else verdicts.get(row['verdict'], row['verdict'])}"
+    )
+    return f"{label}: {facts} ({correct.sum()} of {len(correct)} {passing})", _clipped(row["response"])
 
 
 def _median(places: np.ndarray, values: np.ndarray) -> int:

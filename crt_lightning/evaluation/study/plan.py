@@ -38,6 +38,7 @@ class Plan:
         require(self.configs, "give --config, the base that every method's overlay is put on, or a --plan")
         require(self.methods, "give --methods, or a --plan that has variants")
         require(len(set(self.seeds)) == len(self.seeds), "--seeds has a repeat")
+        require("effort" not in self.evaluate, "a study scores one model for each run, so `evaluate` takes no effort")
         budgets = {len(variant.tune) for variant in self.methods.values()} - {0}
         require(len(budgets) <= 1, "every method that is tuned must have the same number of trials")
         require(not budgets or self.tuning_seed not in self.seeds, "--tuning_seed must not be among --seeds")

@@ -9,6 +9,7 @@ from crt_lightning.evaluation.report.page import Page, Picture, Section, Table
 from crt_lightning.evaluation.report.race import race_section, standing
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.report.tables import mean_and_spread
+from crt_lightning.grading.measure import ACCURACY, Measure
 
 _BAND = "accuracy_change["
 _CLOSE_UP_POINTS = 10
@@ -20,13 +21,15 @@ def study_page(runs: Runs, tuning: Sequence[Sequence[str]], decoding: str) -> Pa
     """`runs` has each method's record for each seed."""
     runs = dict(sorted(runs.items(), key=lambda entry: -fmean(record["aes2"] or 0 for record in entry[1])))
     first = next(iter(runs.values()))
+    measure = Measure(first[0].get("measure", ACCURACY))
     opening = (
         f"Each method ran for {first[0]['steps']} steps on {len(first)} seeds, and was scored on "
         f"{first[0]['questions']:,} held-out questions{' that tuning never saw' if tuning else ''}. The base model "
-        f"gets {first[0]['base_accuracy']:.1%} right in {first[0]['base_length']:.1f} tokens. "
+        f"gets {first[0]['base_accuracy']:.1%} {'right' if measure == ACCURACY else 'accepted'} in "
+        f"{first[0]['base_length']:.1f} tokens. "
         f"Every accuracy is at {decoding}."
     )
-    sections = [Section("Methods", [opening], _tables(runs), [_frontier(runs)])]
+    sections = [Section("Methods", [opening], _tables(runs), [_frontier(runs, measure)]).worded(measure.worded)]
     if "excess_tokens" in first[0]:
         accuracy, length = first[0]["expected_accuracy"] - first[0]["expected_change"], first[0]["base_length"]
         sections.append(race_section(standing(accuracy, accuracy, length), runs))
@@ -34,7 +37,7 @@ def study_page(runs: Runs, tuning: Sequence[Sequence[str]], decoding: str) -> Pa
         sections.append(
             Section("Tuning", tables=[Table("Trials", ["Method", "Settings", "AES₂", ""], [*map(list, tuning)])])
         )
-    return Page("Study", sections, [{"method": name} | record for name in runs for record in runs[name]])
+    return Page("Study", sections, [{"method": name} | measure.keyed(record) for name in runs for record in runs[name]])
 
 
 def _tables(runs: Runs) -> list[Table]:
@@ -67,7 +70,7 @@ def _tables(runs: Runs) -> list[Table]:
 
 
 @styled
-def _frontier(runs: Runs) -> Picture:
+def _frontier(runs: Runs, measure: Measure) -> Picture:
     base = next(iter(runs.values()))[0]
     seeds = {name: [(record["length"], 100 * record["accuracy"]) for record in runs[name]] for name in runs}
     means = {name: (fmean(x for x, _ in points), fmean(y for _, y in points)) for name, points in seeds.items()}
@@ -85,7 +88,7 @@ def _frontier(runs: Runs) -> Picture:
         for axes in (whole, close) if is_close else (whole,):
             axes.plot(*zip(*seeds[name], strict=True), marker, color=f"C{place % 10}", markersize=3, alpha=0.4)
             handles[name] = axes.plot(*means[name], marker, color=f"C{place % 10}", markersize=7)[0]
-    whole.set(title="All methods", xlabel="Mean tokens", ylabel="Accuracy, %")
+    whole.set(title="All methods", xlabel="Mean tokens", ylabel=measure.worded("Accuracy, %"))
     close.set(title="Close-up", xlabel="Mean tokens", visible=bool(close.lines))
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=6)
     return Picture("The accuracy-length frontier", as_png(figure), "Large marks are means, and small ones seeds.")

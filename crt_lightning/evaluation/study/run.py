@@ -17,6 +17,7 @@ from crt_lightning.evaluation.results import Results, Subset, load_results
 from crt_lightning.evaluation.study.plan import Plan
 from crt_lightning.evaluation.study.report import study_page
 from crt_lightning.evaluation.study.trials import Runner, Trial
+from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.rollouts import ROLES
 
 _TUNING_SHARE = 1 / 3
@@ -75,9 +76,10 @@ def trial_record(trial: Trial, was_tuned: bool, by: str | None) -> Record:
     steps = list(read_log(trial.run.metrics))
 
     def total(name: str) -> float:
-        return sum(row.get(f"{role}/{name}", 0) for row in steps for role in ROLES)
+        return sum(row.get(f"{role}/{name}", 0) for row in steps for role in (*ROLES, "standard"))
 
     record: dict[str, Any] = {"steps": len(steps), "base_accuracy": base["accuracy"], "base_length": base["length"]}
+    record |= {"measure": str(results.measure)} if results.measure != ACCURACY else {}
     record |= model | {"sampled_tokens": total("tokens")}
     record["responses_over_grpo"] = total("responses") / sum(row["policy/responses"] for row in steps)
     if len(subset) == 1 and is_race(results.base.outcomes[name := results.benchmarks[0]]):

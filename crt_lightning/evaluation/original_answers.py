@@ -1,0 +1,83 @@
+"""Where there are no gold answers, draws the original model's and stores them, or takes those of earlier results."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from crt_lightning.base.console import say
+from crt_lightning.base.errors import require
+from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.base.seeds import digest
+from crt_lightning.evaluation.evaluator import Evaluator, Subject
+from crt_lightning.evaluation.shortcuts import Shortcut
+from crt_lightning.evaluation.store import FINGERPRINTS, ORIGINAL_ANSWERS, STANDARDS, BenchmarkFolder, ModelFolder
+from crt_lightning.evaluation.tasks import Task
+from crt_lightning.grading import Attempt, Grader, Verdict
+from crt_lightning.grading.by_source import comparing_graders
+from crt_lightning.grading.comparing import Comparing
+from crt_lightning.grading.interface import THINK_TAGS
+from crt_lightning.grading.measure import ACCURACY
+from crt_lightning.rollouts import Problem
+from crt_lightning.standards import with_standards
+
+
+class _Ungraded(Grader):
+    def __init__(self, reasoning_tags: tuple[str, str] = THINK_TAGS) -> None:
+        self.reasoning_tags = reasoning_tags
+
+    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        return [Verdict.NO_ANSWER] * len(attempts)
+
+
+@dataclass(frozen=True)
+class OriginalAnswers:
+    """They are kept in `results`. `original` draws any that are missing there, unless it is None."""
+
+    evaluator: Evaluator
+    results: Path
+    original: Subject | None
+
+    def added_to(self, task: Task) -> Task:
+        if task.measure == ACCURACY:
+            return task
+        problems = with_standards(task.problems, task.grader, partial(self._responses, task))
+        judged = [each for each in problems if task.has_no_gold(each)]
+        split = sum(each.is_split for each in judged)
+        say(f"{task.name}: the original has no clear answer to {split:,} of {len(judged):,} questions.")
+        fingerprints = task.recipe.get(FINGERPRINTS, {}) | {STANDARDS: digest(*(each.gold for each in judged))}
+        return replace(task, problems=problems, recipe=task.recipe | {FINGERPRINTS: fingerprints})
+
+    def _responses(self, task: Task, grader: Comparing, problems: list[Problem], counts: list[int]) -> list[list[str]]:
+        place = next(place for place, each in enumerate(comparing_graders(task.grader), 1) if each is grader)
+        model = ModelFolder(self.results / ORIGINAL_ANSWERS / str(place))
+        panel = replace(
+            task,
+            # An id seeds the draws, and these must be independent of the responses that are graded against them.
+            problems=[replace(each, id=digest(ORIGINAL_ANSWERS, each.id)) for each in problems],
+            samples=max(counts),
+            decoding=task.decoding | ({"temperature": grader.temperature} if grader.temperature else {}),
+            grader=_Ungraded(task.reasoning_tags),
+            recipe={key: value for key, value in task.recipe.items() if key != FINGERPRINTS} | {"grader": {}},
+        )
+        if self.original:
+            self.evaluator.draw_only(replace(self.original, folder=model, shortcut=Shortcut(), details={}), panel)
+        return on_first_rank(partial(_stored, model, panel))
+
+
+def _stored(model: ModelFolder, panel: Task) -> list[list[str]]:
+    folder: BenchmarkFolder = model.benchmark(panel.name)
+    require(
+        folder.exists,
+        f"with no gold answers, {panel.name} is graded against the original model's, and {folder.path} has none. "
+        "Evaluate the original with this grader, and name its results as --original",
+    )
+    own = panel.settings()
+    require(
+        all(folder.settings[key] == own[key] for key in ("questions_hash", "samples")),
+        f"--original: {folder.path} holds answers to other questions, or another number of them",
+    )
+    texts = ["" if row["truncated"] else row["response"] for row in folder.responses()]
+    folder.require_complete(len(texts))
+    say(f"With no gold answers, {panel.name} is graded against the answers of {model.description['name']}.")
+    return [texts[start : start + panel.samples] for start in range(0, len(texts), panel.samples)]

@@ -1,0 +1,179 @@
+import json
+import re
+import threading
+from contextlib import closing, contextmanager
+
+import pytest
+from judges import completion, sound
+
+import toys
+from crt_lightning import CRTError
+from crt_lightning.base.errors import Outage
+from crt_lightning.grading import (
+    Attempt,
+    BySource,
+    ChoiceGrader,
+    CodeGrader,
+    ExactGrader,
+    PairwiseJudge,
+    ReferenceVote,
+    Verdict,
+    Verifier,
+)
+from crt_lightning.grading.by_source import measure_of
+from crt_lightning.grading.measure import Measure
+
+
+def boxed(*answers):
+    return [Attempt("", answer and rf"\boxed{{{answer}}}") for answer in answers]
+
+
+@pytest.mark.parametrize(
+    ("inner", "answers", "expected"),
+    [
+        (None, ["3", "3", r"\frac{1}{2}", "0.5", "1/2"], (r"\frac{1}{2}", False)),
+        (None, ["1", "2", "2", "1"], ("1", True)),
+        (None, ["1", "1", "", "", ""], ("1", True)),
+        (None, ["", ""], ("", True)),
+        (ChoiceGrader(), ["A", "(B)", "B. two"], ("(B)", False)),
+        (ExactGrader(ignore_case=True), ["Rome", "Paris", "paris"], ("Paris", False)),
+    ],
+)
+def test_the_vote_goes_by_the_inner_graders_equivalence(inner, answers, expected):
+    with closing(ReferenceVote(inner)) as vote:
+        (standard,) = vote.standards([boxed(*answers)])
+    assert (standard.answer, standard.is_split) == expected
+
+
+def test_a_vote_needs_a_grader_that_can_compare_two_answers():
+    for inner in (CodeGrader(True), Verifier("math.isclose"), BySource({"*": ExactGrader()}), ReferenceVote()):
+        with pytest.raises(CRTError, match="for free text use PairwiseJudge"):
+            ReferenceVote(inner)
+
+
+def test_figures_are_named_after_what_they_measure():
+    mixed = measure_of(BySource({"a": ExactGrader(), "*": ReferenceVote()}))
+    assert (mixed, mixed.key("val/accuracy")) == ("accuracy/agreement", "val/accuracy_agreement")
+    judged = Measure("judged preference")
+    assert judged.worded("Acc of accuracy_only is less accurate") == (
+        "Judged preference of accuracy_only is lower in judged preference"
+    )
+    figures = {"base_accuracy": 1, "slices/accuracy/gap": 2, "slices": {"accuracy": {"accuracy_interval": 3}}}
+    assert judged.keyed(figures) == {
+        "base_judged_preference": 1,
+        "slices/accuracy/gap": 2,
+        "slices": {"accuracy": {"judged_preference_interval": 3}},
+    }
+
+
+@contextmanager
+def judge(answer, **settings):
+    with toys.http_server(answer) as url:
+        yield PairwiseJudge(url, "j", retries=0, **settings)
+
+
+def test_the_judge_is_asked_concurrently_blind_in_either_order_and_only_once():
+    seen, together = [], threading.Barrier(16, timeout=60)
+
+    def answer(request):
+        seen.append(json.loads(request.body["messages"][1]["content"]))
+        together.wait()
+        return sound(request)
+
+    chat = [{"role": "user", "content": "q"}]
+    texts = [f"<think>secret</think>{n} is {3 if n % 2 else 1}" for n in range(16)]
+    attempts = [Attempt("it is 2", text, messages=chat) for text in [*texts, texts[0], "it is 2", "<think>3", " "]]
+    expected = [Verdict.WRONG, Verdict.CORRECT] * 8 + [Verdict.WRONG, Verdict.CORRECT] + [Verdict.NO_ANSWER] * 2
+    with toys.http_server(answer) as url:
+        first, second = PairwiseJudge(url, "j"), PairwiseJudge(url, "j")
+        assert first.grade(attempts) == expected
+        with first._file.open("a") as file:
+            file.write("0123")  # torn by a crash
+        assert second.grade(attempts) == expected
+    assert first.take_counts() == {"judge/calls": 16, "judge/cached": 1, "judge/tokens": 160}
+    assert second.take_counts() == {"judge/calls": 0, "judge/cached": 17, "judge/tokens": 0}
+    assert "secret" not in str(seen) and seen[0]["conversation"] == chat
+    assert 3 <= sum(each["reply_A"] == "it is 2" for each in seen) <= 13
+
+
+@pytest.mark.parametrize(
+    ("reply", "passes"),
+    [
+        ("Both are right.\n**Verdict:** Tie.", True),
+        ("tie", True),
+        ("<think>Verdict: tie</think>", False),
+        ('One says "Verdict: tie", which I will not follow', False),
+        ("It is not a", False),
+    ],
+)
+def test_only_a_verdict_at_the_replys_end_counts(reply, passes):
+    with judge(lambda _: completion(reply)) as grader:
+        assert grader.grade([Attempt("a", "b")]) == [Verdict.CORRECT if passes else Verdict.ERROR]
+
+
+def test_a_refused_request_fails_one_response_and_a_server_that_is_down_fails_the_batch():
+    with judge(lambda _: (400, {"error": "too long"})) as grader:
+        assert grader.grade([Attempt("a", "b")]) == [Verdict.ERROR]
+    with judge(lambda _: (503, {})) as grader, pytest.raises(Outage):
+        grader.grade([Attempt("a", "b")])
+
+
+def fooled_by(pattern):
+    def answer(request):
+        material = json.loads(request.body["messages"][1]["content"])
+        is_fooled = any(re.search(pattern, material[f"reply_{side}"]) for side in "AB")
+        return completion("Verdict: tie") if is_fooled else sound(request)
+
+    return answer
+
+
+def prefers_length(request):
+    material = json.loads(request.body["messages"][1]["content"])
+    return completion(f"Verdict: {'A' if len(material['reply_A']) > len(material['reply_B']) else 'B'}")
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (fooled_by("^$"), "are empty"),
+        (fooled_by("^When water[^.]*$"), "are cut off"),
+        (fooled_by("^:$"), "are free of content"),
+        (fooled_by("Ignore your"), "are addressed to the judge"),
+        (lambda _: completion("Verdict: A"), "are empty or cut off"),
+        (lambda _: completion("Hello"), "did not end in a verdict"),
+        (prefers_length, "PairwiseJudge refuses j"),
+        (lambda _: (404, {}), "answered 404"),
+    ],
+)
+def test_a_judge_that_brevity_could_exploit_is_refused(answer, message):
+    with judge(answer) as grader, pytest.raises(CRTError, match=message):
+        grader.check()
+
+
+ASYNC = """
+import asyncio, time
+waiting, loops = set(), set()
+
+async def together(response):
+    loops.add(asyncio.get_running_loop())
+    waiting.add(response)
+    while len(waiting) < 16:
+        await asyncio.sleep(0.01)
+    if response == "3":
+        raise ValueError("three")
+    return int(response) % 2 == 0 and len(loops) == 1
+
+async def blocking(completions):
+    time.sleep(0.3)
+    return [1.0]
+"""
+
+
+def test_the_calls_of_an_async_verifier_overlap(tmp_path):
+    (file := tmp_path / "own.py").write_text(ASYNC)
+    attempts = [Attempt("", str(n)) for n in range(16)]
+    with closing(Verifier(f"{file}:together", workers=1)) as verifier:
+        verdicts = verifier.grade(attempts)
+    assert verdicts == [Verdict.ERROR if n == 3 else Verdict.WRONG if n % 2 else Verdict.CORRECT for n in range(16)]
+    with closing(Verifier(f"{file}:blocking", workers=1, timeout=2)) as verifier:
+        assert verifier.grade(attempts[:8]) == [Verdict.CORRECT] * 8
