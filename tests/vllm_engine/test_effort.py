@@ -42,7 +42,6 @@ def test_reasoning_effort_sets_the_length(serve, tmp_path):
         return words.decode(reply.prompt_token_ids), reply.usage.completion_tokens / 64
 
     prompts, lengths = zip(*(asked(reasoning_effort=name) for name in ("low", "medium", "high")), strict=True)
-    print(lengths)
     assert prompts == ("3 + 1L", "3 + 1M", "3 + 1H")
     assert 1.5 * lengths[0] < lengths[1] < lengths[2] / 1.5
     others = asked(), asked(reasoning_effort="none"), asked(reasoning_effort="max")
