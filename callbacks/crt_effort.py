@@ -14,9 +14,9 @@ from torch import Tensor
 from crt_lightning import effort
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
+from crt_lightning.batches import Variants
 from crt_lightning.callbacks.crt_steady import Steering, TokenPrice
 from crt_lightning.callbacks.reward import Guard, has_evidence
-from crt_lightning.collector import Variants
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Problem, Response, Rollouts

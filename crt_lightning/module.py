@@ -8,6 +8,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,7 +28,8 @@ from crt_lightning.base.devices import named_dtype, prepare_device
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, require_every_rank
-from crt_lightning.collector import PLAIN, Collector, RunCollector, timed
+from crt_lightning.batches import PLAIN, RunCollector, StepPlan, timed
+from crt_lightning.collector import Collector
 from crt_lightning.grading import MathGrader
 from crt_lightning.grading.by_source import comparing_graders, measure_of
 from crt_lightning.grading.outages import Patience
@@ -70,7 +72,7 @@ class GRPOModule(Remembered, LightningModule):
         compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
         reference_cache: Keep the Stage I reference's responses for later runs: true for the user's cache folder,
             another folder's path, or false.
-        sampler: Draws the responses: TorchSampler, which is the default, or VLLMSampler.
+        sampler: Draws the responses: TorchSampler, which is the default, VLLMSampler or VLLMServer.
         reference_sampler: Draws the reference's responses. With null the two models take turns in one sampler.
         grader: Judges the responses: MathGrader, which is the default, ChoiceGrader, ExactGrader, CodeGrader,
             Verifier or BySource; or with no gold answers, ReferenceVote or PairwiseJudge. From Python, a function that
@@ -78,6 +80,7 @@ class GRPOModule(Remembered, LightningModule):
         trust_remote_code: Run the Python that comes with the model, if it needs any.
         warm_start: Begin with the weights of this checkpoint, run or export. The named model stays the reference.
         grader_patience: Seconds to wait for a grader that has stopped working. The run then saves and stops.
+        staleness: With 1, each step is sampled during the update of the step before.
     """
 
     def __init__(
@@ -101,6 +104,7 @@ class GRPOModule(Remembered, LightningModule):
         warm_start: Location | None = None,
         serving: ServingSettings = ServingSettings(),
         grader_patience: float = 300.0,
+        staleness: int = 0,
     ) -> None:
         super().__init__()
         self._remember_all(locals())
@@ -116,7 +120,16 @@ class GRPOModule(Remembered, LightningModule):
             "with model.sampling.top_p under 1 the sampler's and the trainer's probabilities cannot be compared: "
             "set model.loss.importance_cap to null",
         )
-        require(not isinstance(sampler, VLLMServer), "a server can be model.reference_sampler, but not model.sampler")
+        require(staleness in (0, 1), "model.staleness must be 0 or 1")
+        require(
+            loss.importance_cap or not staleness, "model.staleness needs model.loss.importance_cap to correct for it"
+        )
+        servers = [url for each in (sampler, reference_sampler) if isinstance(each, VLLMServer) for url in each.urls]
+        require(
+            len(set(servers)) == len(servers),
+            "a server is named twice. For the policy and the reference to take turns, leave "
+            "model.reference_sampler null",
+        )
         require(
             not isinstance(reference_sampler, VLLMSampler),
             "model.reference_sampler: to sample the reference with vLLM, make it model.sampler and leave this null",
@@ -138,7 +151,7 @@ class GRPOModule(Remembered, LightningModule):
         self.measure = measure_of(self.grader)
         self.group_size, self.val_samples = group_size, val_samples
         self.reference_samples = max(int(drawn * group_size if drawn < 1 else drawn), 1)
-        self.variants = PLAIN
+        self.variants, self.staleness = PLAIN, staleness
         self.optimizer_settings, self.reference_cache = optimizer, reference_cache
         self._dtype_name, self._loss, self._update, self._lora = compute_dtype, loss, update, lora
 
@@ -203,6 +216,12 @@ class GRPOModule(Remembered, LightningModule):
         device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
         dtype = self.compute_dtype = named_dtype(self._dtype_name, device)
         prepare_device(device)
+        require(
+            not self.staleness
+            or self.sampler.is_remote
+            or (device.type == "cpu" and isinstance(self.sampler, TorchSampler)),
+            "model.staleness needs a sampler that can work during the update: make model.sampler a VLLMServer",
+        )
         check_graders(self.grader)
         longest = getattr(cast(Any, self.trainer).datamodule, "longest_prompt", 0) + self.sampling.max_tokens
         plan_memory(
@@ -258,11 +277,7 @@ class GRPOModule(Remembered, LightningModule):
         if not self.trainer.training:
             return self.roll_out(self.variants.render(batch, self.variants.default))
         self._step_began = time.perf_counter()
-        decodings = self.training_sampling, self.held_out_sampling
-        counts = self.group_size, self.reference_samples
-        if self.is_in_cold_start:
-            counts = 1, max(self.group_size, len(self.variants.names))
-        return self._collector.training_batch(batch, self.global_step + 1, *counts, *decodings, self.variants)
+        return self._collector.training_batch(self._plan(self.global_step + 1, batch))
 
     def training_step(self, batch: Rollouts, batch_idx: int) -> None:
         if batch.rewards is None or batch.advantages is None:
@@ -273,16 +288,15 @@ class GRPOModule(Remembered, LightningModule):
             advantages = batch.advantages = torch.zeros_like(advantages)
         if rehearsed := batch.rehearsed:
             rehearsed.advantages = on_first_rank(lambda: rehearsed.advantages)
-        self.sampler.sleep()
         batch.metrics["train/lr"] = self._apply_optimizer_settings()
-        with timed(batch.metrics, "time/update"):
+        with self._sampler_during_update(), timed(batch.metrics, "time/update"):
             groups = self._update.mini_batch_size and self._update.mini_batch_size * len(self.variants.names)
             *earlier, last = self._objective.plan(batch, advantages, groups, self._update.token_budget)
             # Lightning counts a step whenever its wrapper steps, and a step here is a batch of problems.
             counted = cast(LightningOptimizer, self.optimizers())
             updates = [self._optimise(mini_batch, counted.optimizer) for mini_batch in earlier]
             updates.append(self._optimise(last, counted))
-        self.is_consistent = True
+            self.is_consistent = True
         batch.metrics |= {f"train/{name}": fmean(update[name] for update in updates) for name in updates[0]}
         batch.metrics["train/reward"] = batch.rewards.double().mean().item()
         batch.metrics["train/no_signal"] = (advantages == 0).all(1).double().mean().item()
@@ -303,9 +317,13 @@ class GRPOModule(Remembered, LightningModule):
         checkpoint["reference_weights"] = kept_by_first_rank((name, whole(part)) for name, part in snapshot.items())
         checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self.sharded.fingerprint
         checkpoint["adapters_only"] = self.saves_adapters_only
+        if drawn := self._collector.drawn_ahead(self.global_step + 1):
+            checkpoint["drawn_ahead"] = drawn
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._patience.has_worked = True
+        if self.staleness and "drawn_ahead" in checkpoint:
+            self._collector.restore_drawn_ahead(checkpoint.pop("drawn_ahead"))
         if step := checkpoint["reference_step"]:
             self._set_reference(self.sharded.snapshot_from(checkpoint.pop("reference_weights")), step)
 
@@ -314,8 +332,24 @@ class GRPOModule(Remembered, LightningModule):
         self.close_samplers()
 
     def close_samplers(self) -> None:
+        if hasattr(self, "_collector"):
+            self._collector.cancel()
         for sampler in self._samplers:
             sampler.close()
+
+    def _plan(self, step: int, problems: Sequence[Problem]) -> StepPlan:
+        counts = self.group_size, self.reference_samples
+        if step <= self.variants.cold_start_steps:
+            counts = 1, max(self.group_size, len(self.variants.names))
+        return StepPlan(step, problems, self.variants, *counts, self.training_sampling, self.held_out_sampling)
+
+    def _sampler_during_update(self) -> AbstractContextManager[None]:
+        """It draws the next step, or else gives up its memory."""
+        if self.staleness and (step := self.global_step + 1) < self._last_step:
+            problems = cast(Any, self.trainer).datamodule.train_dataloader().batch(step)
+            return self._collector.drawing_ahead(self._plan(step + 1, problems))
+        self.sampler.sleep()
+        return nullcontext()
 
     def _held_out_batch(self, problems: Sequence[Problem], weights: Weights | None = None) -> Rollouts:
         if comparing_graders(self.grader):

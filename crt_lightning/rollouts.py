@@ -76,6 +76,7 @@ class Rollouts:
     _draw_reference: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
     _draw_served: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
     rehearsed: "Rollouts | None" = field(default=None, repr=False)
+    policy_step: int | None = None  # of a training batch: the step whose result drew it
 
     @cached_property
     def reference(self) -> "Rollouts":

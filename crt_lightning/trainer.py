@@ -22,6 +22,7 @@ from lightning.pytorch.profilers import Profiler
 from crt_lightning.base.arguments import Remembered, arguments_of, config_entry, plain_arguments
 from crt_lightning.base.console import quieten_libraries, say, warn
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.batches import PLAIN
 from crt_lightning.callbacks import Checkpoints, EffortLevels, Export, Progress, RewardCallback, Samples
 from crt_lightning.callbacks.crt import missing_from_method
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
@@ -29,7 +30,6 @@ from crt_lightning.callbacks.upkeep.grading_record import GradingRecord
 from crt_lightning.callbacks.upkeep.held_out import Summary, Validation
 from crt_lightning.callbacks.upkeep.logs import ConfigRecord, Dashboard, MetricsLog
 from crt_lightning.callbacks.upkeep.saving import Interruptions
-from crt_lightning.collector import PLAIN
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.effort import LEVELS_FILE
 from crt_lightning.module import GRPOModule

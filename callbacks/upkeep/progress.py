@@ -128,6 +128,8 @@ def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
         found["sampler_gap"] = (
             f"the sampler's log-probabilities are {gap:.2f} from the trainer's on average, which is more than "
             "rounding explains. The sampler may not hold the policy's weights"
+            + ", or one step moves them too far for model.staleness"
+            * ("policy/staleness" in metrics)
         )
     if metrics.get("standard/split") == 1:
         found["split"] = "the original model has no clear answer to any of this step's problems, so it taught nothing"

@@ -104,9 +104,12 @@ def on_first_rank(work: Callable[[], _Result]) -> _Result:
 
 def in_shares(work: Callable[[Sequence[_Item]], Sequence[_Result]], items: Sequence[_Item]) -> list[_Result]:
     """One result for each item, in order, with the items dealt among the ranks. A share may be empty."""
-    count = world_size()
-    shares = on_every_rank(lambda: work(items[rank() :: count]))
-    return [shares[index % count][index // count] for index in range(len(items))]
+    return interleaved(on_every_rank(lambda: work(items[rank() :: world_size()])))
+
+
+def interleaved(shares: Sequence[Sequence[_Item]]) -> list[_Item]:
+    """Undoes the dealing."""
+    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
 
 
 def settle() -> None:

@@ -8,7 +8,7 @@ step-N/
     model/                  the model's side files and the layout of its tensors, for `export`
 
 Where meta.pt says `adapters_only`, the frozen weights are left out, and `fingerprint` tells the model that has them.
-Version 1 had every weight and no checksums.
+With `model.staleness`, its `drawn_ahead` holds the next step's responses. Version 1 had every weight and no checksums.
 """
 
 import copyreg

@@ -127,10 +127,12 @@ class Completion:
 class Sampler(Remembered, ABC):
     """Owns an unsharded copy of the model, so that sampling needs no other rank.
 
-    One that sets `follows_decoding` may be given a `Decoding` as its settings.
+    One that sets `follows_decoding` may be given a `Decoding` as its settings. One that `is_remote` samples elsewhere,
+    so `sample` may be called in a thread while other work goes on.
     """
 
     follows_decoding: ClassVar[bool] = False
+    is_remote: ClassVar[bool] = False
 
     @abstractmethod
     def check(self, model: ModelSource) -> None:

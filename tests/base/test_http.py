@@ -10,7 +10,8 @@ import toys
 from crt_lightning import CRTError
 from crt_lightning.base.http import JsonClient
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling import Request, SamplingSettings, VLLMServer
+from crt_lightning.sampling import Request, SamplingSettings
+from crt_lightning.sampling.vllm.connection import Connection
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +78,7 @@ def test_the_key_is_hidden_however_it_is_escaped():
 def test_a_servers_unusable_token_ids_are_one_message(ids, tmp_path):
     choice = {"finish_reason": "stop", "token_ids": ids, "logprobs": {"token_logprobs": [-1.0, -1.0]}}
     with toys.http_server(lambda request: (200, {"choices": [choice]})) as url:
-        server = VLLMServer(url)
+        server = Connection(url, 30, 0, 1)
         server._name, server._source = "toy", ModelSource(str(toys.save(tmp_path)))
         with pytest.raises(CRTError, match="did not reply with token ids"):
-            server._sample_group(Request([0], 1, 0), SamplingSettings())
+            server.sample(Request([0], 1, 0), SamplingSettings())

@@ -4,7 +4,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.collector import requests_for
+from crt_lightning.batches import requests_for
 from crt_lightning.rollouts import Problem
 from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
 from crt_lightning.sampling.torch.drawing import draw_tokens

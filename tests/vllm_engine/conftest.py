@@ -44,11 +44,13 @@ def serve(tmp_path_factory):
         while process.poll() is None and time.monotonic() < deadline:
             try:
                 urllib3.request("GET", f"{url}/health", retries=False)
+                serve.processes[url] = process
                 return url
             except urllib3.exceptions.HTTPError:
                 time.sleep(0.5)
         pytest.fail(f"the server did not start:\n{log.read_text()}")
 
+    serve.processes = {}
     yield serve
     for process in processes:
         if process.poll() is None:

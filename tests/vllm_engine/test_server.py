@@ -1,11 +1,18 @@
+import os
+import re
+import signal
+
 import pytest
 import torch
 import urllib3
 from safetensors.torch import save_file
 
 import engines
-from crt_lightning import CRTError
-from crt_lightning.sampling import ModelSource, VLLMServer
+import toys
+from crt_lightning import CRTError, GRPOModule, ProblemDataModule, Trainer
+from crt_lightning.callbacks import TokenPrice
+from crt_lightning.module import OptimizerSettings
+from crt_lightning.sampling import ModelSource, SamplingSettings, VLLMServer
 
 
 @pytest.fixture(scope="module")
@@ -54,5 +61,41 @@ def test_weights_that_change_under_the_same_label_are_detected(url, folder, tmp_
     sampler = started(url, folder)
     save_file({name: w.clone() for name, w in engines.model(1).state_dict().items()}, tmp_path / "model.safetensors")
     post(f"{url}/collective_rpc", method="reload_weights", kwargs={"weights_path": str(tmp_path)})
-    with pytest.raises(CRTError, match="does not hold the reference: its log-probabilities"):
+    with pytest.raises(CRTError, match="does not hold the weights that it was given: its log-probabilities"):
         engines.sample(sampler)
+
+
+def test_two_servers_train_a_policy_through_a_kill_and_a_resume(serve, url, folder, run):
+    started(url, folder)  # the last test left other weights under a label of ours
+    doomed = serve(folder, "float32")
+    rows = [{"question": f"{n} + 1", "answer": "1"} for n in range(32)]
+
+    class KillsAServer(TokenPrice):
+        def on_after_backward(self, trainer, pl_module):
+            if trainer.global_step == 2 and serve.processes[doomed].poll() is None:
+                os.killpg(serve.processes[doomed].pid, signal.SIGKILL)
+                serve.processes[doomed].wait()
+
+    def fit(urls, steps, **resuming):
+        sampler = VLLMServer(urls, retries=0)
+        settings = {"sampling": SamplingSettings(24, 1.0), "optimizer": OptimizerSettings(lr=3e-3), "staleness": 1}
+        model = GRPOModule(folder, group_size=8, compute_dtype="float32", sampler=sampler, **settings)
+        data = ProblemDataModule(
+            train_files=rows, batch_size=8, val_size=0, system_prompt=None, user_prompt="{question}"
+        )
+        Trainer(default_root_dir=run, max_steps=steps, callbacks=[KillsAServer()]).fit(model, data, **resuming)
+
+    def tokens_of(server):
+        metrics = urllib3.request("GET", f"{server}/metrics").data.decode()
+        return float(re.search(r"^vllm:generation_tokens_total\S* (\S+)", metrics, re.MULTILINE)[1])
+
+    fit([url, doomed], 2)
+    assert tokens_of(doomed) > 200
+    fit([url, doomed], 6, ckpt_path="last")
+    assert serve.processes[doomed].poll() is not None
+    fit([url], 10, ckpt_path="last")
+    steps = toys.metrics(run)
+    assert [row["policy/responses"] for row in steps] == [64] * 10
+    assert [row["step"] for row in steps if "policy/staleness" not in row] == [1, 3, 7]
+    assert max(row["train/sampler_gap"] for row in steps if "policy/staleness" not in row) < 1e-3
+    assert steps[-1]["policy/length"] < 0.7 * steps[0]["policy/length"]

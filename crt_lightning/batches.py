@@ -1,0 +1,292 @@
+"""Puts a run's batches together: which model answers which problems, and when.
+
+Responses may be drawn early, while other work goes on. Their seeds come from their purpose, so for the reference that
+changes nothing but the time. For the policy it means the weights from before the last update.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Any
+
+from crt_lightning.base.errors import require
+from crt_lightning.base.ranks import require_every_rank
+from crt_lightning.base.seeds import derive_seed
+from crt_lightning.collector import Collector, Submitted, decoded, key_of
+from crt_lightning.grading import Verdict
+from crt_lightning.grading.by_source import comparing_graders
+from crt_lightning.grading.comparing import Comparing
+from crt_lightning.models.files import Weights
+from crt_lightning.models.sharding import ShardedModel
+from crt_lightning.rollouts import Problem, Rollouts
+from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
+from crt_lightning.sampling.reference import FrozenReference
+from crt_lightning.standards import with_standards
+
+
+@dataclass(frozen=True)
+class Variants:
+    """The forms in which the policy meets every problem. The reference meets only the plain one.
+
+    `render` gives problems in the form of that name. A cold start draws one response to each form, which earns no
+    reward, and has a multiple of the learning rate.
+    """
+
+    names: Sequence[str]
+    default: str
+    render: Callable[[Sequence[Problem], str], list[Problem]]
+    cold_start_steps: int = 0
+    cold_start_rate: float = 1.0
+
+    def require_room(self, steps: float) -> None:
+        needed = self.cold_start_steps
+        require(needed <= steps, f"the cold start takes {needed} steps, and the whole run has only {steps}")
+
+    def of(self, problems: Sequence[Problem]) -> list[Problem]:
+        """A problem's forms are neighbours, so that they meet in one mini-batch."""
+        return [
+            each for forms in zip(*(self.render(problems, name) for name in self.names), strict=True) for each in forms
+        ]
+
+
+PLAIN = Variants([""], "", lambda problems, _: list(problems))
+
+
+@dataclass(frozen=True)
+class StepPlan:
+    """What one step samples. `served` is the decoding that a guard may ask for besides."""
+
+    step: int
+    problems: Sequence[Problem]
+    variants: Variants
+    samples: int
+    reference_samples: int
+    settings: SamplingSettings
+    served: SamplingSettings
+
+
+class RunCollector:
+    """Collects from a run's two models: the policy as it now is, and the frozen reference."""
+
+    def __init__(self, collector: Collector, policy: ShardedModel, reference: FrozenReference) -> None:
+        self._of_policy, self._policy, self._reference = collector, policy, reference
+        self._of_reference = replace(collector, sampler=reference.sampler)
+        self._held_out: dict[str, Problem] = {}  # by id, with their standards
+        self._settled: tuple[StepPlan, dict[str, float]] | None = None
+        self._early: dict[str, Submitted] = {}  # by role
+        self._early_reference_step = self._early_policy_is_for = 0
+        self._under_way: Submitted | None = None
+        self._reference_was_read_in = -1
+
+    def training_batch(self, plan: StepPlan) -> Rollouts:
+        """The policy's rollouts. The others are drawn when a callback first reads `reference` or `served`."""
+        plan, metrics = self._settle(plan)
+        forms, names = plan.variants.of(plan.problems), plan.variants.names
+
+        def draw(role: str, count: int, decoding: SamplingSettings) -> Rollouts:
+            if role.endswith("policy"):
+                return self._draw(role, forms, plan.step, count, decoding, metrics)
+            groups = self._draw(role, plan.problems, plan.step, count, decoding, metrics).responses
+            return Rollouts(forms, [group for group in groups for _ in names])
+
+        def draw_on_reading(attribute: str, role: str, decoding: SamplingSettings) -> Rollouts:
+            require_every_rank(f"read batch.{attribute}")
+            return draw(role, plan.reference_samples, decoding)
+
+        def draw_served() -> Rollouts:
+            served = draw_on_reading("served", "served_policy", plan.served)
+            reference = partial(draw_on_reading, "served.reference", "served_reference", plan.served)
+            return replace(served, _draw_reference=reference)
+
+        self._submit_reference(plan)
+        return replace(
+            draw("policy", plan.samples, plan.settings),
+            metrics=metrics,
+            policy_step=plan.step - 1 - int(metrics.get("policy/staleness", 0)),
+            _draw_reference=partial(draw_on_reading, "reference", "reference", plan.settings),
+            _draw_served=draw_served if plan.served != plan.settings else None,
+        )
+
+    @contextmanager
+    def drawing_ahead(self, plan: StepPlan) -> Iterator[None]:
+        """Sample the next step during the block. At its end nothing is under way, so what follows needs no care."""
+        plan, _ = self._settle(plan)
+        self._submit_reference(plan)
+        requests = requests_for(plan.variants.of(plan.problems), plan.samples, "policy", plan.step)
+        ahead = self._of_policy.submit(requests, plan.settings, f"step {plan.step}: sampling policy", self._load_policy)
+        self._under_way = ahead
+        try:
+            yield
+            ahead.result()
+        finally:
+            ahead.cancel()
+            self._under_way = None
+        # Until now a failure would have saved the last step, which needs the responses that this one was trained on.
+        self._early["policy"], self._early_policy_is_for = ahead, plan.step
+        self._wait_for_reference()
+
+    def drawn_ahead(self, step: int) -> dict[str, Any] | None:
+        """For a checkpoint, since the weights that drew them are gone."""
+        if not (
+            self._early_policy_is_for == step and (ahead := self._early.get("policy")) and (groups := ahead.result())
+        ):
+            return None
+        rows = [[(each.token_ids.int(), each.log_probs, each.truncated) for each in group] for group in groups]
+        return {"step": step, "key": ahead.key, "groups": rows}
+
+    def restore_drawn_ahead(self, saved: dict[str, Any]) -> None:
+        groups = [[Completion(ids.long(), scores, cut) for ids, scores, cut in group] for group in saved["groups"]]
+        self._early["policy"] = ahead = Submitted([], SamplingSettings(), cached=groups)
+        ahead.key, self._early_policy_is_for = saved["key"], saved["step"]
+
+    def cancel(self) -> None:
+        for submitted in self._early.values():
+            submitted.cancel()
+
+    def held_out_batch(
+        self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, weights: Weights | None = None
+    ) -> Rollouts:
+        """The policy's rollouts, or those of other `weights` from the same random numbers."""
+        requests = requests_for(problems, samples, "held-out", 0)
+        load = self._load_policy if weights is None else partial(self._of_policy.sampler.load_weights, weights)
+        return self._of_policy.collect(problems, requests, settings, "sampling held-out", load)[0]
+
+    def _settle(self, plan: StepPlan) -> tuple[StepPlan, dict[str, float]]:
+        """With the standards of its problems, and without those that are split. The metrics are the step's."""
+        if not (self._settled and self._settled[0].step == plan.step):
+            metrics: dict[str, float] = {}
+            problems = self._with_standards(plan.problems, plan.step, plan.served, metrics)
+            # A batch cannot be empty. With no standard nothing passes, so the guards see no evidence in what is left.
+            problems = [each for each in problems if not each.is_split] or [replace(problems[0], gold="")]
+            self._settled = replace(plan, problems=problems), metrics
+        return self._settled
+
+    def _submit_reference(self, plan: StepPlan) -> None:
+        """Only a server of its own can work meanwhile, and only a method that read it last time is likely to again."""
+        reference, requests = (
+            self._reference,
+            requests_for(plan.problems, plan.reference_samples, "reference", plan.step),
+        )
+        is_free = reference.sampler.is_remote and reference.sampler is not self._of_policy.sampler
+        is_wanted = self._reference_was_read_in == plan.step - 1
+        if is_free and is_wanted and not self._drawn_early("reference", requests, plan.settings):
+            self._wait_for_reference()
+            title, source = f"step {plan.step}: sampling reference", (reference.load, reference.cache)
+            self._early["reference"] = self._of_reference.submit(requests, plan.settings, title, *source)
+            self._early_reference_step = reference.step
+
+    def _wait_for_reference(self) -> None:
+        if early := self._early.get("reference"):
+            early.result()
+
+    def _drawn_early(self, role: str, requests: Sequence[Request], settings: SamplingSettings) -> Submitted | None:
+        early = self._early.get(role)
+        is_current = role == "policy" or self._early_reference_step == self._reference.step
+        return early if early and is_current and early.key == key_of(requests, settings) else None
+
+    def with_held_out_standards(
+        self, problems: Sequence[Problem], plain: Sequence[Problem], settings: SamplingSettings
+    ) -> list[Problem]:
+        """They are drawn once, for the `plain` form of the problems, and serve before and after training."""
+        if missing := {each.id: each for each in (*problems, *plain) if each.id not in self._held_out}:
+            self._held_out |= {each.id: each for each in self._with_standards([*missing.values()], 0, settings, {})}
+        pairs = ((each, self._held_out[each.id]) for each in problems)
+        return [replace(each, gold=known.gold, is_split=known.is_split) for each, known in pairs]
+
+    def _with_standards(
+        self, problems: Sequence[Problem], step: int, served: SamplingSettings, metrics: dict[str, float]
+    ) -> list[Problem]:
+        def draw(grader: Comparing, some: list[Problem], counts: list[int]) -> list[list[str]]:
+            seeded = zip(requests_for(some, 1, "standard", step), counts, strict=True)
+            requests = [replace(request, count=count) for request, count in seeded]
+            settings = replace(served, temperature=grader.temperature or served.temperature)
+            title = f"{f'step {step}' if step else 'held out'}: sampling the original's answers"
+            source = self._reference.load_original, self._reference.original_cache
+            groups, _ = self._of_reference.draw(requests, settings, title, *source)
+            drawn = [each for group in groups for each in group]
+            texts = zip(drawn, decoded(self._of_reference.tokenizer, drawn), strict=True)
+            for name, count in {"responses": len(drawn), "tokens": sum(len(each.token_ids) for each in drawn)}.items():
+                metrics[f"standard/{name}"] = metrics.get(f"standard/{name}", 0) + count
+            return [["" if each.truncated else text for each, text in islice(texts, count)] for count in counts]
+
+        if not comparing_graders(self._of_reference.grader):
+            return list(problems)
+        self._wait_for_reference()
+        with timed(metrics, "time/standard"):
+            settled = with_standards(problems, self._of_reference.grader, draw)
+        metrics["standard/split"] = sum(each.is_split for each in settled) / len(settled)
+        return settled
+
+    def _load_policy(self) -> None:
+        require_every_rank()  # a rank that has failed can be heard here, and not in FSDP's all-gather
+        self._of_policy.sampler.load_weights(self._policy.weights())
+
+    def _draw(
+        self,
+        role: str,
+        problems: Sequence[Problem],
+        step: int,
+        samples: int,
+        settings: SamplingSettings,
+        metrics: dict[str, float],
+    ) -> Rollouts:
+        requests, title = requests_for(problems, samples, role, step), f"step {step}: sampling {role.replace('_', ' ')}"
+        early = self._drawn_early(role, requests, settings)
+        with timed(metrics, f"time/{role}"):
+            if self._under_way:  # a callback is reading during the update, and may need that very sampler
+                self._under_way.result()
+            groups = early.result() if early else None
+            if role.endswith("reference"):
+                self._wait_for_reference()
+                source = self._reference.load, self._reference.cache
+                drawn = (
+                    (groups, early.was_cached)
+                    if early and groups
+                    else self._of_reference.draw(requests, settings, title, *source)
+                )
+                groups, metrics[f"{role}/cached"] = drawn[0], int(drawn[1])
+            elif groups:
+                metrics["policy/staleness"] = 1
+            else:
+                groups, _ = self._of_policy.draw(requests, settings, title, self._load_policy)
+            rollouts = self._of_policy.graded(problems, groups)
+        if early:
+            metrics[f"time/{role}_early"] = early.seconds
+        if role == "reference":
+            self._reference_was_read_in = step
+        metrics |= describe(rollouts, role)
+        return rollouts
+
+
+def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:
+    """`purpose` keeps the draws of steps and roles independent, and the place those of a repeated problem."""
+    return [Request(problem.prompt_ids, count, derive_seed(*purpose, place)) for place, problem in enumerate(problems)]
+
+
+def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
+    """The metrics that are logged for each role."""
+    responses = [response for group in rollouts.responses for response in group]
+    verdicts = [response.verdict for response in responses]
+    tokens = sum(len(response.token_ids) for response in responses)
+    values = {
+        "accuracy": verdicts.count(Verdict.CORRECT) / len(responses),
+        "length": tokens / len(responses),
+        "responses": len(responses),
+        "tokens": tokens,
+        "truncated": sum(response.truncated for response in responses) / len(responses),
+        "no_answer": verdicts.count(Verdict.NO_ANSWER) / len(responses),
+        "grader_timeouts": verdicts.count(Verdict.TIMEOUT),
+        "grader_errors": verdicts.count(Verdict.ERROR),
+        "entropy": -sum(response.log_probs.sum().item() for response in responses) / tokens,
+    }
+    return {f"{role}/{name}": value for name, value in values.items()}
+
+
+@contextmanager
+def timed(metrics: dict[str, float], name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    metrics[name] = time.perf_counter() - began

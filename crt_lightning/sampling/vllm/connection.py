@@ -1,0 +1,123 @@
+"""One vLLM server: what it holds, how it gets other weights, and its responses.
+
+Two checks show what it holds. A label, which is a hash of the weights, catches a restart or another run. A probe text,
+whose log-probabilities we work out ourselves, catches weights that never arrived or that came without a label.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.http import JsonClient, RequestFailed
+from crt_lightning.models.source import ModelSource
+from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
+from crt_lightning.sampling.vllm.terms import PROBE, completion, sampling_arguments
+
+CONNECTIONS = 128
+_SECONDS_TO_SHOW_LIFE = 2.0
+
+
+@dataclass(frozen=True)
+class Expected:
+    label: str
+    probe_log_probs: Tensor
+
+
+class Connection:
+    def __init__(self, url: str, timeout: float, retries: int, tolerance: float) -> None:
+        url, key = url.rstrip("/").removesuffix("/v1"), os.environ.get("VLLM_API_KEY")
+        self._client = JsonClient(url, key, timeout, retries, CONNECTIONS)
+        self._impatient = JsonClient(url, key, _SECONDS_TO_SHOW_LIFE, 0, 1)
+        self.url, self._tolerance = self._client.url, tolerance
+
+    def check(self, model: ModelSource) -> None:
+        self._source, self._probe_ids = model, model.tokenizer.encode(PROBE)
+        with self._reading("its version and model"):
+            self.version = self._client.get("/version")["version"]
+            served = self._client.get("/v1/models")["data"][0]
+            self._name, self.context = served["id"], int(served["max_model_len"])
+        try:
+            self.label()
+        except RequestFailed as error:
+            raise CRTError(f"{error}. Start the server with VLLM_SERVER_DEV_MODE=1, so that it takes weights") from None
+
+    def is_back(self) -> bool:
+        """Whether it answers at once, and serves the model that it did."""
+        try:
+            self._impatient.get("/health")
+            return bool(self._impatient.get("/v1/models")["data"][0]["id"] == self._name)
+        except (RequestFailed, LookupError, TypeError):
+            return False
+
+    def require_original(self, expected: Expected) -> None:
+        gap = self._gap(expected)
+        require(
+            gap <= self._tolerance,
+            f"the server at {self.url} holds {self._name}, whose log-probabilities are {gap:.2f} from those of "
+            f"{self._source.name}. Start it with that model",
+        )
+
+    def load(self, folder: str, expected: Expected, meanwhile: str) -> None:
+        """`meanwhile` is its label until the weights are whole."""
+        self._client.post("/update_weight_version", {"new_version": meanwhile})
+        try:
+            self._client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+        except RequestFailed as error:
+            raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error
+        with self._reading("the state of its cache"):
+            cleared = self._client.post("/reset_prefix_cache")["success"]
+        require(cleared, f"the server at {self.url} is busy with other requests; give each run its own")
+        self._client.post("/update_weight_version", {"new_version": expected.label})
+
+    def sample(self, request: Request, settings: SamplingSettings) -> list[Completion]:
+        if not settings.temperature and request.count > 1:  # vLLM refuses a group of greedy responses
+            return self.sample(replace(request, count=1), settings) * request.count
+        end_tokens = self._source.end_tokens
+        body = {"model": self._name, "prompt": list(request.prompt_ids), "n": request.count, "seed": request.seed}
+        body |= sampling_arguments(settings, end_tokens) | {"return_token_ids": True}
+        with self._reading("token ids and their log-probabilities"):
+            choices = self._client.post("/v1/completions", body)["choices"]
+            whole = [choice for choice in choices if choice["finish_reason"] in ("stop", "length")]
+            require(len(whole) == request.count, f"the server finished {len(whole)} of {request.count} responses")
+            group = [completion(each["token_ids"], each["logprobs"]["token_logprobs"], end_tokens) for each in whole]
+            if not all(map(self._is_sound, group)):
+                raise ValueError("they are out of range, or differ in number")
+        return group
+
+    def _is_sound(self, response: Completion) -> bool:
+        ids, vocabulary = response.token_ids, self._source.config.get_text_config().vocab_size
+        fits = ids.dtype == torch.int64 and ids.ndim == 1 and ids.shape == response.log_probs.shape
+        return fits and bool(((ids >= 0) & (ids < vocabulary) & response.log_probs.isfinite()).all())
+
+    @contextmanager
+    def _reading(self, expected: str) -> Iterator[None]:
+        try:
+            yield
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:  # torch raises the last for a null
+            raise CRTError(
+                f"the server at {self.url} did not reply with {expected}, as vLLM does "
+                f"({type(error).__name__}: {error!s:.100})"
+            ) from error
+
+    def verify(self, expected: Expected) -> None:
+        problem = f"the server at {self.url} does not hold the weights that it was given"
+        remedy = "Give this run a server to itself, and resume it"
+        require(self.label() == expected.label, f"{problem}: it has restarted, or another run has used it. {remedy}")
+        gap = self._gap(expected)
+        require(gap <= self._tolerance, f"{problem}: its log-probabilities are {gap:.2f} away. {remedy}")
+
+    def label(self) -> str:
+        with self._reading("the version of its weights"):
+            return str(self._client.get("/weight_info")["weight_version"])
+
+    def _gap(self, expected: Expected) -> float:
+        body = {"model": self._name, "prompt": self._probe_ids, "max_tokens": 1, "prompt_logprobs": 0}
+        with self._reading("the log-probabilities of a prompt"):
+            positions = self._client.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
+            scores = [found[str(token)]["logprob"] for token, found in zip(self._probe_ids[1:], positions, strict=True)]
+            return (torch.tensor(scores) - expected.probe_log_probs).abs().mean().item()

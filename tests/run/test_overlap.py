@@ -1,0 +1,114 @@
+import threading
+
+import pytest
+import torch
+from lightning import Callback
+
+import toys
+from crt_lightning.sampling import TorchSampler
+from toys import Spy
+
+pytestmark = pytest.mark.slow
+STALE = ["--model.staleness=1", "--model.optimizer.lr=0.02", "--trainer.val_check_interval=2"]
+
+
+class Remote(TorchSampler):
+    is_remote = True
+
+
+class Meets(TorchSampler):
+    """In the background it goes on only once the update has come to meet it."""
+
+    barrier = threading.Barrier(2, timeout=60)
+
+    def sample(self, requests, settings, progress):
+        if threading.current_thread() is not threading.main_thread():
+            self.barrier.wait()
+        return super().sample(requests, settings, progress)
+
+
+class FailsInBackground(TorchSampler):
+    def sample(self, requests, settings, progress):
+        assert threading.current_thread() is threading.main_thread(), "no luck"
+        return super().sample(requests, settings, progress)
+
+
+class KeepsWeights(Callback):
+    def on_train_start(self, trainer, pl_module):
+        KeepsWeights.models = []
+
+    def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
+        weights = {name: weight.clone() for name, weight in pl_module.sharded.weights()}
+        self.models.append(pl_module.source.with_weights(weights, torch.float32))
+
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        if trainer.global_step < 5:
+            Meets.barrier.wait()
+
+
+@torch.no_grad()
+def gap(model, batch):
+    prompt, response = batch.problems[0].prompt_ids, max(batch.responses[0], key=lambda each: len(each.token_ids))
+    ids = response.token_ids
+    logits = model(torch.tensor([[*prompt, *ids]])).logits[0, len(prompt) - 1 : -1]
+    return (response.log_probs - (logits / 0.8).log_softmax(1)[range(len(ids)), ids]).abs().max().item()
+
+
+@pytest.fixture(scope="module")
+def whole(toy_config, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stale") / "run"
+    flags = [*STALE, f"--trainer.default_root_dir={folder}", "--model.reference_cache=false"]
+    assert toys.main(["fit", f"--config={toy_config}", *flags, "--trainer.callbacks+=toys.Fault"]) == 0
+    return folder
+
+
+def test_each_step_is_sampled_during_the_update_before_it(fit, run, whole):
+    watchers = [f"--trainer.callbacks+={name}" for name in (f"{__name__}.KeepsWeights", "toys.Spy")]
+    fit(*STALE, f"--model.sampler={__name__}.Meets", *watchers)
+    assert [batch.policy_step for batch in Spy.batches] == [0, 0, 1, 2, 3, 4]
+    for step, batch in enumerate(Spy.batches):
+        assert gap(KeepsWeights.models[batch.policy_step], batch) < 1e-4
+        assert not step or gap(KeepsWeights.models[step], batch) > 1e-3
+    toys.assert_same_run(run, whole)
+
+
+@pytest.mark.parametrize("step", [2, 3, 5])
+def test_a_resume_is_exact_with_a_batch_drawn_ahead(whole, run, command, step):
+    flags = [f"--config={whole}/config.yaml", f"--trainer.default_root_dir={run}"]
+    command("fit", *flags, f"--ckpt_path={whole}/checkpoints/step-{step}")
+    assert toys.metrics(run)[-(6 - step) :] == toys.metrics(whole)[step:]
+    torch.testing.assert_close(toys.weights(run), toys.weights(whole), rtol=0, atol=0)
+
+
+def test_an_error_in_the_update_saves_the_responses_that_it_was_training_on(whole, run, command, monkeypatch):
+    flags = [f"--config={whole}/config.yaml", f"--trainer.default_root_dir={run}", "--checkpoints.every_n_steps=null"]
+    monkeypatch.setenv("FAULT", "memory")
+    assert "Saved the 2 finished steps" in command("fit", *flags, status=1)
+    monkeypatch.delenv("FAULT")
+    command("fit", *flags, "--ckpt_path=last")
+    toys.assert_same_run(run, whole)
+
+
+def test_two_ranks_draw_ahead_as_one_does(whole, run):
+    flags = [f"--config={whole}/config.yaml", f"--trainer.default_root_dir={run}", "--trainer.devices=2"]
+    status, output = toys.run_forked("fit", *flags, ranks=2)
+    assert status == 0, output
+    names = ("policy/tokens", "policy/staleness", "reference/tokens")
+    first, second = ([[*map(row.get, names)] for row in toys.metrics(each)[:4]] for each in (run, whole))
+    assert first == second
+
+
+@pytest.mark.parametrize("flags", [[], STALE])
+def test_a_remote_reference_is_drawn_early_and_nothing_else_changes(fit, run, unbroken, whole, flags):
+    fit(f"--model.reference_sampler={__name__}.Remote", *flags)
+    toys.assert_same_run(run, whole if flags else unbroken)
+    assert ["time/reference_early" in row for row in toys.read_rows(run / "metrics.jsonl")] == [False] + [True] * 5
+
+
+def test_a_failure_in_the_background_is_drawn_again(fit, run, unbroken):
+    assert "will be done again: no luck" in fit("--model.staleness=1", f"--model.sampler={__name__}.FailsInBackground")
+    toys.assert_same_run(run, unbroken)
+
+
+def test_staleness_needs_its_correction(fit):
+    assert "importance_cap" in fit("--model.staleness=1", "--model.loss.importance_cap=null", status=1)
