@@ -74,7 +74,7 @@ class RunCollector:
     def __init__(self, collector: Collector, policy: ShardedModel, reference: FrozenReference) -> None:
         self._of_policy, self._policy, self._reference = collector, policy, reference
         self._of_reference = replace(collector, sampler=reference.sampler)
-        self._held_out: dict[str, Problem] = {}  # by id, with their standards
+        self.held_out_standards: dict[str, str] = {}  # by the problem's id
         self._settled: tuple[StepPlan, dict[str, float]] | None = None
         self._early: dict[str, Submitted] = {}  # by role
         self._early_reference_step = self._early_policy_is_for = 0
@@ -191,10 +191,10 @@ class RunCollector:
         self, problems: Sequence[Problem], plain: Sequence[Problem], settings: SamplingSettings
     ) -> list[Problem]:
         """They are drawn once, for the `plain` form of the problems, and serve before and after training."""
-        if missing := {each.id: each for each in (*problems, *plain) if each.id not in self._held_out}:
-            self._held_out |= {each.id: each for each in self._with_standards([*missing.values()], 0, settings, {})}
-        pairs = ((each, self._held_out[each.id]) for each in problems)
-        return [replace(each, gold=known.gold, is_split=known.is_split) for each, known in pairs]
+        known = self.held_out_standards
+        if missing := {each.id: each for each in (*problems, *plain) if each.id not in known}:
+            known |= {each.id: each.gold for each in self._with_standards([*missing.values()], 0, settings, {})}
+        return [replace(each, gold=known[each.id]) for each in problems]
 
     def _with_standards(
         self, problems: Sequence[Problem], step: int, served: SamplingSettings, metrics: dict[str, float]
@@ -258,7 +258,8 @@ class RunCollector:
         if role == "reference":
             self._reference_was_read_in = step
         metrics |= describe(rollouts, role)
-        return rollouts
+        is_floor = role.endswith("reference") and comparing_graders(self._of_policy.grader)
+        return rollouts.with_errors_accepted() if is_floor else rollouts
 
 
 def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:

@@ -175,7 +175,8 @@ class GRPOModule(Remembered, LightningModule):
         return self._held_out_batch(problems)
 
     def roll_out_original(self, problems: Sequence[Problem]) -> Rollouts:
-        """As `roll_out` did before training."""
+        """As `roll_out` did before training. It is for a new grader, which finds its own standards."""
+        self._collector.held_out_standards.clear()
         return self._held_out_batch(problems, untied_state(self.source.load(self.compute_dtype)).items())
 
     def freeze_reference(self) -> None:
@@ -317,11 +318,14 @@ class GRPOModule(Remembered, LightningModule):
         checkpoint["reference_weights"] = kept_by_first_rank((name, whole(part)) for name, part in snapshot.items())
         checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self.sharded.fingerprint
         checkpoint["adapters_only"] = self.saves_adapters_only
+        if standards := self._collector.held_out_standards:
+            checkpoint["held_out_standards"] = standards
         if drawn := self._collector.drawn_ahead(self.global_step + 1):
             checkpoint["drawn_ahead"] = drawn
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._patience.has_worked = True
+        self._collector.held_out_standards.update(checkpoint.get("held_out_standards", {}))
         if self.staleness and "drawn_ahead" in checkpoint:
             self._collector.restore_drawn_ahead(checkpoint.pop("drawn_ahead"))
         if step := checkpoint["reference_step"]:

@@ -1,7 +1,7 @@
 """The typed batch that the module and the callbacks exchange."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -116,6 +116,14 @@ class Rollouts:
     def truncated(self) -> Tensor:
         """Whether the cap cut the response off."""
         return self._table(lambda response: response.truncated)
+
+    def with_errors_accepted(self) -> "Rollouts":
+        """For the original model's responses. A judge fails most often on long ones, which would lower the floor."""
+
+        def accepted(each: Response) -> Response:
+            return replace(each, verdict=Verdict.CORRECT) if each.verdict is Verdict.ERROR else each
+
+        return replace(self, responses=[[*map(accepted, group)] for group in self.responses])
 
     def _table(self, read: Callable[[Response], int]) -> Tensor:
         return torch.tensor([[read(response) for response in group] for group in self.responses])

@@ -21,17 +21,20 @@ def with_standards(problems: Sequence[Problem], grader: Grader, draw: Draw) -> l
         members = {place: each for place, each in enumerate(problems) if grader.for_source(each.source) is own}
         # A log has the final answer alone, so the prompt's end must not count as opening the reasoning.
         panels = {
-            place: [Attempt("", text, "", each.question, each.source) for text in own.logged_replies(each.columns)]
+            place: [_attempt(each, text, "") for text in own.logged_replies(each.columns)]
             for place, each in members.items()
         }
         wanted = {place: count for place, panel in panels.items() if (count := own.panel_size - len(panel))}
         drawn = draw(own, [members[place] for place in wanted], list(wanted.values())) if wanted else []
         for (place, count), texts in zip(wanted.items(), drawn, strict=True):
-            each = members[place]
-            panels[place] += [Attempt("", text, each.prompt, each.question, each.source) for text in texts[:count]]
+            panels[place] += [_attempt(members[place], text, members[place].prompt) for text in texts[:count]]
         for place, standard in zip(members, on_first_rank(partial(own.standards, [*panels.values()])), strict=True):
             settled[place] = replace(members[place], gold=standard.answer, is_split=standard.is_split)
     return settled
+
+
+def _attempt(problem: Problem, response: str, prompt: str) -> Attempt:
+    return Attempt("", response, prompt, problem.question, problem.source, problem.columns, (), problem.messages)
 
 
 def check_graders(grader: Grader) -> None:

@@ -116,7 +116,7 @@ class Summary(Upkeep):
         return {"after": found["after"], "change": found["change"], "promise": judge_level(level, [before], [after])}
 
     def _set_before(self, rollouts: Rollouts, module: LightningModule) -> None:
-        self.before = _scores(rollouts)
+        self.before = _scores(rollouts if module.measure == ACCURACY else rollouts.with_errors_accepted())
         accuracy, length = fmean(self.before["accuracy"]), fmean(self.before["length"])
         say(f"Held out, before training: {module.measure} {accuracy:.1%}, length {length:.1f}, at {_decoding(module)}")
 

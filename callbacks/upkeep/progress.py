@@ -132,7 +132,7 @@ def _warnings(metrics: Mapping[str, float], max_tokens: int) -> dict[str, str]:
             * ("policy/staleness" in metrics)
         )
     if metrics.get("standard/split") == 1:
-        found["split"] = "the original model has no clear answer to any of this step's problems, so it taught nothing"
+        found["split"] = "the original model has no clear answer to any of this step's problems, so none was rewarded"
     elif "reference/accuracy" in metrics and not any(metrics.get(f"{role}/accuracy") for role in ROLES):
         found["no_evidence"] = (
             "neither model got any response right in this step, so there is no evidence that accuracy holds. If that "

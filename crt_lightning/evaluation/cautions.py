@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from statistics import fmean
 
+import numpy as np
+
 from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
 from crt_lightning.evaluation.results import Evaluated, Results
 
 _SHARE_OF_MARGIN = 0.25  # that refusals may hide
 _UNEVEN = 4
+_MOST_SAVED_UNCHECKED = 0.5
 
 
 def why_void(results: Results, model: Evaluated, margin: float) -> str | None:
@@ -17,7 +20,35 @@ def why_void(results: Results, model: Evaluated, margin: float) -> str | None:
     base, own = (mean_refused(each) for each in (results.base, model))
     if base - own > _SHARE_OF_MARGIN * margin:
         return "refusals have lowered the base's accuracy, and would hide a loss. Leave out those questions."
+    base, own = (fmean(part.ungraded.mean() for part in each.outcomes.values()) for each in (results.base, model))
+    if base - own > _SHARE_OF_MARGIN * margin:
+        return (
+            f"the grader failed on {base:.1%} of the base's responses and {own:.1%} of the candidate's, which would "
+            "hide a loss. Mend it, and evaluate again with --regrade."
+        )
     return None
+
+
+def why_unchecked(results: Results, model: Evaluated, margin: float) -> str | None:
+    """Where the original is split, both models fail whatever they say, so giving up there looks like a tie."""
+    is_split, saved, change = _by_question(results, model)
+    if not is_split.any():
+        return None
+    advice = "Labels can settle it: see `report --disagreements`."
+    if saved[is_split].sum() > _MOST_SAVED_UNCHECKED * saved.sum() > 0:
+        return f"most of the saving is on questions to which the original has no clear answer to compare with. {advice}"
+    if is_split.all() or change[~is_split].mean() < -margin:
+        return f"the questions to which the original has a clear answer do not show that the margin holds. {advice}"
+    return None
+
+
+def _by_question(results: Results, model: Evaluated) -> tuple[np.ndarray, ...]:
+    """Whether the original is split on it, the tokens that are saved, and the change in the share that passes."""
+    parts = []
+    for name, old in results.base.outcomes.items():
+        new, is_split = model.outcomes[name], np.array([bool(row.get("is_split")) for row in old.folder.questions])
+        parts.append((is_split, old.lengths.mean(1) - new.lengths.mean(1), new.correct.mean(1) - old.correct.mean(1)))
+    return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 def mean_refused(model: Evaluated) -> float:
@@ -34,11 +65,15 @@ def on_uneven_benchmarks(results: Results) -> list[str]:
     ]
 
 
-def on_missing_gold(results: Results) -> list[str]:
+def on_missing_gold(results: Results, model: Evaluated) -> list[str]:
     questions = (row for outcomes in results.base.outcomes.values() for row in outcomes.folder.questions)
     if not (split := [row["is_split"] for row in questions if "is_split" in row]):
         return []
-    unclear = f" The original has no clear answer to {fmean(split):.0%} of those questions." if any(split) else ""
+    is_split, saved, _ = _by_question(results, model)
+    share = f", which give {saved[is_split].sum() / saved.sum():z.0%} of the saving" if saved.sum() > 0 else ""
+    unclear = (
+        f" The original has no clear answer to {fmean(split):.0%} of those questions{share}." if any(split) else ""
+    )
     return [f"With no gold answers, this shows {results.measure} and not accuracy.{unclear}"]
 
 

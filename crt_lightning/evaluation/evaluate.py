@@ -178,7 +178,7 @@ def evaluate(
         grader_patience: Seconds to wait for a grader that has stopped working.
         rank_timeout: Seconds that one device's process waits for another's.
         original: For a grader with no gold answers, earlier results that hold the original model's. null draws them
-            from a run's base, or else from MODEL itself.
+            from a run's base, or else from MODEL itself. So does naming `out` here.
     """
     quieten_libraries()
     counts = {"limit": limit, "samples": samples, "max_tokens": max_tokens}
@@ -253,8 +253,8 @@ def evaluate(
         on_first_rank(lambda: stack.enter_context(locked_folder(folder, "--out")))
         on_first_rank(lambda: evaluator.check(subjects, tasks, regrade))
         check_graders(grader)
-        is_original = not original and (subjects[0].is_base or not origin)
         home = Path(original).expanduser() if original else folder
+        is_original = home.resolve() == folder.resolve() if original else subjects[0].is_base or not origin
         tasks = [*map(OriginalAnswers(evaluator, home, subjects[0] if is_original else None).added_to, tasks)]
         on_first_rank(lambda: evaluator.check_grading(tasks, folder, regrade))
         scores = [score for subject in subjects for score in evaluator.evaluate(subject, tasks)]

@@ -12,6 +12,7 @@ from crt_lightning.data.readers.sources import left_out_of, tables_of
 from crt_lightning.data.readers.text import Record
 from crt_lightning.grading import Attempt, GoldStatus, Grader, Verdict
 from crt_lightning.grading.by_source import gold_statuses
+from crt_lightning.grading.comparing import Comparing
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ def grade_files(
     reader = RowReader(question_column, answer_column, grader, needs_question=False)
     rows = [row for entry in files for row in _read(entry, reader, response_column.lower())]
     attempts = [attempt for *_, attempt in rows]
+    require(
+        any(each.gold or not isinstance(grader.for_source(each.source), Comparing) for each in attempts),
+        "`grade` runs no model, so this grader needs the original's answers in the answer column, as a run's "
+        "samples/ have it",
+    )
     statuses = gold_statuses(grader, [(attempt.source, attempt.gold) for attempt in attempts])
     records = [
         record | {"correct": verdict is Verdict.CORRECT, "verdict": verdict, "extracted": grader.extract(attempt)}

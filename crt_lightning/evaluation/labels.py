@@ -118,8 +118,10 @@ def _read(record: dict[str, object], name: str, where: str) -> str:
     return cell_text(value, column, where).strip().lower()
 
 
-def true_change(questions: int, differing: int, changes: Sequence[int | None]) -> tuple[float, Interval]:
-    """The change in accuracy and its 95% interval: the share of answers that differ, times their mean change.
+def true_change(
+    questions: int, differing: int, changes: Sequence[int | None], confidence: float = 0.95
+) -> tuple[float, Interval]:
+    """The change in accuracy and its interval: the share of answers that differ, times their mean change.
 
     Both are drawn from their posteriors under weak priors. Each end has half an imagined case on its own side, and
     counts there any row that was passed over, since those may be the hard ones.
@@ -134,4 +136,4 @@ def true_change(questions: int, differing: int, changes: Sequence[int | None]) -
         return float(np.quantile(shares * (gains - losses), quantile))
 
     mean = (counts[2] - counts[0]) / max(counts.sum(), 1)
-    return float(differing / questions * mean), (end(-1, 0.025), end(1, 0.975))
+    return float(differing / questions * mean), (end(-1, (1 - confidence) / 2), end(1, (1 + confidence) / 2))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from crt_lightning.base.console import say
+from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.base.seeds import digest
@@ -20,6 +20,8 @@ from crt_lightning.grading.interface import THINK_TAGS
 from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.rollouts import Problem
 from crt_lightning.standards import with_standards
+
+_IN_PLACE_OF_GREEDY = 0.6
 
 
 class _Ungraded(Grader):
@@ -41,6 +43,11 @@ class OriginalAnswers:
     def added_to(self, task: Task) -> Task:
         if task.measure == ACCURACY:
             return task
+        if labelled := sum(bool(each.gold) and task.has_no_gold(each) for each in task.problems):
+            warn(
+                f"{labelled:,} questions of {task.name} have gold answers, which are ignored. --grader can name "
+                "one that uses them"
+            )
         problems = with_standards(task.problems, task.grader, partial(self._responses, task))
         judged = [each for each in problems if task.has_no_gold(each)]
         split = sum(each.is_split for each in judged)
@@ -51,12 +58,14 @@ class OriginalAnswers:
     def _responses(self, task: Task, grader: Comparing, problems: list[Problem], counts: list[int]) -> list[list[str]]:
         place = next(place for place, each in enumerate(comparing_graders(task.grader), 1) if each is grader)
         model = ModelFolder(self.results / ORIGINAL_ANSWERS / str(place))
+        # A greedy standard would be the base's own response, which passes unjudged.
+        temperature = grader.temperature or (_IN_PLACE_OF_GREEDY if task.decoding["temperature"] == 0 else None)
         panel = replace(
             task,
             # An id seeds the draws, and these must be independent of the responses that are graded against them.
             problems=[replace(each, id=digest(ORIGINAL_ANSWERS, each.id)) for each in problems],
             samples=max(counts),
-            decoding=task.decoding | ({"temperature": grader.temperature} if grader.temperature else {}),
+            decoding=task.decoding | ({"temperature": temperature} if temperature else {}),
             grader=_Ungraded(task.reasoning_tags),
             recipe={key: value for key, value in task.recipe.items() if key != FINGERPRINTS} | {"grader": {}},
         )
@@ -69,8 +78,10 @@ def _stored(model: ModelFolder, panel: Task) -> list[list[str]]:
     folder: BenchmarkFolder = model.benchmark(panel.name)
     require(
         folder.exists,
-        f"with no gold answers, {panel.name} is graded against the original model's, and {folder.path} has none. "
-        "Evaluate the original with this grader, and name its results as --original",
+        f"this grader takes no gold answers, so {panel.name} is graded against the original model's, and "
+        f"{folder.path} has none. "
+        "Evaluate the original with this grader, and name its results as --original. If this is the original, "
+        "name --out there",
     )
     own = panel.settings()
     require(
@@ -79,5 +90,5 @@ def _stored(model: ModelFolder, panel: Task) -> list[list[str]]:
     )
     texts = ["" if row["truncated"] else row["response"] for row in folder.responses()]
     folder.require_complete(len(texts))
-    say(f"With no gold answers, {panel.name} is graded against the answers of {model.description['name']}.")
+    say(f"{panel.name} is graded against the answers of {model.description['name']}.")
     return [texts[start : start + panel.samples] for start in range(0, len(texts), panel.samples)]

@@ -53,6 +53,7 @@ class Outcomes:
     truncated: np.ndarray
     refused: np.ndarray
     reasoning_is_estimated: np.ndarray
+    ungraded: np.ndarray
     lengths: np.ndarray
     gzip_ratios: np.ndarray
     prompt_lengths: np.ndarray
@@ -62,9 +63,12 @@ class Outcomes:
 
     @classmethod
     def load(cls, folder: BenchmarkFolder, originals: np.ndarray | None = None) -> "Outcomes":
-        flags = ("correct", "truncated", "refusal", "reasoning_is_estimated")
+        flags = ("correct", "truncated", "refusal", "reasoning_is_estimated", "ungraded")
         figures = ("length", "gzip_ratio", "prompt_tokens", "reasoning_tokens", "seconds", "concurrency")
-        rows = ([*(bool(row.get(name)) for name in flags), *map(row.get, figures)] for row in folder.responses())
+        stored = (
+            row | {"ungraded": row.get("verdict") == "error" and "refusal" not in row} for row in folder.responses()
+        )
+        rows = ([*(bool(row.get(name)) for name in flags), *map(row.get, figures)] for row in stored)
         table: np.ndarray = np.fromiter(rows, np.dtype((float, len(flags) + len(figures))))
         folder.require_complete(len(table))
         columns = table.T.reshape(table.shape[1], -1, folder.settings["samples"])

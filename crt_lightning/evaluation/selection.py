@@ -8,7 +8,7 @@ import numpy as np
 
 from crt_lightning.base.errors import require
 from crt_lightning.evaluation import gate
-from crt_lightning.evaluation.cautions import cautions, on_missing_gold, on_uneven_benchmarks, why_void
+from crt_lightning.evaluation.cautions import cautions, on_missing_gold, on_uneven_benchmarks, why_unchecked, why_void
 from crt_lightning.evaluation.decision import (
     BLOCKED,
     LESS_ACCURATE,
@@ -155,12 +155,13 @@ def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> 
     standings = [test.standing(*each) for each in zip(models, bounds, passes, strict=True)]
     in_order, by_cost = ([standings[at] for at in places] for places in (order, np.argsort(costs, kind="stable")))
     decision, subject, sentences = decide(in_order, by_cost, rule)
-    if flaw := why_void(results, subject.model, rule.margin):
+    unchecked = why_unchecked(results, subject.model, rule.margin) if decision == SHIP else None
+    if flaw := why_void(results, subject.model, rule.margin) or unchecked:
         decision, subject, sentences = CANNOT_TELL_YET, replace(subject, more_questions=None), [flaw]
     elif decision == CANNOT_TELL_YET:
         sentences += on_uneven_benchmarks(results)
     sentences = [f"{decision.capitalize()}:", *sentences, *cautions(results, subject.model)]
-    explanation = " ".join([*map(results.measure.worded, sentences), *on_missing_gold(results)])
+    explanation = " ".join([*map(results.measure.worded, sentences), *on_missing_gold(results, subject.model)])
     return Selection(decision, subject, explanation, standings, tested, test.is_split)
 
 

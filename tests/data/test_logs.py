@@ -50,6 +50,10 @@ def parts(kind):
         {"request_body": json.dumps({"messages": [ASK]}), "response_body": json.dumps(COMPLETION)},
         {"custom_id": "1", "body": {"messages": [ASK]}, "response": {"status_code": 200, "body": COMPLETION}},
         {"request": "a\nb", "response": "7"},
+        {"prompt": None, "query": {}, "messages": [ASK, REPLY]},
+        {"prompt": "b", "messages": [ASK, {"role": "assistant", "content": "Sure,"}], "response": COMPLETION},
+        {"prompt": json.dumps([ASK, REPLY])},
+        {"body": json.dumps({"messages": [ASK]}), "response": "7", "status": 200},
         {
             "request": {"input": [{"role": "user", "content": parts("input_text")}]},
             "response": {"output": [{"type": "reasoning"}, REPLY | {"type": "message"}]},
@@ -96,6 +100,29 @@ def test_a_table_with_a_question_keeps_it_and_a_log_with_gold_answers_has_them()
         read([{"messages": [ASK, REPLY]}], toys.MathGrader())
 
 
-def test_options_are_listed_though_no_answer_is_given():
-    (problem,) = read([{"question": "q", "choices": ["x", "y"]}], ReferenceVote(ChoiceGrader()))
-    assert "B. y" in problem.question
+@pytest.mark.parametrize("options", [{"choices": ["x", "y"]}, {"A": "x", "B": "y", "C": "z"}])
+def test_options_are_listed_though_no_answer_is_given(options):
+    (problem,) = read([{"question": "q", **options}], ReferenceVote(ChoiceGrader()))
+    assert "B. y" in problem.question and "letter" in problem.question and not problem.gold
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"response": "Rate limit exceeded", "status": 429},
+        {"response": json.dumps({"object": "error", "message": "too long"})},
+        {"response": 'data: {"choices": []}'},
+        {"response": "cut", "finish_reason": "length"},
+        {"messages": [ASK, REPLY], "finish_reason": "length"},
+    ],
+)
+def test_what_is_no_whole_reply_never_becomes_a_standard(more):
+    assert read([{"messages": [ASK], **more}])[0].columns["logged_reply"] == ""
+
+
+def test_a_mixed_log_of_the_responses_api():
+    call = {"type": "function_call", "call_id": "c", **CALL["function"]}
+    items = [ASK, {"type": "reasoning"}, call, {"type": "function_call_output", "call_id": "c", "output": "2"}]
+    requests = [{"model": "text-embedding-3", "input": "doc"}, {"input": items}, {"system": "s", "messages": [ASK]}]
+    problems = read([{"event": "start"}, *({"request": each} for each in requests)])
+    assert [each.prompt for each in problems] == ["[user a\nb][assistant 1.5][tool 2]", "[system s][user a\nb]"]

@@ -1,12 +1,15 @@
 """Run it as a script for the whole simulation of coverage."""
 
+import csv
 import itertools
 
 import numpy as np
 import pytest
 
-from crt_lightning import CRTError
+import saved
+from crt_lightning import CRTError, report, select
 from crt_lightning.evaluation.labels import Disagreement, Disagreements, true_change
+from crt_lightning.evaluation.store import ModelFolder
 
 # The chances that a disagreement is a loss, neither, or a gain.
 MIXES = [(0.45, 0.1, 0.45), (0.6, 0.2, 0.2), (0.9, 0.1, 0), (1, 0, 0), (0.05, 0.95, 0), (0.1, 0.1, 0.8)]
@@ -63,6 +66,58 @@ def test_labels_are_matched_by_id_and_mistakes_are_named(found, tmp_path):
     ]:
         with pytest.raises(CRTError, match=message):
             read(*lines)
+
+
+def results(folder, rows, split=0):
+    """`rows` gives a model's verdict, length and answer on question n. The first `split` questions are split."""
+    for name, row in rows.items():
+        path = saved.save(folder / name, {}, name=name)
+        benchmark = ModelFolder(path).benchmark("logs")
+        settings = {
+            "questions": 600,
+            "questions_hash": "h",
+            "samples": 1,
+            "max_tokens": 999,
+            "temperature": 1,
+            "top_p": 1,
+        }
+        settings |= {"grader": {"class": "ReferenceVote", "measure": "agreement"}}
+        questions = [
+            {"id": str(n), "question": "q", "prompt": str(n), "answer": "1", "columns": {}, "is_split": n < split}
+            for n in range(600)
+        ]
+        benchmark.begin(settings, questions)
+        benchmark.add(
+            {"question": n, "sample": 0, "verdict": verdict, "correct": verdict == "correct", "length": length}
+            | {"truncated": False, "response": answer, "extracted": answer}
+            for n, (verdict, length, answer) in enumerate(map(row, range(600)))
+        )
+    return [folder / name for name in rows]
+
+
+def test_a_graders_failures_on_the_base_cannot_hide_a_loss(tmp_path):
+    rows = {
+        "base": lambda n: ("error" if n < 50 else "correct", 100, "1"),
+        "new": lambda n: ("wrong" if n % 25 == 0 else "correct", 50, "1"),
+    }
+    assert "Cannot tell yet: the grader failed on 8.3% of the base's" in select(results(tmp_path, rows)).explanation
+
+
+@pytest.mark.parametrize(("right", "decision"), [("old", "do not ship"), ("", "ship this"), (None, "cannot tell yet")])
+def test_a_saving_on_split_questions_is_not_shipped_until_labels_allow_it(tmp_path, right, decision):
+    rows = {
+        "base": lambda n: ("wrong", 900, "old") if n < 300 else ("correct", 100, "1"),
+        "new": lambda n: ("wrong", 5, "no idea") if n < 300 else ("correct", 100, "1"),
+    }
+    folders, sheet = results(tmp_path, rows, split=300), tmp_path / "sheet.csv"
+    written = report(folders, tmp_path / "page.html", disagreements=sheet)
+    if right is not None:
+        header, *lines = csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines())
+        filled = [[*line[:4], *(text[3:] == right for text in line[2:4]), line[6]] for line in lines]
+        with sheet.open("w", newline="") as file:
+            csv.writer(file).writerows([header, *filled])
+        written = report(folders, tmp_path / "page.html", labels=sheet)
+    assert written.decision == decision and "100% of the saving" in written.verdict
 
 
 if __name__ == "__main__":

@@ -183,9 +183,9 @@ def test_training_rides_out_a_judges_faults_and_learns_what_it_prefers(fit, logs
 
     def faulty(request):
         call = next(calls)
-        if 200 <= call < 220 or (call > 42 and call % 97 == 0):
+        if 200 <= call < 220 or (call > 60 and call % 97 == 0):
             return (503, {}) if call % 2 else (429, {})
-        return completion("I cannot say") if call > 42 and call % 31 == 0 else sound(request)
+        return completion("I cannot say") if call > 60 and call % 31 == 0 else sound(request)
 
     def judged(url):
         return grader({"class_path": "PairwiseJudge", "init_args": {"url": url, "model": "j", "retries": 1}})

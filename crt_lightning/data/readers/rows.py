@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain, islice
 from typing import Any, ClassVar
 
 from crt_lightning.base.errors import CRTError, require
@@ -11,15 +12,16 @@ from crt_lightning.data.readers import escapes, golds
 from crt_lightning.data.readers.columns import cell_text, find_column
 from crt_lightning.data.readers.delimited import RunOnRecord
 from crt_lightning.data.readers.json_text import to_json, typed
-from crt_lightning.data.readers.logs import REQUEST_COLUMNS, Exchange, Messages, exchange_of, logged_reply
+from crt_lightning.data.readers.logs import REQUEST_COLUMNS, Exchange, Messages, exchange_of, logged_reply, request_of
 from crt_lightning.data.readers.options import Choice, ChoiceReader
 from crt_lightning.data.readers.text import Record, Records
 from crt_lightning.data.readers.workbook import UncalculatedCell
-from crt_lightning.grading import Grader
+from crt_lightning.grading import ChoiceGrader, Grader, ReferenceVote
 from crt_lightning.grading.answers import gold_answer
 from crt_lightning.grading.comparing import LOGGED_REPLY, Comparing
 
 MAX_ANSWER_CHARACTERS = 100_000
+_ROWS_SEARCHED = 20
 _SOURCE_COLUMNS = ("data_source", "source")
 _MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")
 
@@ -79,22 +81,21 @@ class RowReader:
 
     def rows(self, records: Records, source: str) -> Iterator[Row]:
         """`source` is for records that name none."""
-        choices = ChoiceReader()
-        for index, (where, record) in enumerate(records):
+        choices, first = ChoiceReader(), list(islice(records, _ROWS_SEARCHED))
+        is_log = bool(first) and not self._question_cell(first[0][1], first[0][0])[0]
+        for index, (where, record) in enumerate(chain(first, records)):
             own_source = find_column(record, _SOURCE_COLUMNS, where)[1]
             named = own_source.strip() if isinstance(own_source, str) and own_source.strip() else source
-            row = Row(named, where, "", "", typed(record, where))
-            if index == 0:
-                is_log = not self._question_cell(record, where)[0]
-            exchange = self._exchange(row.columns, where, is_log)
-            if index == 0:
-                self._require_columns(record, where, named, is_logged=exchange is not None)
+            row, own = Row(named, where, "", "", typed(record, where)), self.grader and self.grader.for_source(named)
+            exchange = self._exchange(row.columns, where, is_log, has_no_gold=isinstance(own, Comparing))
+            if index == 0:  # a log may begin with events of other kinds
+                is_logged = is_log and any(self._exchange(each, at, is_log, False) for at, each in first)
+                self._require_columns(record, where, named, is_logged)
             if exchange:
                 row = self._logged(row, exchange, record, choices)
             else:
                 question, messages = self._question(record, where)
                 row = self.completed(replace(row, question=question, messages=messages), record, choices)
-            own = self.grader and self.grader.for_source(named)
             if isinstance(own, Comparing) and own.use_logged_reply and LOGGED_REPLY not in row.columns:
                 row.columns[LOGGED_REPLY] = exchange.reply if exchange else logged_reply(row.columns, where)
             limit = MAX_ANSWER_CHARACTERS
@@ -120,14 +121,16 @@ class RowReader:
             advice = ". With no gold answers, make the grader ReferenceVote or PairwiseJudge" * (not self.answer)
             raise CRTError(f"{_no_column('answer', self._answer_names, record, where)}{advice}")
 
-    def _exchange(self, columns: Record, where: str, is_log: bool) -> Exchange | None:
-        """None for a row whose question is plain text or a plain chat, whatever else it has."""
+    def _exchange(self, columns: Record, where: str, is_log: bool, has_no_gold: bool) -> Exchange | None:
+        """None for a row that is to be read by its question. With no gold answers, any request comes before that."""
         column, value = self._question_cell(columns, where)
-        if column:
-            return exchange_of(value, columns, where) if is_from_log(value) else None
-        column, value = find_column(columns, REQUEST_COLUMNS if is_log and not self.question else (), where)
-        is_other_text = column.lower() == "body" and not isinstance(value, dict)
-        return exchange_of(value, columns, where) if column and not is_other_text else None
+        is_text_of_log = (is_log or has_no_gold) and isinstance(value, str) and _MESSAGES_AS_TEXT.match(value.strip())
+        if is_text_of_log or is_from_log(value) or (has_no_gold and isinstance(value, list)):
+            return exchange_of(value, columns, where)
+        if self.question or not (has_no_gold or (is_log and not column)):
+            return None
+        request = request_of(columns, where, takes_text=not (isinstance(value, str) and value))
+        return None if request is None else exchange_of(request, columns, where)
 
     def _logged(self, row: Row, exchange: Exchange, record: Record, choices: ChoiceReader) -> Row:
         """The prompt stays exactly as it was sent, so none of the checks on a typed question apply."""
@@ -137,7 +140,10 @@ class RowReader:
         asked = [text for turn in exchange.messages if turn["role"] == "user" and (text := turn["content"].strip())]
         identity = json.dumps([exchange.messages, exchange.tools], sort_keys=True)
         row = replace(row, question=asked[-1], messages=exchange.messages, tools=exchange.tools)
-        return replace(row, identity=identity, is_logged=True)
+        row, shown = replace(row, identity=identity, is_logged=True), "\n".join(asked)
+        answer, needs_letter = self._answer_cell(record, row.where)[1], self._gold_form(row.source) == "final_answer"
+        choice = choices.read(record, answer, row.gold, shown, needs_letter, row.where) if row.gold else None
+        return _with_choice(row, choice) if choice else row
 
     def _question_cell(self, record: Record, where: str) -> tuple[str, Any]:
         has_chat = not self.question and isinstance(find_column(record, ["prompt"], where)[1], list)
@@ -200,6 +206,11 @@ class RowReader:
         identity = json.dumps(row.messages, sort_keys=True, default=str) if is_chat else ""
         shown = "\n".join(turns) if row.messages else question
         row = replace(row, question=question, gold=gold, flaw=flaw, remark=remark, identity=identity)
+        own = self.grader and self.grader.for_source(row.source)
+        if question and not gold and isinstance(own, ReferenceVote) and isinstance(own.grader, ChoiceGrader):
+            # A letter as the answer is what shows that a row has options. Here the grader does.
+            choice = choices.read(record, "A", "A", shown, True, where)
+            return replace(_with_choice(row, choice), gold="") if choice else row
         choice = choices.read(record, value, gold, shown, is_final, where) if question else None
         return _with_choice(row, choice) if choice else row
 

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from crt_lightning.evaluation.cautions import why_void
+from crt_lightning.evaluation.decision import PASSES
 from crt_lightning.evaluation.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Rule
 from crt_lightning.evaluation.labels import Disagreements, true_change
 from crt_lightning.evaluation.results import Results
@@ -30,10 +32,10 @@ def with_labels(
         found.write(sheet)
         return replace(selection, explanation=f"{selection.explanation} {differ}, and are written out to be labelled.")
     changes = found.changes(labels)
-    change, (low, high) = true_change(found.questions, len(found.rows), changes)
+    change, (low, high) = true_change(found.questions, len(found.rows), changes, rule.confidence)
     measured = (
         f"{differ}. By your labels on {len(changes) - changes.count(None):,} of those, true accuracy changes by "
-        f"{100 * change:+z.1f} {in_brackets((low, high), '+z.1f', 100)} points, with a 95% interval."
+        f"{100 * change:+z.1f} {in_brackets((low, high), '+z.1f', 100)} points, with a {rule.confidence:.0%} interval."
     )
     if skipped := changes.count(None):
         measured += f" The interval allows for any label on the {skipped:,} earlier rows that were left blank."
@@ -46,6 +48,13 @@ def with_labels(
             CANNOT_TELL_YET,
             f"the labels leave room for a loss of more than the margin. It takes more {more}.",
         )
+    elif (
+        low >= -rule.margin
+        and selection.subject.status == PASSES
+        and not why_void(results, selection.subject.model, rule.margin)
+    ):
+        saving = selection.subject.saving
+        decision, reason = SHIP, f"{selection.subject.model.label} is {saving:.0%} shorter, and within the margin."
     if decision == selection.decision:
         return replace(selection, explanation=f"{selection.explanation} {measured}")
     earlier = selection.explanation.partition(": ")[2]
