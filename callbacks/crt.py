@@ -13,6 +13,7 @@ from torch import Tensor
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, attached, has_evidence, needed_by
+from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Rollouts
 
@@ -161,11 +162,11 @@ class StageSwitch(Callback):
         self.switched_after, self.forced = trainer.global_step, not is_due
         why = f"forced by at_latest. {self._why_not_yet()}" if self.forced else self._by_rule()
         module = cast(GRPOModule, pl_module)
-        why = module.measure.worded(why)
+        why = _worded(module, why)
         say(f"Switching to Stage II after step {self.switched_after}, {why}. This policy is now the reference.")
         if self._deficit():
             advice = "A later at_latest" if self.forced else "StageSwitch's wait_for_accuracy"
-            deficit = module.measure.worded(self._deficit_in_words())
+            deficit = _worded(module, self._deficit_in_words())
             warn(
                 f"the switch locks in a loss: {deficit}, and Stage II no longer compares with the original model. "
                 f"{advice} gives it time to recover, and methods/crt_steady keeps the original"
@@ -179,7 +180,7 @@ class StageSwitch(Callback):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.switched_after is None:
-            say(cast(GRPOModule, pl_module).measure.worded(f"The run ended in Stage I. {self._why_not_yet()}."))
+            say(_worded(pl_module, f"The run ended in Stage I. {self._why_not_yet()}."))
         elif self.switched_after == trainer.global_step:
             say("The run ended in Stage I: the switch came after its last step.")
 
@@ -260,6 +261,10 @@ class FreezeLengthStats(Callback):
         ]
         statistics = torch.tensor(kept, dtype=torch.float64)
         return normalised_lengths(batch.lengths, statistics), normalised_lengths(batch.reference.lengths, statistics)
+
+
+def _worded(module: LightningModule, text: str) -> str:
+    return getattr(module, "measure", ACCURACY).worded(text)
 
 
 def missing_from_method(given: Iterable[type]) -> list[type[Callback]]:

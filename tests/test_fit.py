@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import toys
-from crt_lightning.callbacks.upkeep.logs import _verbatim
+from crt_lightning.base.markdown import verbatim
 from crt_lightning.sampling import TorchSampler
 from toys import Spy, callbacks, entry
 
@@ -54,7 +54,7 @@ def test_tensorboard_has_the_same_metrics_and_a_page_that_finds_them(unbroken):
 
 @pytest.mark.parametrize("text", ["<b>x</b> ![](http://localhost/x)", "```\n# <b>x</b>\n``````\n<b>x</b>"])
 def test_a_response_stays_text_in_tensorboard(text):
-    html = markdown_to_safe_html(_verbatim(text))
+    html = markdown_to_safe_html(verbatim(text))
     assert set(re.findall(r"<(\w+)", html)) == {"pre", "code"}
 
 

@@ -145,7 +145,7 @@ def copies(count, times):
 
 def test_repeats_are_left_out_before_they_are_tokenised(write, capsys, monkeypatch):
     rendered, render = [], PromptFormat.render
-    monkeypatch.setattr(PromptFormat, "render", lambda s, rows, words: rendered.extend(rows) or render(s, rows, words))
+    monkeypatch.setattr(PromptFormat, "render", lambda s, rows, *rest: rendered.extend(rows) or render(s, rows, *rest))
     data = loaded(train_files=write(copies(10, 7)), val_size=256, val_fraction=0.3)
     assert (len(epoch(data)), len(data.held_out), len(rendered)) == (7, 3, 10)
     assert "60 left out, as repeats of an earlier row" in capsys.readouterr().out

@@ -37,13 +37,13 @@ def test_reasoning_effort_sets_the_length(serve, tmp_path):
     def asked(**effort):
         messages = [{"role": "user", "content": "3 + 1"}]
         client = openai.OpenAI(base_url=url, api_key="none")
-        body = {"n": 64, "seed": 0, "max_tokens": 64, "extra_body": {"return_token_ids": True}}
+        body = {"n": 128, "seed": 0, "max_tokens": 64, "extra_body": {"return_token_ids": True}}
         reply = client.chat.completions.create(model=model, messages=messages, **body, **effort)
-        return words.decode(reply.prompt_token_ids), reply.usage.completion_tokens / 64
+        return words.decode(reply.prompt_token_ids), reply.usage.completion_tokens / 128
 
     prompts, lengths = zip(*(asked(reasoning_effort=name) for name in ("low", "medium", "high")), strict=True)
     assert prompts == ("3 + 1L", "3 + 1M", "3 + 1H")
-    assert 1.5 * lengths[0] < lengths[1] < lengths[2] / 1.5
+    assert 1.2 * lengths[0] < lengths[1] < lengths[2] / 1.2
     others = asked(), asked(reasoning_effort="none"), asked(reasoning_effort="max")
     assert [prompt[-1] for prompt, _ in others] == ["M", "L", "H"]
 

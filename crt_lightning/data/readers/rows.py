@@ -125,7 +125,9 @@ class RowReader:
         """None for a row that is to be read by its question. With no gold answers, any request comes before that."""
         column, value = self._question_cell(columns, where)
         is_text_of_log = (is_log or has_no_gold) and isinstance(value, str) and _MESSAGES_AS_TEXT.match(value.strip())
-        if is_text_of_log or is_from_log(value) or (has_no_gold and isinstance(value, list)):
+        # In a `prompt` beside a gold answer, a last message from the assistant may be meant to be continued.
+        is_logged = is_from_log(value, may_end_in_reply=column.lower() != "prompt")
+        if is_text_of_log or is_logged or (has_no_gold and isinstance(value, list)):
             return exchange_of(value, columns, where)
         if self.question or not (has_no_gold or (is_log and not column)):
             return None
@@ -253,7 +255,7 @@ def _no_column(role: str, names: Iterable[str], record: Record, where: str) -> C
     )
 
 
-def is_from_log(value: Any) -> bool:
+def is_from_log(value: Any, may_end_in_reply: bool) -> bool:
     """A request's body, or a chat that has the reply, content in parts, or a tool call with no content."""
     if isinstance(value, dict):
         return "messages" in value
@@ -263,7 +265,7 @@ def is_from_log(value: Any) -> bool:
         isinstance(turn.get("content"), list) or (turn.get("tool_calls") and turn.get("content") is None)
         for turn in value
     )
-    return value[-1]["role"] == "assistant" or any(is_rich)
+    return may_end_in_reply if value[-1]["role"] == "assistant" else any(is_rich)
 
 
 def _messages(turns: list[Any], what: str) -> Messages:
@@ -275,5 +277,6 @@ def _messages(turns: list[Any], what: str) -> Messages:
         f"{what} must be text, or messages that each have a role and text as their content",
     )
     require(any(turn["role"] == "user" for turn in turns), f"{what} has no message from the user")
+    require(turns[-1]["role"] != "assistant", f"{what} ends with the assistant's message, which the model is to write")
     # Parquet gives every message the keys that any has.
     return [{key: value for key, value in turn.items() if value is not None} for turn in turns]
