@@ -5,12 +5,12 @@ model:
   optimizer: {lr: 4.0e-5}
 data: {batch_size: 6, val_size: 256}
 trainer:
-  max_steps: 28
+  max_steps: 14
   callbacks:
     - class_path: crt_lightning.callbacks.EffortLevels
       init_args:
         levels:  # so short a run cannot teach new words, so these are ones that the model already heeds
-          - {name: low, max_loss: 0.05, marker: "\n\nAnswer in one short sentence."}
+          - {name: low, mean_tokens: 20, marker: "\n\nAnswer in one short sentence."}
           - {name: medium, max_loss: 0.0, marker: "\n\nAnswer in two or three sentences."}
           - {name: high, length_ratio: 1.0, marker: "\n\nExplain your answer."}
         marker: "{level}"

@@ -82,6 +82,7 @@ class Page:
             html.with_suffix(".md"): _markdown(self),
             html.with_suffix(".csv"): _csv(self.records),
         }
+        readable = list(files)
         if self.verdict:
             files[html.with_suffix(".verdict.json")] = json.dumps(self.verdict, indent=2) + "\n"
         for path, text in files.items():
@@ -89,7 +90,7 @@ class Page:
                 write_text(path, text if path.suffix == ".csv" else printable(text.replace("\r\n", "\n")))
             except OSError as error:
                 raise CRTError(f"--out: cannot write {path}: {error.strerror}") from error
-        return list(files)
+        return readable
 
 
 def require_page_name(path: Path) -> None:
