@@ -123,17 +123,17 @@ def true_change(
 ) -> tuple[float, Interval]:
     """The change in accuracy and its interval: the share of answers that differ, times their mean change.
 
-    Both are drawn from their posteriors under weak priors. Each end has half an imagined case on its own side, and
-    counts there any row that was passed over, since those may be the hard ones.
+    Both are drawn from their posteriors. Each end has one imagined case on its own side, as an exact binomial interval
+    has, and counts there any row that was passed over, since those may be the hard ones.
     """
     counts, unknown = np.array([changes.count(each) for each in (-1, 0, 1)]), changes.count(None)
     generator = np.random.default_rng(0)
     shares = generator.beta(differing + 0.5, questions - differing + 0.5, _DRAWS)
 
     def end(side: int, quantile: float) -> float:
-        leaning = counts + 0.25 + (unknown + 0.5) * (np.array([-1, 0, 1]) == side)
-        losses, _, gains = generator.dirichlet(leaning, _DRAWS).T
-        return float(np.quantile(shares * (gains - losses), quantile))
+        leaning = counts + (unknown + 1) * (np.array([-1, 0, 1]) == side)
+        weights = generator.gamma(leaning, size=(_DRAWS, 3))  # a Dirichlet draw, in which a count may be 0
+        return float(np.quantile(shares * (weights[:, 2] - weights[:, 0]) / weights.sum(1), quantile))
 
     mean = (counts[2] - counts[0]) / max(counts.sum(), 1)
     return float(differing / questions * mean), (end(-1, (1 - confidence) / 2), end(1, (1 + confidence) / 2))

@@ -25,7 +25,7 @@ def coverage(questions, share, mix, labels, trials, seed=0):
     return np.mean((low <= truth) & (truth <= high)), np.mean(low > truth)
 
 
-@pytest.mark.parametrize("setting", [(500, 0.1, MIXES[0], 500), (200, 0.03, MIXES[2], 20), (2000, 0.4, MIXES[1], 20)])
+@pytest.mark.parametrize("setting", [(500, 0.1, MIXES[0], 500), (200, 0.03, MIXES[2], 20), (2000, 0.5, MIXES[3], 20)])
 def test_the_interval_covers_the_true_change(setting):
     assert coverage(*setting, trials=200)[0] >= 0.92
 
@@ -122,6 +122,6 @@ def test_a_saving_on_split_questions_is_not_shipped_until_labels_allow_it(tmp_pa
 
 if __name__ == "__main__":
     settings = list(itertools.product((200, 2000), (0.02, 0.1, 0.5), MIXES, (20, 100, 2000)))
-    covered, flattering = np.array([coverage(*each, 400, seed) for seed, each in enumerate(settings, 1000)]).T
+    covered, flattering = np.array([coverage(*each, 400, seed) for seed, each in enumerate(settings, 2000)]).T
     print(f"{len(settings)} settings: coverage {covered.mean():.1%} on average, and {covered.min():.1%} at the least")
     print(f"wholly above the truth: {flattering.mean():.1%} on average, and {flattering.max():.1%} at the most")
