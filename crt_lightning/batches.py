@@ -152,7 +152,8 @@ class RunCollector:
         """The policy's rollouts, or those of other `weights` from the same random numbers."""
         requests = requests_for(problems, samples, "held-out", 0)
         load = self._load_policy if weights is None else partial(self._of_policy.sampler.load_weights, weights)
-        return self._of_policy.collect(problems, requests, settings, "sampling held-out", load)[0]
+        groups, _ = self._of_policy.draw(requests, settings, "sampling held-out", load)
+        return self._of_policy.graded(problems, groups)
 
     def _settle(self, plan: StepPlan) -> tuple[StepPlan, dict[str, float]]:
         """With the standards of its problems, and without those that are split. The metrics are the step's."""
@@ -166,13 +167,12 @@ class RunCollector:
 
     def _submit_reference(self, plan: StepPlan) -> None:
         """Only a server of its own can work meanwhile, and only a method that read it last time is likely to again."""
-        reference, requests = (
-            self._reference,
-            requests_for(plan.problems, plan.reference_samples, "reference", plan.step),
-        )
+        reference = self._reference
         is_free = reference.sampler.is_remote and reference.sampler is not self._of_policy.sampler
-        is_wanted = self._reference_was_read_in == plan.step - 1
-        if is_free and is_wanted and not self._drawn_early("reference", requests, plan.settings):
+        if not (is_free and self._reference_was_read_in == plan.step - 1):
+            return
+        requests = requests_for(plan.problems, plan.reference_samples, "reference", plan.step)
+        if not self._drawn_early("reference", requests, plan.settings):
             self._wait_for_reference()
             title, source = f"step {plan.step}: sampling reference", (reference.load, reference.cache)
             self._early["reference"] = self._of_reference.submit(requests, plan.settings, title, *source)
@@ -241,13 +241,12 @@ class RunCollector:
             groups = early.result() if early else None
             if role.endswith("reference"):
                 self._wait_for_reference()
-                source = self._reference.load, self._reference.cache
-                drawn = (
-                    (groups, early.was_cached)
-                    if early and groups
-                    else self._of_reference.draw(requests, settings, title, *source)
-                )
-                groups, metrics[f"{role}/cached"] = drawn[0], int(drawn[1])
+                if early and groups:
+                    was_cached = early.was_cached
+                else:
+                    source = self._reference.load, self._reference.cache
+                    groups, was_cached = self._of_reference.draw(requests, settings, title, *source)
+                metrics[f"{role}/cached"] = int(was_cached)
             elif groups:
                 metrics["policy/staleness"] = 1
             else:

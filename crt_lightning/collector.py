@@ -44,19 +44,6 @@ class Collector:
     grader: Grader
     patience: Patience = field(default_factory=Patience)
 
-    def collect(
-        self,
-        problems: Sequence[Problem],
-        requests: Sequence[Request],
-        settings: SamplingSettings,
-        title: str,
-        load_weights: Callable[[], None] = lambda: None,
-        cache: SampleCache | None = None,
-    ) -> tuple[Rollouts, bool]:
-        """The rollouts, and whether they came from the cache. If they do, `load_weights` is not called."""
-        groups, was_cached = self.draw(requests, settings, title, load_weights, cache)
-        return self.graded(problems, groups), was_cached
-
     def draw(
         self,
         requests: Sequence[Request],
@@ -65,6 +52,7 @@ class Collector:
         load_weights: Callable[[], None] = lambda: None,
         cache: SampleCache | None = None,
     ) -> tuple[list[list[Completion]], bool]:
+        """The responses, and whether they came from the cache. If they do, `load_weights` is not called."""
         if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
             return cached, True
         load_weights()
@@ -151,7 +139,7 @@ class Submitted:
             if failure := next((share for share in shares if isinstance(share, str)), None):
                 warn(f"sampling in the background failed, and will be done again: {failure}")
                 return None
-            self._groups = groups = interleaved(cast(Any, shares))
+            self._groups = groups = interleaved(cast(Any, shares), len(self._requests))
             if cache := self._cache:
                 on_first_rank(lambda: cache.write(self._requests, self._settings, groups))
         return self._groups

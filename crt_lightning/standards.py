@@ -5,7 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
-from crt_lightning.grading import Attempt, Grader
+from crt_lightning.collector import attempt_at
+from crt_lightning.grading import Grader
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
 from crt_lightning.rollouts import Problem
@@ -18,23 +19,23 @@ def with_standards(problems: Sequence[Problem], grader: Grader, draw: Draw) -> l
     """Every rank must call it. Problems whose grader has gold answers come back as they are."""
     settled = list(problems)
     for own in comparing_graders(grader):
-        members = {place: each for place, each in enumerate(problems) if grader.for_source(each.source) is own}
+        members = {
+            place: replace(each, gold="")
+            for place, each in enumerate(problems)
+            if grader.for_source(each.source) is own
+        }
         # A log has the final answer alone, so the prompt's end must not count as opening the reasoning.
         panels = {
-            place: [_attempt(each, text, "") for text in own.logged_replies(each.columns)]
+            place: [attempt_at(replace(each, prompt=""), text) for text in own.logged_replies(each.columns)]
             for place, each in members.items()
         }
         wanted = {place: count for place, panel in panels.items() if (count := own.panel_size - len(panel))}
-        drawn = draw(own, [members[place] for place in wanted], list(wanted.values())) if wanted else []
+        drawn = draw(own, [problems[place] for place in wanted], list(wanted.values())) if wanted else []
         for (place, count), texts in zip(wanted.items(), drawn, strict=True):
-            panels[place] += [_attempt(members[place], text, members[place].prompt) for text in texts[:count]]
+            panels[place] += [attempt_at(members[place], text) for text in texts[:count]]
         for place, standard in zip(members, on_first_rank(partial(own.standards, [*panels.values()])), strict=True):
             settled[place] = replace(members[place], gold=standard.answer, is_split=standard.is_split)
     return settled
-
-
-def _attempt(problem: Problem, response: str, prompt: str) -> Attempt:
-    return Attempt("", response, prompt, problem.question, problem.source, problem.columns, (), problem.messages)
 
 
 def check_graders(grader: Grader) -> None:

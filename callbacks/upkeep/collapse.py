@@ -57,10 +57,10 @@ class CollapseWatch(Upkeep):
         role = "served_" if "served_reference/accuracy" in metrics else ""
         variants, policy = self.module.variants, batch.served if role else batch
         watched = [place for place, problem in enumerate(policy.problems) if problem.variant == variants.default]
-        at_default = policy.correct[watched].double().mean().item()
-        record.recent = [*record.recent, at_default if variants.default else metrics[f"{role}policy/accuracy"]][
-            -_WINDOW:
-        ]
+        accuracy = (
+            policy.correct[watched].double().mean().item() if variants.default else metrics[f"{role}policy/accuracy"]
+        )
+        record.recent = [*record.recent, accuracy][-_WINDOW:]
         scale = len(watched), allowed_loss(trainer)
         record.holds = not any(record.is_under(0.5, 2, steps, *scale) for steps in (1, _WINDOW))
         # A method that draws no reference is held to its own first step.

@@ -104,12 +104,12 @@ def on_first_rank(work: Callable[[], _Result]) -> _Result:
 
 def in_shares(work: Callable[[Sequence[_Item]], Sequence[_Result]], items: Sequence[_Item]) -> list[_Result]:
     """One result for each item, in order, with the items dealt among the ranks. A share may be empty."""
-    return interleaved(on_every_rank(lambda: work(items[rank() :: world_size()])))
+    return interleaved(on_every_rank(lambda: work(items[rank() :: world_size()])), len(items))
 
 
-def interleaved(shares: Sequence[Sequence[_Item]]) -> list[_Item]:
-    """Undoes the dealing."""
-    return [shares[index % len(shares)][index // len(shares)] for index in range(sum(map(len, shares)))]
+def interleaved(shares: Sequence[Sequence[_Item]], count: int) -> list[_Item]:
+    """Undoes the dealing of `count` items."""
+    return [shares[index % len(shares)][index // len(shares)] for index in range(count)]
 
 
 def settle() -> None:

@@ -75,7 +75,12 @@ class VLLMServer(Sampler):
 
     def load_weights(self, weights: Weights) -> None:
         kept = kept_by_first_rank(weights)
-        self._adopt(lambda: self._send(self._source.with_weights(kept, self._dtype)))
+
+        def send() -> Expected:
+            model = self._source.with_weights(kept, self._dtype)
+            return self._send(model, self._expect(model))
+
+        self._adopt(send)
 
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
@@ -153,14 +158,15 @@ class VLLMServer(Sampler):
     def _take_over(self) -> Expected:
         """Send weights now, although they have them, so that a run does not find out at its switch that it cannot."""
         model = self._source.load(self._dtype)
+        expected = self._expect(model)
         # Another architecture's weights would kill the engine. What an earlier run left is safe to replace.
         for server in self._servers:
             if not server.label().startswith(self._family):
-                server.require_original(self._expect(model))
-        return self._send(model, even_if_held=True)
+                server.require_original(expected)
+        return self._send(model, expected, even_if_held=True)
 
-    def _send(self, model: PreTrainedModel, even_if_held: bool = False) -> Expected:
-        expected, behind = self._expect(model), []
+    def _send(self, model: PreTrainedModel, expected: Expected, even_if_held: bool = False) -> Expected:
+        behind: list[Connection] = []
         self._live = [server for server in self._servers if server in self._live or server.is_back()]
         self._on_each(
             lambda server: behind.append(server) if even_if_held or server.label() != expected.label else None
