@@ -64,7 +64,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=["a", "b", "c"])
-    add("--sides", nargs="+", choices=["trl", "grpo", "crt"], help="By default trl and grpo, and crt on a and gpu.")
+    add("--sides", nargs="+", choices=["trl", "grpo", "steady"], help="By default trl and grpo, and crt on a and gpu.")
     add("--precision", choices=["auto", "bfloat16", "float32"], default="auto")
     add("--steps", type=int, default=3, help="The first is not counted, unless it is the only one.")
     add("--change", type=json.loads, default={}, help='Fields of the workloads, as {"problems": 40}.')

@@ -1,10 +1,12 @@
 """Times `crt-lightning fit`, for against_trl.py."""
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
 
+import psutil
 from lightning import Callback
 
 from crt_lightning.cli import main
@@ -19,11 +21,20 @@ class Coin(Grader):
         return [Verdict.CORRECT if coin(attempt.response) else Verdict.WRONG for attempt in attempts]
 
 
+def give_each_a_core():
+    first, second, *_ = sorted(os.sched_getaffinity(0))
+    for core, processes in ((first, [psutil.Process()]), (second, psutil.Process().children(recursive=True))):
+        for thread in (thread for process in processes for thread in process.threads()):
+            os.sched_setaffinity(thread.id, {core})
+
+
 class Clock(Callback):
     """A step lasts from the end of the one before, so that logging and the data count too."""
 
     def on_train_epoch_start(self, trainer, pl_module):
         if not trainer.global_step:
+            if workload.a_core_each:
+                give_each_a_core()
             self.steps, self.began = [], time.perf_counter()
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
@@ -37,9 +48,6 @@ class Clock(Callback):
 
 
 if __name__ == "__main__":
-    # With this margin the controller always picks the coin, which varies in nearly every group.
-    controller = {"class_path": "crt_lightning.callbacks.RectificationController", "init_args": {"tau": -2}}
-    method = controller if given["method"] == "crt" else "crt_lightning.callbacks.baselines.AccuracyOnly"
     flags = {
         "model.name": given["model"],
         "model.group_size": workload.group_size,
@@ -51,14 +59,20 @@ if __name__ == "__main__":
         "model.sampler": "VLLMSampler" if workload.vllm else "TorchSampler",
         "model.grader": "run_crt.Coin",
         "model.reference_cache": False,
+        "model.staleness": int(given["method"] == "stale"),
         "data.datasets": ["word_problems"],
         "data.batch_size": workload.problems,
         "data.val_size": 0,
-        "trainer.max_steps": given["steps"],
-        "trainer.callbacks": [method, "run_crt.Clock"],
+        "trainer.max_steps": given["steps"] + 1,  # the last step of a run has no next one to sample
+        "trainer.callbacks+": "run_crt.Clock",
         "trainer.default_root_dir": given["folder"],
         "checkpoints.every_n_steps": None,
         "export.every_n_steps": None,
     }
-    texts = {flag: value if isinstance(value, str) else json.dumps(value) for flag, value in flags.items()}
-    sys.exit(main(["fit", *(f"--{flag}={text}" for flag, text in texts.items())]))
+    if workload.user_prompt:
+        flags |= {"data.system_prompt": None, "data.user_prompt": workload.user_prompt}
+    texts = {
+        flag: each if isinstance(each, str) else json.dumps(each) for flag, each in (flags | workload.ours).items()
+    }
+    method = {"steady": "crt_steady", "crt": "crt"}.get(given["method"], "accuracy_only")
+    sys.exit(main(["fit", f"--config=methods/{method}", *(f"--{flag}={text}" for flag, text in texts.items())]))

@@ -70,7 +70,7 @@ if workload.vllm:
         vllm_generation.VLLMGeneration.sync_weights = reload_weights
     settings |= {"vllm_mode": "colocate", "vllm_max_model_length": 1024, "vllm_importance_sampling_correction": False}
 
-problems = Dataset.from_dict({"prompt": chats(workload.problems * given["steps"])})
+problems = Dataset.from_dict({"prompt": chats(workload.problems * given["steps"], workload.user_prompt)})
 config = GRPOConfig(given["folder"], **settings | workload.trl)
 GRPOTrainer(given["model"], reward, config, problems, callbacks=[Clock()]).train()
 Path(given["result"]).write_text(json.dumps(steps))

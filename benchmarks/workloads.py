@@ -5,6 +5,7 @@ import os
 import re
 import zlib
 from dataclasses import dataclass, field
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,10 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 @dataclass(frozen=True)
 class Workload:
-    """`model` is a Hub id, or the shape of a random model whose responses would average `mean_length` uncapped."""
+    """`model` is a Hub id, or the shape of a random model whose responses would average `mean_length` uncapped.
+
+    `trl` and `ours` are each trainer's own settings. `user_prompt` replaces both of the shipped prompts.
+    """
 
     model: str | dict[str, Any]
     max_tokens: int
@@ -30,6 +34,9 @@ class Workload:
     mean_length: int = 800
     vllm: bool = False
     activation_checkpointing: bool = False
+    user_prompt: str | None = None
+    a_core_each: bool = False  # for the trainer and for its servers
+    ours: dict[str, Any] = field(default_factory=dict)
 
 
 def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, heads: int, shared: int) -> dict[str, Any]:
@@ -37,11 +44,29 @@ def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, hea
     return {"model_type": kind, "num_attention_heads": heads, "num_key_value_heads": shared, **sizes}
 
 
+def _continuous(micro_batch: int, blocks: int) -> dict[str, Any]:
+    batching = {"page_size": 128, "num_blocks": blocks, "max_batch_tokens": 32, "max_requests_per_batch": 32}
+    settings = {"use_transformers_continuous_batching": True, "transformers_continuous_batching_config": batching}
+    return settings | {"per_device_train_batch_size": micro_batch}
+
+
+_ONE_SERVER = {"model.sampler": {"class_path": "LocalVLLMServers", "init_args": {"devices": [1]}}}
 # `trl` has the fastest settings that were found for it; docs/performance.md lists the others.
 WORKLOADS = {
     "a": Workload(_SMOL, 128, 1280, {"per_device_train_batch_size": 4}),
-    "b": Workload(_shape("llama", 8192, 256, 768, 2, 4, 2), 4096, 4096, {"per_device_train_batch_size": 1}),
+    "b": Workload(_shape("llama", 8192, 256, 768, 2, 4, 2), 4096, 4096, _continuous(1, 256)),
     "c": Workload(_SMOL, 128, 1280, {"per_device_train_batch_size": 4}, vllm=True),
+    "d": Workload(
+        _shape("qwen2", 5504, 384, 2240, 4, 6, 1),
+        1024,
+        2048,
+        _continuous(1, 128),
+        problems=2,
+        group_size=16,
+        mean_length=310,
+        user_prompt="Reason step by step, and put the final answer at the end of it. {question}",
+    ),
+    "overlap": Workload(_SMOL, 64, 1280, ours=_ONE_SERVER, a_core_each=True),
     "gpu": Workload(
         _shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
         1024,
@@ -54,19 +79,15 @@ WORKLOADS = {
 }
 
 
-def chats(count: int) -> list[list[dict[str, str]]]:
+def chats(count: int, user_prompt: str | None = None) -> list[list[dict[str, str]]]:
     """Word problems, in the shipped prompts."""
     from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION
     from crt_lightning.testbed.word_problems import rows
 
     questions = [row["question"] for row in rows("train")]
-    return [
-        [
-            {"role": "system", "content": DEFAULT_SYSTEM_PROMPT},
-            {"role": "user", "content": DEFAULT_USER_PROMPT.replace(QUESTION, questions[index % len(questions)])},
-        ]
-        for index in range(count)
-    ]
+    system = [] if user_prompt else [{"role": "system", "content": DEFAULT_SYSTEM_PROMPT}]
+    asked = ((user_prompt or DEFAULT_USER_PROMPT).replace(QUESTION, each) for each in islice(cycle(questions), count))
+    return [[*system, {"role": "user", "content": text}] for text in asked]
 
 
 def coin(response: str) -> bool:

@@ -7,22 +7,22 @@ changes nothing but the time. For the policy it means the weights from before th
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
 from typing import Any
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import require_every_rank
-from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collector import Collector, Submitted, decoded, key_of
+from crt_lightning.base.seeds import derive_seed, digest
+from crt_lightning.collector import Collector, Groups, Submitted, decoded
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
 from crt_lightning.models.files import Weights
 from crt_lightning.models.sharding import ShardedModel
 from crt_lightning.rollouts import Problem, Rollouts
-from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
+from crt_lightning.sampling.interface import BaseRequest, Completion, Request, SamplingSettings
 from crt_lightning.sampling.reference import FrozenReference
 from crt_lightning.standards import with_standards
 
@@ -68,6 +68,23 @@ class StepPlan:
     served: SamplingSettings
 
 
+@dataclass(frozen=True)
+class _Early:
+    """Responses that were drawn before they were asked for: the `part` of `submitted` whose requests have this `key`.
+
+    `step` is the one that the policy's are for, or the one whose result the reference was.
+    """
+
+    submitted: Submitted
+    key: str
+    step: int
+    part: slice = field(default_factory=lambda: slice(None))
+
+    def result(self) -> Groups | None:
+        groups = self.submitted.result()
+        return groups and groups[self.part]
+
+
 class RunCollector:
     """Collects from a run's two models: the policy as it now is, and the frozen reference."""
 
@@ -76,10 +93,9 @@ class RunCollector:
         self._of_reference = replace(collector, sampler=reference.sampler)
         self.held_out_standards: dict[str, str] = {}  # by the problem's id
         self._settled: tuple[StepPlan, dict[str, float]] | None = None
-        self._early: dict[str, Submitted] = {}  # by role
-        self._early_reference_step = self._early_policy_is_for = 0
+        self._early: dict[str, _Early] = {}  # by role
         self._under_way: Submitted | None = None
-        self._reference_was_read_in = -1
+        self.reference_was_read_in = -1  # only a method that read it last time is likely to again
 
     def training_batch(self, plan: StepPlan) -> Rollouts:
         """The policy's rollouts. The others are drawn when a callback first reads `reference` or `served`."""
@@ -88,8 +104,8 @@ class RunCollector:
 
         def draw(role: str, count: int, decoding: SamplingSettings) -> Rollouts:
             if role.endswith("policy"):
-                return self._draw(role, forms, plan.step, count, decoding, metrics)
-            groups = self._draw(role, plan.problems, plan.step, count, decoding, metrics).responses
+                return self._draw(role, forms, plan, count, decoding, metrics)
+            groups = self._draw(role, plan.problems, plan, count, decoding, metrics).responses
             return Rollouts(forms, [group for group in groups for _ in names])
 
         def draw_on_reading(attribute: str, role: str, decoding: SamplingSettings) -> Rollouts:
@@ -116,7 +132,8 @@ class RunCollector:
         plan, _ = self._settle(plan)
         self._submit_reference(plan)
         requests = requests_for(plan.variants.of(plan.problems), plan.samples, "policy", plan.step)
-        ahead = self._of_policy.submit(requests, plan.settings, f"step {plan.step}: sampling policy", self._load_policy)
+        both, title = [*requests, *self._of_the_base(plan)], f"step {plan.step}: sampling policy"
+        ahead = self._of_policy.submit(both, plan.settings, title, self._load_policy)
         self._under_way = ahead
         try:
             yield
@@ -125,26 +142,24 @@ class RunCollector:
             ahead.cancel()
             self._under_way = None
         # Until now a failure would have saved the last step, which needs the responses that this one was trained on.
-        self._early["policy"], self._early_policy_is_for = ahead, plan.step
+        self._early["policy"] = _Early(ahead, _key_of(requests, plan.settings), plan.step, slice(len(requests)))
+        self._keep_base_responses(plan, ahead, len(requests), len(both))
         self._wait_for_reference()
 
     def drawn_ahead(self, step: int) -> dict[str, Any] | None:
         """For a checkpoint, since the weights that drew them are gone."""
-        if not (
-            self._early_policy_is_for == step and (ahead := self._early.get("policy")) and (groups := ahead.result())
-        ):
+        if not ((ahead := self._early.get("policy")) and ahead.step == step and (groups := ahead.result())):
             return None
         rows = [[(each.token_ids.int(), each.log_probs, each.truncated) for each in group] for group in groups]
         return {"step": step, "key": ahead.key, "groups": rows}
 
     def restore_drawn_ahead(self, saved: dict[str, Any]) -> None:
         groups = [[Completion(ids.long(), scores, cut) for ids, scores, cut in group] for group in saved["groups"]]
-        self._early["policy"] = ahead = Submitted([], SamplingSettings(), cached=groups)
-        ahead.key, self._early_policy_is_for = saved["key"], saved["step"]
+        self._early["policy"] = _Early(Submitted.finished(groups), saved["key"], saved["step"])
 
     def cancel(self) -> None:
-        for submitted in self._early.values():
-            submitted.cancel()
+        for early in self._early.values():
+            early.submitted.cancel()
 
     def held_out_batch(
         self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, weights: Weights | None = None
@@ -166,26 +181,42 @@ class RunCollector:
         return self._settled
 
     def _submit_reference(self, plan: StepPlan) -> None:
-        """Only a server of its own can work meanwhile, and only a method that read it last time is likely to again."""
+        """A server of its own can work while the policy samples."""
         reference = self._reference
         is_free = reference.sampler.is_remote and reference.sampler is not self._of_policy.sampler
-        if not (is_free and self._reference_was_read_in == plan.step - 1):
+        if not (is_free and self.reference_was_read_in == plan.step - 1):
             return
-        requests = requests_for(plan.problems, plan.reference_samples, "reference", plan.step)
+        requests = _reference_requests(plan)
         if not self._drawn_early("reference", requests, plan.settings):
             self._wait_for_reference()
             title, source = f"step {plan.step}: sampling reference", (reference.load, reference.cache)
-            self._early["reference"] = self._of_reference.submit(requests, plan.settings, title, *source)
-            self._early_reference_step = reference.step
+            submitted = self._of_reference.submit(requests, plan.settings, title, *source)
+            self._early["reference"] = _Early(submitted, _key_of(requests, plan.settings), reference.step)
+
+    def _of_the_base(self, plan: StepPlan) -> list[BaseRequest]:
+        """The reference's requests, if it lies under the policy's adapter and so can answer in the same pass.
+
+        They skip the cache, since leaving them out of a batch would change the rounding of the policy's responses.
+        """
+        sampler = self._of_policy.sampler
+        is_under = sampler.holds_adapters and sampler is self._reference.sampler and not self._reference.step
+        if not (is_under and self.reference_was_read_in == plan.step - 1):
+            return []
+        return [BaseRequest(**vars(each)) for each in _reference_requests(plan)]
+
+    def _keep_base_responses(self, plan: StepPlan, submitted: Submitted, first: int, end: int) -> None:
+        if end > first:
+            key = _key_of(_reference_requests(plan), plan.settings)
+            self._early["reference"] = _Early(submitted, key, 0, slice(first, end))
 
     def _wait_for_reference(self) -> None:
         if early := self._early.get("reference"):
             early.result()
 
-    def _drawn_early(self, role: str, requests: Sequence[Request], settings: SamplingSettings) -> Submitted | None:
+    def _drawn_early(self, role: str, requests: Sequence[Request], settings: SamplingSettings) -> _Early | None:
         early = self._early.get(role)
-        is_current = role == "policy" or self._early_reference_step == self._reference.step
-        return early if early and is_current and early.key == key_of(requests, settings) else None
+        is_current = early and (role == "policy" or early.step == self._reference.step)
+        return early if early and is_current and early.key == _key_of(requests, settings) else None
 
     def with_held_out_standards(
         self, problems: Sequence[Problem], plain: Sequence[Problem], settings: SamplingSettings
@@ -222,17 +253,21 @@ class RunCollector:
 
     def _load_policy(self) -> None:
         require_every_rank()  # a rank that has failed can be heard here, and not in FSDP's all-gather
-        self._of_policy.sampler.load_weights(self._policy.weights())
+        if (sampler := self._of_policy.sampler).holds_adapters:
+            sampler.load_adapter(self._policy.adapter())
+        else:
+            sampler.load_weights(self._policy.weights())
 
     def _draw(
         self,
         role: str,
         problems: Sequence[Problem],
-        step: int,
+        plan: StepPlan,
         samples: int,
         settings: SamplingSettings,
         metrics: dict[str, float],
     ) -> Rollouts:
+        step = plan.step
         requests, title = requests_for(problems, samples, role, step), f"step {step}: sampling {role.replace('_', ' ')}"
         early = self._drawn_early(role, requests, settings)
         with timed(metrics, f"time/{role}"):
@@ -242,7 +277,7 @@ class RunCollector:
             if role.endswith("reference"):
                 self._wait_for_reference()
                 if early and groups:
-                    was_cached = early.was_cached
+                    was_cached = early.submitted.was_cached
                 else:
                     source = self._reference.load, self._reference.cache
                     groups, was_cached = self._of_reference.draw(requests, settings, title, *source)
@@ -250,12 +285,15 @@ class RunCollector:
             elif groups:
                 metrics["policy/staleness"] = 1
             else:
-                groups, _ = self._of_policy.draw(requests, settings, title, self._load_policy)
+                both = [*requests, *(self._of_the_base(plan) if role == "policy" else [])]
+                groups, _ = self._of_policy.draw(both, settings, title, self._load_policy)
+                self._keep_base_responses(plan, Submitted.finished(groups), len(requests), len(both))
+                groups = groups[: len(requests)]
             rollouts = self._of_policy.graded(problems, groups)
         if early:
-            metrics[f"time/{role}_early"] = early.seconds
+            metrics[f"time/{role}_early"] = early.submitted.seconds
         if role == "reference":
-            self._reference_was_read_in = step
+            self.reference_was_read_in = step
         metrics |= describe(rollouts, role)
         is_floor = role.endswith("reference") and comparing_graders(self._of_policy.grader)
         return rollouts.with_errors_accepted() if is_floor else rollouts
@@ -264,6 +302,14 @@ class RunCollector:
 def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:
     """`purpose` keeps the draws of steps and roles independent, and the place those of a repeated problem."""
     return [Request(problem.prompt_ids, count, derive_seed(*purpose, place)) for place, problem in enumerate(problems)]
+
+
+def _reference_requests(plan: StepPlan) -> list[Request]:
+    return requests_for(plan.problems, plan.reference_samples, "reference", plan.step)
+
+
+def _key_of(requests: Sequence[Request], settings: SamplingSettings) -> str:
+    return digest(repr(settings), *map(repr, requests))
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

@@ -24,7 +24,6 @@ from crt_lightning.base.ranks import (
     rank,
     world_size,
 )
-from crt_lightning.base.seeds import digest
 from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.grading.outages import CheckedGrading, Patience
 from crt_lightning.rollouts import Problem, Response, Rollouts
@@ -33,6 +32,8 @@ from crt_lightning.sampling.interface import Completion, Progress, Request, Samp
 
 _DECODED_AT_ONCE = 256
 _SECONDS_TO_STOP = 5.0
+
+Groups = list[list[Completion]]
 
 
 @dataclass(frozen=True)
@@ -51,15 +52,14 @@ class Collector:
         title: str,
         load_weights: Callable[[], None] = lambda: None,
         cache: SampleCache | None = None,
-    ) -> tuple[list[list[Completion]], bool]:
+    ) -> tuple[Groups, bool]:
         """The responses, and whether they came from the cache. If they do, `load_weights` is not called."""
-        if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
+        if cached := _read(cache, requests, settings):
             return cached, True
         load_weights()
         progress = _status_line(requests, title)
         groups = in_shares(lambda share: self.sampler.sample(share, settings, progress), requests)
-        if cache:
-            on_first_rank(lambda: cache.write(requests, settings, groups))
+        _write(cache, requests, settings, groups)
         return groups, False
 
     def submit(
@@ -71,8 +71,8 @@ class Collector:
         cache: SampleCache | None = None,
     ) -> "Submitted":
         """As `draw`, but this rank's share is sampled in a thread. The sampler must be left alone until it is done."""
-        if cache and (cached := on_first_rank(lambda: cache.read(requests, settings))):
-            return Submitted(requests, settings, cached=cached)
+        if cached := _read(cache, requests, settings):
+            return Submitted.finished(cached, was_cached=True)
         load_weights()
         submitted = Submitted(requests, settings, cache)
         submitted.start(self.sampler, _status_line(requests, title))
@@ -86,7 +86,7 @@ class Collector:
     def _grading(self) -> CheckedGrading:
         return CheckedGrading(self.grader)
 
-    def graded(self, problems: Sequence[Problem], groups: list[list[Completion]]) -> Rollouts:
+    def graded(self, problems: Sequence[Problem], groups: Groups) -> Rollouts:
         def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
             texts = decoded(self.tokenizer, [drawn for _, drawn in share])
             attempts = [attempt_at(problem, next(texts), drawn.token_ids) for problem, drawn in share]
@@ -103,18 +103,18 @@ class Collector:
 class Submitted:
     """Responses that are being drawn. Its thread runs no collective, so it can go on beside an update."""
 
-    def __init__(
-        self,
-        requests: Sequence[Request],
-        settings: SamplingSettings,
-        cache: SampleCache | None = None,
-        cached: list[list[Completion]] | None = None,
-    ) -> None:
-        self.key, self.was_cached, self.seconds = key_of(requests, settings), cached is not None, 0.0
-        self._requests, self._settings, self._cache, self._groups = requests, settings, cache, cached
+    def __init__(self, requests: Sequence[Request], settings: SamplingSettings, cache: SampleCache | None) -> None:
+        self._requests, self._settings, self._cache = requests, settings, cache
+        self.was_cached, self.seconds, self._is_cancelled = False, 0.0, False
         self._thread: threading.Thread | None = None
-        self._share: list[list[Completion]] | str = "it was stopped"
-        self._is_cancelled = False
+        self._share: Groups | str = "it was stopped"
+        self._groups: Groups | None = None
+
+    @classmethod
+    def finished(cls, groups: Groups, was_cached: bool = False) -> "Submitted":
+        submitted = cls([], SamplingSettings(), None)
+        submitted._groups, submitted.was_cached = groups, was_cached
+        return submitted
 
     def start(self, sampler: Sampler, show: Progress) -> None:
         def progress(finished: int, tokens: int) -> None:
@@ -132,16 +132,15 @@ class Submitted:
         self._thread = threading.Thread(target=work, name="sampler", daemon=True)
         self._thread.start()
 
-    def result(self) -> list[list[Completion]] | None:
+    def result(self) -> Groups | None:
         """Every rank must call it. None if any failed, and the caller then draws again and meets the error itself."""
         if self._thread:
             shares = on_every_rank(self._finished_share)
             if failure := next((share for share in shares if isinstance(share, str)), None):
                 warn(f"sampling in the background failed, and will be done again: {failure}")
                 return None
-            self._groups = groups = interleaved(cast(Any, shares), len(self._requests))
-            if cache := self._cache:
-                on_first_rank(lambda: cache.write(self._requests, self._settings, groups))
+            self._groups = interleaved(cast(Any, shares), len(self._requests))
+            _write(self._cache, self._requests, self._settings, self._groups)
         return self._groups
 
     def cancel(self) -> None:
@@ -149,15 +148,20 @@ class Submitted:
         if self._thread:
             self._thread.join(_SECONDS_TO_STOP)
 
-    def _finished_share(self) -> list[list[Completion]] | str:
+    def _finished_share(self) -> Groups | str:
         assert self._thread
         self._thread.join()
         self._thread = None
         return self._share
 
 
-def key_of(requests: Sequence[Request], settings: SamplingSettings) -> str:
-    return digest(repr(settings), *map(repr, requests))
+def _read(cache: SampleCache | None, requests: Sequence[Request], settings: SamplingSettings) -> Groups | None:
+    return on_first_rank(lambda: cache.read(requests, settings)) if cache else None
+
+
+def _write(cache: SampleCache | None, requests: Sequence[Request], settings: SamplingSettings, groups: Groups) -> None:
+    if cache:
+        on_first_rank(lambda: cache.write(requests, settings, groups))
 
 
 def attempt_at(problem: Problem, response: str, token_ids: Tensor | None = None) -> Attempt:

@@ -44,10 +44,11 @@ from crt_lightning.models.sharding import ShardedModel, Snapshot, kept_by_first_
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.run.warm_start import WarmStart
-from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, TorchSampler, VLLMSampler, VLLMServer
+from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, TorchSampler, VLLMSampler
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.memory_budget import plan_memory
 from crt_lightning.sampling.reference import FrozenReference
+from crt_lightning.sampling.vllm.server import ServerPool
 from crt_lightning.standards import check_graders, paid_calls
 
 __all__ = ["GRPOModule", "LoraSettings", "OptimizerSettings", "UpdateSettings"]
@@ -72,7 +73,7 @@ class GRPOModule(Remembered, LightningModule):
         compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
         reference_cache: Keep the Stage I reference's responses for later runs: true for the user's cache folder,
             another folder's path, or false.
-        sampler: Draws the responses: TorchSampler, which is the default, VLLMSampler or VLLMServer.
+        sampler: Draws the responses: TorchSampler, which is the default, VLLMSampler, LocalVLLMServers or VLLMServer.
         reference_sampler: Draws the reference's responses. With null the two models take turns in one sampler.
         grader: Judges the responses: MathGrader, which is the default, ChoiceGrader, ExactGrader, CodeGrader,
             Verifier or BySource; or with no gold answers, ReferenceVote or PairwiseJudge. From Python, a function that
@@ -124,10 +125,12 @@ class GRPOModule(Remembered, LightningModule):
         require(
             loss.importance_cap or not staleness, "model.staleness needs model.loss.importance_cap to correct for it"
         )
-        servers = [url for each in (sampler, reference_sampler) if isinstance(each, VLLMServer) for url in each.urls]
+        servers = [
+            place for each in (sampler, reference_sampler) if isinstance(each, ServerPool) for place in each.places
+        ]
         require(
             len(set(servers)) == len(servers),
-            "a server is named twice. For the policy and the reference to take turns, leave "
+            "a server or its device is named twice. For the policy and the reference to take turns, leave "
             "model.reference_sampler null",
         )
         require(
@@ -221,7 +224,8 @@ class GRPOModule(Remembered, LightningModule):
             not self.staleness
             or self.sampler.is_remote
             or (device.type == "cpu" and isinstance(self.sampler, TorchSampler)),
-            "model.staleness needs a sampler that can work during the update: make model.sampler a VLLMServer",
+            "model.staleness needs a sampler that can work during the update: make model.sampler "
+            "LocalVLLMServers or VLLMServer",
         )
         check_graders(self.grader)
         longest = getattr(cast(Any, self.trainer).datamodule, "longest_prompt", 0) + self.sampling.max_tokens
@@ -246,6 +250,7 @@ class GRPOModule(Remembered, LightningModule):
         kl_model = self._kl_model.model if self._kl_model else None
         self._objective = Objective(self.policy, kl_model, self._loss, self.sampling.temperature)
         for sampler in self._samplers:
+            sampler.offered_adapter = self.sharded.adapter() if self.saves_adapters_only else None
             sampler.start(self.source, dtype, device)
         sampler = self.reference_sampler or self.sampler
         cache = SampleCache.for_setting(
@@ -322,10 +327,12 @@ class GRPOModule(Remembered, LightningModule):
             checkpoint["held_out_standards"] = standards
         if drawn := self._collector.drawn_ahead(self.global_step + 1):
             checkpoint["drawn_ahead"] = drawn
+        checkpoint["reference_was_read_in"] = self._collector.reference_was_read_in
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._patience.has_worked = True
         self._collector.held_out_standards.update(checkpoint.get("held_out_standards", {}))
+        self._collector.reference_was_read_in = checkpoint.get("reference_was_read_in", -1)
         if self.staleness and "drawn_ahead" in checkpoint:
             self._collector.restore_drawn_ahead(checkpoint.pop("drawn_ahead"))
         if step := checkpoint["reference_step"]:

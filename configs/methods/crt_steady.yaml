@@ -1,6 +1,6 @@
 # Tokens have a price, which is steered to hold the original model's accuracy. The falling rate lets the run settle.
 model:
-  reference_samples: 0.5
+  reference_samples: 1
   optimizer: {schedule: cosine}
 trainer:
   callbacks:

@@ -71,6 +71,10 @@ class JsonClient:
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return self._request("POST", path, body)[0]
 
+    def command(self, path: str, body: dict[str, Any]) -> None:
+        """A POST whose reply need not be JSON."""
+        self._answer("POST", path, body)
+
     def timed_post(self, path: str, body: dict[str, Any]) -> tuple[Any, float | None]:
         """With the seconds that it took, unless it needed several tries, whose pauses are our own."""
         began = time.perf_counter()
@@ -82,19 +86,26 @@ class JsonClient:
         return self._key.sub("[key]", text) if self._key else text
 
     def _request(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[Any, bool]:
+        response = self._answer(method, path, body)
+        try:
+            return response.json() if response.data else None, bool(response.retries and response.retries.history)
+        except (ValueError, RecursionError) as error:
+            problem = f"{self.url}{path} did not answer in JSON: {self._quoted(response)}"
+            raise RequestFailed(problem, response.status) from error
+
+    def _answer(self, method: str, path: str, body: dict[str, Any] | None) -> urllib3.BaseHTTPResponse:
         url = self.url + path
         try:
             response = self._pool.request(method, url, json=body, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = self.without_key(str(getattr(error, "reason", error))).rpartition("): ")[2]
             raise RequestFailed(f"no answer from {url} in {self._retries + 1} tries: {cause}") from error
-        text = self.without_key(response.data.decode(errors="replace"))[:300]
         if response.status != 200:
-            raise RequestFailed(f"{url} answered {response.status}: {text}", response.status)
-        try:
-            return response.json() if response.data else None, bool(response.retries and response.retries.history)
-        except (ValueError, RecursionError) as error:
-            raise RequestFailed(f"{url} did not answer in JSON: {text}", response.status) from error
+            raise RequestFailed(f"{url} answered {response.status}: {self._quoted(response)}", response.status)
+        return response
+
+    def _quoted(self, response: urllib3.BaseHTTPResponse) -> str:
+        return self.without_key(response.data.decode(errors="replace"))[:300]
 
 
 def key_from(variable: str) -> str:

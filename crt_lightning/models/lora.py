@@ -1,4 +1,4 @@
-"""Low-rank adapters. peft adds them; samplers and exports get them merged into plain weights."""
+"""Low-rank adapters. peft adds them; exports and most samplers get them merged into plain weights."""
 
 import shutil
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -39,6 +39,17 @@ class LoraSettings:
         require(self.rank is None or self.rank >= 1, "model.lora.rank must be at least 1, or null")
         require(self.alpha > 0, "model.lora.alpha must be above 0")
         require(self.rank or not self.target_modules, "model.lora.target_modules has no effect without a rank")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A model's adapters, whole, under the names that they have in training."""
+
+    weights: Mapping[str, Tensor]
+    settings: LoraSettings
+
+    def save(self, folder: Path) -> None:
+        save_adapter(folder, self.weights, self.settings, "", torch.float32)
 
 
 def choose_trained_weights(model: PreTrainedModel, settings: LoraSettings) -> None:

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
-from crt_lightning.base.ranks import rank
+from crt_lightning.base.ranks import rank, world_size
 from crt_lightning.models.architecture import blocks, disable_noise, fingerprint, tied_weights
 from crt_lightning.models.attention import use_packed_attention
 from crt_lightning.models.files import Weights
-from crt_lightning.models.lora import LoraSettings, choose_trained_weights, for_export, merged
+from crt_lightning.models.lean_layers import use_lean_layers
+from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights, for_export, merged
 
 # This rank's shard of each trainable weight, in host memory.
 Snapshot = dict[str, Tensor]
@@ -29,6 +30,7 @@ class ShardedModel:
         self.fingerprint = fingerprint(model)
         self._repeats = set(tied_weights(model))
         disable_noise(model)
+        use_lean_layers(model)
         use_packed_attention(model)
         choose_trained_weights(model, lora)
         self._trainable = [name for name, weight in model.named_parameters() if weight.requires_grad]
@@ -42,6 +44,11 @@ class ShardedModel:
         """Gather the weights, as they are or as they were, one at a time. They may share memory with the model."""
         buffers = dict(self.model.named_buffers())  # FSDP computes with them as they are
         return merged(self._state() | (snapshot or {}), self._lora, self._compute_dtype, whole, unrounded=buffers)
+
+    def adapter(self, snapshot: Snapshot | None = None) -> Adapter:
+        """Gather only the adapters, as they are or as they were."""
+        state = self._state() | (snapshot or {})
+        return Adapter({name: whole(state[name]).cpu() for name in state if ".lora_" in name}, self._lora)
 
     def weights_for_export(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         return for_export(self._state(), self._lora, dtype, whole)
@@ -68,6 +75,14 @@ class ShardedModel:
 
     def _state(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.state_dict().items() if name not in self._repeats}
+
+
+def expect_more_passes(model: PreTrainedModel, more: bool) -> None:
+    """Call it before each backward pass. On one rank FSDP's gathering and reducing are mere copies, so those wait for
+    the last pass. On several, waiting would take the memory that sharding is there to save."""
+    if isinstance(model, FSDPModule) and world_size() == 1:
+        model.set_requires_gradient_sync(not more)
+        model.set_reshard_after_backward(not more)
 
 
 def whole(weight: Tensor) -> Tensor:

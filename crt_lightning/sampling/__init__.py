@@ -4,11 +4,13 @@ from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Decoding, Request, Sampler, SamplingSettings, ServingSettings
 from crt_lightning.sampling.torch.sampler import TorchSampler
 from crt_lightning.sampling.vllm.engine import VLLMSampler
+from crt_lightning.sampling.vllm.local import LocalVLLMServers
 from crt_lightning.sampling.vllm.server import VLLMServer
 
 __all__ = [
     "Completion",
     "Decoding",
+    "LocalVLLMServers",
     "ModelSource",
     "Request",
     "Sampler",

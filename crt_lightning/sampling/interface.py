@@ -11,9 +11,10 @@ from torch import Tensor
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
 from crt_lightning.models.files import Weights
+from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
 
-_CPU_CACHE_BYTES = 2 * 2**30
+CPU_CACHE_BYTES = 2 * 2**30
 
 # Called with the number of responses finished and the number of tokens drawn so far.
 Progress = Callable[[int, int], None]
@@ -115,6 +116,10 @@ class Request:
     seed: int
 
 
+class BaseRequest(Request):
+    """Asks the model that lies under the adapter, of a sampler that `holds_adapters`."""
+
+
 @dataclass(frozen=True)
 class Completion:
     """Tokens, with the end token if one came, and their log-probabilities after temperature."""
@@ -129,10 +134,15 @@ class Sampler(Remembered, ABC):
 
     One that sets `follows_decoding` may be given a `Decoding` as its settings. One that `is_remote` samples elsewhere,
     so `sample` may be called in a thread while other work goes on.
+
+    A LoRA run sets `offered_adapter` before `start`, to show its shape. If `start` then sets `holds_adapters`, the
+    sampler gets `load_adapter` in place of merged weights, and may be asked for both models in one batch.
     """
 
     follows_decoding: ClassVar[bool] = False
     is_remote: ClassVar[bool] = False
+    offered_adapter: Adapter | None = None
+    holds_adapters: bool = False
 
     @abstractmethod
     def check(self, model: ModelSource) -> None:
@@ -148,6 +158,10 @@ class Sampler(Remembered, ABC):
         Every rank must read `weights` to the end, since reading them is what gathers them.
         """
 
+    def load_adapter(self, adapter: Adapter | None) -> None:
+        """Put it on the original model, in place of any other."""
+        raise NotImplementedError
+
     @abstractmethod
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
@@ -155,7 +169,7 @@ class Sampler(Remembered, ABC):
 
     @abstractmethod
     def sleep(self) -> None:
-        """Free memory for the update. `load_weights` comes before the next `sample`."""
+        """Free memory for the update. Weights or an adapter are loaded before the next `sample`."""
 
     @abstractmethod
     def fingerprint(self) -> str:
@@ -185,5 +199,5 @@ class LocalSampler(Sampler):
         if self.cache_gib:
             return self.cache_gib * 2**30
         if self._planned_bytes or device.type != "cuda":
-            return self._planned_bytes or _CPU_CACHE_BYTES
+            return self._planned_bytes or CPU_CACHE_BYTES
         return self.gpu_cache_share * torch.cuda.mem_get_info(device)[1]

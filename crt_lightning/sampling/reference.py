@@ -42,6 +42,11 @@ class FrozenReference:
         self._load(self._original)
 
     def _load(self, snapshot: Snapshot) -> None:
-        if self._takes_turns or self._loaded is not snapshot:
+        if not self._takes_turns and self._loaded is snapshot:
+            return
+        if self.sampler.holds_adapters:
+            is_original = not self.step or snapshot is self._original
+            self.sampler.load_adapter(None if is_original else self._policy.adapter(snapshot))
+        else:
             self.sampler.load_weights(self._policy.weights(snapshot=snapshot))
-            self._loaded = snapshot
+        self._loaded = snapshot

@@ -36,6 +36,7 @@ def serve(tmp_path_factory):
         command += ["--host=127.0.0.1", f"--port={port}", f"--dtype={dtype}", "--max-model-len=512", "--enforce-eager"]
         command += [f"--kv-cache-memory-bytes={2**29}", "--logprobs-mode=processed_logprobs", *flags]
         environment = toys.clean_environment | engines.ENVIRONMENT | {"VLLM_SERVER_DEV_MODE": "1"}
+        environment["PYTHONPATH"] = str(toys.TESTS / "vllm_engine")
         environment["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         with log.open("w") as output:
             process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)

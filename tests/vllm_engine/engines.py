@@ -1,5 +1,7 @@
 """What the vLLM tests share."""
 
+import json
+
 import torch
 from lightning import Callback
 
@@ -121,3 +123,23 @@ def train_smol_through_the_switch(run, *args):
     assert [row["crt/stage"] for row in rows] == [1, 2]
     assert max(row[name] for row in rows for name in ("check/policy", "check/reference", "train/sampler_gap")) < 0.08
     assert rows[1]["check/reference_from_first"] > 0.2
+
+
+def start_lora_run(folder, run, scratch, method, *flags):
+    rows = scratch / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"question": f"{n} + 1", "answer": "1"}) + "\n" for n in range(32)))
+    settings = [f"--model.name={folder}", f"--data.train_files={rows}", "--data.val_size=0", "--data.batch_size=4"]
+    settings += ["--data.system_prompt=null", "--data.user_prompt={question}", "--model.compute_dtype=float32"]
+    settings += ["--model.lora.rank=4", "--model.optimizer.lr=0.02", "--model.group_size=3", "--trainer.max_steps=6"]
+    settings += ["--model.sampling.max_tokens=16", "--model.reference_samples=2", "--trainer.accelerator=cpu"]
+    return toys.start("fit", method, *settings, f"--trainer.default_root_dir={run}", *flags, env=ENVIRONMENT)
+
+
+def assert_lora_run_was_in_one_pass(run):
+    """Of a run with CheckSwaps, which switches after step 4."""
+    rows = toys.read_rows(run / "metrics.jsonl")
+    assert [row["crt/stage"] for row in rows] == [1, 1, 1, 1, 2, 2]
+    assert ["time/reference_early" in row for row in rows] == [False, True, True, True, False, False]
+    assert max(row[name] for row in rows for name in ("check/policy", "check/reference", "train/sampler_gap")) < 1e-3
+    assert rows[-1]["check/reference_from_first"] > 0.1
+    return rows

@@ -61,3 +61,13 @@ def test_weights_reach_the_engine_under_their_stored_names(toy_config, run):
 def test_an_engine_that_computes_something_else_is_refused(toy_config, run):
     status, output = fit_hybrid("engines.GarblesWeights", toy_config, run)
     assert status == 1 and "this build of vLLM cannot take the weights" in output
+
+
+def test_a_lora_policy_and_its_base_are_sampled_in_one_pass(run, tmp_path):
+    method = toys.callbacks(*toys.crt(at_latest=4), toys.entry("engines.CheckSwaps"))
+    flags = ["--model.sampler=VLLMSampler", '--model.sampler.engine_args={"enable_lora": true}']
+    status, output = toys.finish(
+        engines.start_lora_run(engines.save(tmp_path / "model"), run, tmp_path, method, *flags), deadline=900
+    )
+    assert status == 0, output
+    engines.assert_lora_run_was_in_one_pass(run)

@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+from contextlib import closing
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ import engines
 import toys
 from crt_lightning import CRTError, GRPOModule, ProblemDataModule, Trainer
 from crt_lightning.callbacks import TokenPrice
+from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights
 from crt_lightning.module import OptimizerSettings
 from crt_lightning.sampling import ModelSource, SamplingSettings, VLLMServer
+from crt_lightning.sampling.vllm.connection import Connection
 
 
 @pytest.fixture(scope="module")
@@ -25,8 +28,21 @@ def url(serve, folder):
     return serve(folder, "float32")
 
 
-def started(url, folder):
+@pytest.fixture(scope="module")
+def equipped(serve, folder):
+    transfer = ['--weight-transfer-config={"backend": "nccl"}', "--worker-extension-cls=tcp_for_nccl.Extension"]
+    return serve(folder, "float32", "--enable-lora", *transfer)
+
+
+def adapter():
+    model, settings = engines.model(), LoraSettings(rank=4)
+    choose_trained_weights(model, settings)
+    return Adapter({name: each for name, each in model.state_dict().items() if ".lora_" in name}, settings)
+
+
+def started(url, folder, offered=None):
     sampler, source = VLLMServer(url), ModelSource(folder)
+    sampler.offered_adapter = offered
     sampler.check(source)
     sampler.start(source, torch.float32, torch.device("cpu"))
     return sampler
@@ -63,6 +79,50 @@ def test_weights_that_change_under_the_same_label_are_detected(url, folder, tmp_
     post(f"{url}/collective_rpc", method="reload_weights", kwargs={"weights_path": str(tmp_path)})
     with pytest.raises(CRTError, match="does not hold the weights that it was given: its log-probabilities"):
         engines.sample(sampler)
+
+
+def test_a_server_that_takes_no_adapters_gets_merged_weights(url, folder, capsys):
+    assert not started(url, folder, adapter()).holds_adapters
+    assert "whole merged weights" in capsys.readouterr().err
+
+
+def test_an_adapter_that_is_applied_only_in_part_is_found_out(equipped, folder, monkeypatch, capsys):
+    assert started(equipped, folder, adapter()).holds_adapters
+    save = Adapter.save
+
+    def save_without_mlp(self, path):
+        save(Adapter({name: each for name, each in self.weights.items() if "mlp" not in name}, self.settings), path)
+
+    monkeypatch.setattr(Adapter, "save", save_without_mlp)
+    assert not started(equipped, folder, adapter()).holds_adapters
+    assert "with a trial adapter" in capsys.readouterr().err
+
+
+def test_an_adapter_that_has_gone_is_not_replaced_by_the_base(equipped, folder):
+    sampler = started(equipped, folder, adapter())
+    sampler.load_adapter(adapter())
+    name = urllib3.request("GET", f"{equipped}/v1/models").json()["data"][-1]["id"]
+    post(f"{equipped}/v1/unload_lora_adapter", lora_name=name)
+    with pytest.raises(CRTError, match="404"):
+        engines.sample(sampler)
+
+
+def test_weights_go_through_vllms_transfer_engine_where_the_server_has_one(equipped, url, folder, monkeypatch):
+    import tcp_for_nccl  # noqa: F401
+
+    monkeypatch.setattr("crt_lightning.sampling.vllm.connection.can_use_nccl", lambda device: True)
+    first, later, read = engines.model(), engines.model(seed=1), []
+    read_weights = Connection.read_weights
+    monkeypatch.setattr(
+        Connection, "read_weights", lambda self, path: read.append(self.url) or read_weights(self, path)
+    )
+    for _ in range(2):  # a later run joins the server anew
+        with closing(started([equipped, url], folder)) as sampler:
+            engines.assert_holds(sampler, first, later)
+            sampler.load_weights(later.named_parameters())
+            engines.assert_holds(sampler, later, first)
+            assert len(sampler._live) == 2
+    assert read == [url] * 4
 
 
 def test_two_servers_train_a_policy_through_a_kill_and_a_resume(serve, url, folder, run):

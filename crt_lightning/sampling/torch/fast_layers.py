@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import rms_norm, scaled_dot_product_attention
+from torch.nn.functional import embedding, rms_norm, scaled_dot_product_attention
 from transformers import Cache, PreTrainedModel
 
 from crt_lightning.base.devices import fastest_dtype
@@ -23,6 +23,32 @@ def fuse_layers(model: PreTrainedModel) -> None:
     layers = model.get_decoder().layers
     for index, layer in enumerate(layers):
         layers[index] = _FusedLayer(layer)
+
+
+class DirectDecoder:
+    """Decodes one token for each row, through fused layers. It spares the model's own forward pass, which works out
+    the mask and the rotary tables anew for every token, so it serves only models whose tables and masks are plain."""
+
+    def __init__(self, model: PreTrainedModel, positions: int) -> None:
+        decoder: Any = model.get_decoder()
+        self._embedding, self._layers, self._norm = decoder.embed_tokens.weight, list(decoder.layers), decoder.norm
+        self._head = model.get_output_embeddings()
+        tables = decoder.rotary_emb(self._embedding, torch.arange(positions, device=model.device)[None])
+        self._cos, self._sin = (table[0] for table in _signed(*tables))
+
+    def logits(self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Cache) -> Tensor:
+        """`tokens` and `positions` are [rows, 1], and `mask` says which cached positions are no padding."""
+        states, rotation = embedding(tokens, self._embedding), (self._cos[positions], self._sin[positions])
+        bias = None if mask is None else mask.to(states.dtype).log()[:, None, None]
+        for layer in self._layers:
+            states = layer.apply_to(states, bias, rotation, cache)
+        return self._head(_normalised(states, self._norm))[:, 0]
+
+
+def _signed(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """With the minus of the rotation in the sines, the halves of a head need only change places."""
+    first, second = sin.chunk(2, -1)
+    return cos, torch.cat([-first, second], -1)
 
 
 class _FusedLayer(nn.Module):
@@ -43,9 +69,12 @@ class _FusedLayer(nn.Module):
         **arguments: Any,
     ) -> Tensor:
         (cache,) = (value for value in arguments.values() if isinstance(value, Cache))  # its name has changed
-        query, key, value = self._project(_normalised(states, self.input_layernorm), *position_embeddings)
+        return self.apply_to(states, attention_mask, _signed(*position_embeddings), cache)
+
+    def apply_to(self, states: Tensor, mask: Tensor | None, rotation: tuple[Tensor, Tensor], cache: Cache) -> Tensor:
+        query, key, value = self._project(_normalised(states, self.input_layernorm), *rotation)
         key, value = cache.update(key, value, self.self_attn.layer_idx)
-        states = self.self_attn.o_proj(_attend(self.self_attn, query, key, value, attention_mask)).add_(states)
+        states = self.self_attn.o_proj(_attend(self.self_attn, query, key, value, mask)).add_(states)
         gate, up = self.gate_up(_normalised(states, self.post_attention_layernorm)).chunk(2, -1)
         return self.mlp.down_proj(self.mlp.act_fn(gate).mul_(up)).add_(states)
 
@@ -58,7 +87,7 @@ class _FusedLayer(nn.Module):
             query, key = both.split(self._heads, 1)
             both = torch.cat([_normalised(query, attention.q_norm), _normalised(key, attention.k_norm)], 1)
         first, second = both.chunk(2, -1)
-        query, key = (both * cos[:, None]).addcmul_(torch.cat([-second, first], -1), sin[:, None]).split(self._heads, 1)
+        query, key = (both * cos[:, None]).addcmul_(torch.cat([second, first], -1), sin[:, None]).split(self._heads, 1)
         return query, key, value
 
 

@@ -15,12 +15,17 @@ from transformers import DynamicCache, PreTrainedModel
 from crt_lightning.base.devices import prepare_device
 from crt_lightning.base.errors import require
 from crt_lightning.models.architecture import caps_attention, longrope_threshold
-from crt_lightning.models.attention import agrees_with_plain_model, is_tested_architecture
+from crt_lightning.models.attention import agrees_with_plain_model, can_be_packed, is_tested_architecture
 from crt_lightning.models.files import Weights
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Decoding, LocalSampler, Progress, Request, SamplingSettings
 from crt_lightning.sampling.torch.drawing import Penalties, draw_tokens
-from crt_lightning.sampling.torch.fast_layers import drop_prepacked_copies, fuse_layers, prepack_linear_layers
+from crt_lightning.sampling.torch.fast_layers import (
+    DirectDecoder,
+    drop_prepacked_copies,
+    fuse_layers,
+    prepack_linear_layers,
+)
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position, preallocate_layers
 
 # Dropping finished rows copies the cache, so it waits until this share of them has finished.
@@ -43,7 +48,7 @@ class TorchSampler(LocalSampler):
         max_rows: The most responses to decode together, which bounds the memory for their logits.
     """
 
-    gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.25, True, True
+    gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.25, False, True
 
     def __init__(self, cache_gib: float | None = None, max_rows: int = 1024) -> None:
         super().__init__(cache_gib)
@@ -57,6 +62,9 @@ class TorchSampler(LocalSampler):
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         def load() -> None:
             self._model = model.load(dtype).requires_grad_(False).eval().to(device)
+            for weight in self._model.parameters():
+                if not weight.untyped_storage().resizable():  # it lies in a mapped file, and `sleep` could not free it
+                    weight.data = weight.clone()
 
         def fast_logits() -> Tensor:
             if is_tested_architecture(self._model):
@@ -70,6 +78,7 @@ class TorchSampler(LocalSampler):
             del self._model
             load()
         prepack_linear_layers(self._model)
+        self._freed: list[tuple[torch.UntypedStorage, int]] = []
         self._end_tokens = torch.tensor(model.end_tokens, device=device)
         self._cache_positions = int(self._cache_bytes(device) / bytes_per_position(model.config, dtype))
         self._rope_threshold = longrope_threshold(model.config)
@@ -77,14 +86,20 @@ class TorchSampler(LocalSampler):
         self._mark = ", corrected" if self._rope_threshold or caps_attention(model.config) else ""
 
     def load_weights(self, weights: Weights) -> None:
-        targets = self._model.state_dict()
+        for storage, size in self._freed:
+            storage.resize_(size)
+        self._freed, targets = [], self._model.state_dict()
         for name, weight in weights:
             targets[name].copy_(weight)
         drop_prepacked_copies(self._model)
 
     def sleep(self) -> None:
-        """The KV cache is gone already. The weights stay."""
+        """The KV cache is gone already. Weights keep their shapes and their ties, with no memory behind them."""
         drop_prepacked_copies(self._model)
+        for weight in self._model.parameters():
+            if size := (storage := weight.untyped_storage()).nbytes():
+                self._freed.append((storage, size))
+                storage.resize_(0)
 
     def fingerprint(self) -> str:
         # The size of a batch can change the rounding.
@@ -92,11 +107,13 @@ class TorchSampler(LocalSampler):
 
     def close(self) -> None:
         vars(self).pop("_model", None)
+        self._freed = []
 
     @torch.no_grad()
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
     ) -> list[list[Completion]]:
+        require(not self._freed, "the sampler is asleep: call load_weights first")
         # Longest prompts first: neighbours need little padding, and a batch's first row sets its width.
         order = sorted(range(len(requests)), key=lambda index: -len(requests[index].prompt_ids))
         rows = (row for index in order for row in _rows(requests[index], settings.max_tokens))
@@ -201,6 +218,9 @@ class _DecodingBatch:
             preallocate_layers(self._cache, len(prompts), input_ids.shape[1] + max_tokens)
         # A model takes any keyword, and would ignore a cache that came under a name which it has dropped.
         self._cache_name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+        is_plain = preallocate and can_be_packed(model)
+        self._direct = DirectDecoder(model, input_ids.shape[1] + max_tokens) if is_plain else None
+        self._is_padded = len({len(prompt) for prompt in distinct}) > 1
         self._mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left")
         self._forward(input_ids, (self._mask.cumsum(1) - 1).clamp(min=0))
         self.keep(torch.tensor([distinct[prompt] for prompt in prompts], device=model.device))
@@ -212,7 +232,11 @@ class _DecodingBatch:
     def advance(self, tokens: Tensor) -> None:
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         positions = self._positions + 1
-        self._forward(tokens[:, None], positions.clamp(max=self._longest - 1) if self._longest else positions)
+        if self._direct:
+            self._positions, mask = positions, self._mask if self._is_padded else None
+            self.logits = self._direct.logits(tokens[:, None], positions, mask, self._cache)
+        else:
+            self._forward(tokens[:, None], positions.clamp(max=self._longest - 1) if self._longest else positions)
 
     def _forward(self, input_ids: Tensor, positions: Tensor) -> None:
         output = self._model(

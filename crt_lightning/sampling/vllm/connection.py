@@ -5,9 +5,10 @@ whose log-probabilities we work out ourselves, catches weights that never arrive
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.http import JsonClient, RequestFailed
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
+from crt_lightning.sampling.vllm.nccl import NcclGroup, can_use_nccl
 from crt_lightning.sampling.vllm.terms import PROBE, completion, sampling_arguments
 
 CONNECTIONS = 128
@@ -33,7 +35,9 @@ class Connection:
         url, key = url.rstrip("/").removesuffix("/v1"), os.environ.get("VLLM_API_KEY")
         self._client = JsonClient(url, key, timeout, retries, CONNECTIONS)
         self._impatient = JsonClient(url, key, _SECONDS_TO_SHOW_LIFE, 0, 1)
-        self.url, self._tolerance = self._client.url, tolerance
+        self.url, self._timeout, self._tolerance = self._client.url, timeout, tolerance
+        self.is_local = urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+        self.nccl: NcclGroup | None = None
 
     def check(self, model: ModelSource) -> None:
         self._source, self._probe_ids = model, model.tokenizer.encode(PROBE)
@@ -46,39 +50,81 @@ class Connection:
         except RequestFailed as error:
             raise CRTError(f"{error}. Start the server with VLLM_SERVER_DEV_MODE=1, so that it takes weights") from None
 
+    def choose_transfer(self, device: torch.device) -> None:
+        """NCCL, if it was started for that and the trainer has a GPU."""
+        if self.nccl:
+            self.nccl.leave()
+        self.nccl = None
+        if can_use_nccl(device):
+            with self._reading("its config"):
+                config = self._client.get("/server_info?config_format=json")["vllm_config"]
+                if (config["weight_transfer_config"] or {}).get("backend") == "nccl":
+                    workers = self._client.get("/get_world_size")["world_size"]
+                    self.nccl = NcclGroup(self.url, workers, device, self._timeout, self.is_local)
+
+    def is_healthy(self) -> bool:
+        try:
+            self._impatient.get("/health")
+        except RequestFailed:
+            return False
+        return True
+
     def is_back(self) -> bool:
         """Whether it answers at once, and serves the model that it did."""
         try:
-            self._impatient.get("/health")
-            return bool(self._impatient.get("/v1/models")["data"][0]["id"] == self._name)
+            return self.is_healthy() and bool(self._impatient.get("/v1/models")["data"][0]["id"] == self._name)
         except (RequestFailed, LookupError, TypeError):
             return False
 
     def require_original(self, expected: Expected) -> None:
-        gap = self._gap(expected)
+        gap = self.gap(expected.probe_log_probs)
         require(
             gap <= self._tolerance,
             f"the server at {self.url} holds {self._name}, whose log-probabilities are {gap:.2f} from those of "
             f"{self._source.name}. Start it with that model",
         )
 
-    def load(self, folder: str, expected: Expected, meanwhile: str) -> None:
+    def load(self, transfer: Callable[[], None], expected: Expected, meanwhile: str) -> None:
         """`meanwhile` is its label until the weights are whole."""
         self._client.post("/update_weight_version", {"new_version": meanwhile})
-        try:
-            self._client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
-        except RequestFailed as error:
-            raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error
+        transfer()
         with self._reading("the state of its cache"):
             cleared = self._client.post("/reset_prefix_cache")["success"]
         require(cleared, f"the server at {self.url} is busy with other requests; give each run its own")
         self._client.post("/update_weight_version", {"new_version": expected.label})
 
-    def sample(self, request: Request, settings: SamplingSettings) -> list[Completion]:
+    def read_weights(self, folder: str) -> None:
+        try:
+            self._client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
+        except RequestFailed as error:
+            raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error
+
+    def load_adapter(self, name: str, folder: str) -> None:
+        try:
+            if not self._holds(name):
+                self._client.command("/v1/load_lora_adapter", {"lora_name": name, "lora_path": folder})
+        except RequestFailed:
+            if not self._holds(name):  # it refuses a second try whose first had arrived
+                raise
+
+    def unload_adapter(self, name: str) -> None:
+        with suppress(RequestFailed):  # one that is left behind is never asked for
+            self._impatient.command("/v1/unload_lora_adapter", {"lora_name": name})
+
+    def _holds(self, adapter: str) -> bool:
+        with self._reading("its models"):
+            return any(each["id"] == adapter for each in self._client.get("/v1/models")["data"])
+
+    def sample(self, request: Request, settings: SamplingSettings, adapter: str | None) -> list[Completion]:
         if not settings.temperature and request.count > 1:  # vLLM refuses a group of greedy responses
-            return self.sample(replace(request, count=1), settings) * request.count
+            return self.sample(replace(request, count=1), settings, adapter) * request.count
         end_tokens = self._source.end_tokens
-        body = {"model": self._name, "prompt": list(request.prompt_ids), "n": request.count, "seed": request.seed}
+        body = {
+            "model": adapter or self._name,
+            "prompt": list(request.prompt_ids),
+            "n": request.count,
+            "seed": request.seed,
+        }
         body |= sampling_arguments(settings, end_tokens) | {"return_token_ids": True}
         with self._reading("token ids and their log-probabilities"):
             choices = self._client.post("/v1/completions", body)["choices"]
@@ -104,20 +150,20 @@ class Connection:
                 f"({type(error).__name__}: {error!s:.100})"
             ) from error
 
-    def verify(self, expected: Expected) -> None:
+    def verify(self, expected: Expected, adapter: str | None = None) -> None:
         problem = f"the server at {self.url} does not hold the weights that it was given"
         remedy = "Give this run a server to itself, and resume it"
         require(self.label() == expected.label, f"{problem}: it has restarted, or another run has used it. {remedy}")
-        gap = self._gap(expected)
+        gap = self.gap(expected.probe_log_probs, adapter)
         require(gap <= self._tolerance, f"{problem}: its log-probabilities are {gap:.2f} away. {remedy}")
 
     def label(self) -> str:
         with self._reading("the version of its weights"):
             return str(self._client.get("/weight_info")["weight_version"])
 
-    def _gap(self, expected: Expected) -> float:
-        body = {"model": self._name, "prompt": self._probe_ids, "max_tokens": 1, "prompt_logprobs": 0}
+    def gap(self, probe_log_probs: Tensor, adapter: str | None = None) -> float:
+        body = {"model": adapter or self._name, "prompt": self._probe_ids, "max_tokens": 1, "prompt_logprobs": 0}
         with self._reading("the log-probabilities of a prompt"):
             positions = self._client.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
             scores = [found[str(token)]["logprob"] for token, found in zip(self._probe_ids[1:], positions, strict=True)]
-            return (torch.tensor(scores) - expected.probe_log_probs).abs().mean().item()
+            return (torch.tensor(scores) - probe_log_probs).abs().mean().item()

@@ -4,21 +4,35 @@ import json
 import os
 from collections.abc import Sequence
 from importlib.util import find_spec
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from transformers import PreTrainedModel
 
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.ranks import rank
+from crt_lightning.base.ranks import on_every_rank, rank
 from crt_lightning.models.architecture import longrope_threshold, tied_weights, untied_state, wraps_text_model
 from crt_lightning.models.files import Weights
+from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, LocalSampler, Progress, Request, SamplingSettings
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
+from crt_lightning.sampling.vllm.adapters import (
+    BASE,
+    ON_TOP,
+    AdapterFolder,
+    blank,
+    require_applied,
+    room_for,
+    trial_adapter,
+    use_for,
+    warn_of_merging,
+)
 from crt_lightning.sampling.vllm.terms import (
+    ENVIRONMENT,
     PROBE,
     PROBE_TOLERANCE,
     completion,
@@ -32,8 +46,6 @@ _PROBE_TOKENS = 64
 _MOST_SEQUENCES = 512  # vLLM captures CUDA graphs up to this size, and would run twice as many on an H100
 # A cap far above this, as in evaluation, says little about what most responses need.
 _LONGEST_TYPICAL_SEQUENCE = 4096
-# A user's own values for these win.
-_ENVIRONMENT = {"VLLM_LOGGING_LEVEL": "ERROR", "VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 _FIXED_ARGUMENTS = {
     "tensor_parallel_size": 1,
     "generation_config": "vllm",
@@ -49,14 +61,16 @@ class VLLMSampler(LocalSampler):
 
     Args:
         cache_gib: Memory for the KV cache. null is 40% of the GPU or as much as is left, and 2 on a CPU.
-        engine_args: Further arguments for vllm.LLM, such as max_num_seqs or enforce_eager.
+        engine_args: Further arguments for vllm.LLM, such as max_num_seqs or enforce_eager. With enable_lora,
+            a LoRA policy and its base are sampled in one pass.
     """
 
     gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.4, False, True
 
     def __init__(self, cache_gib: float | None = None, engine_args: dict[str, Any] | None = None) -> None:
         super().__init__(cache_gib)
-        self._engine_args = engine_args or {}
+        self._engine_args, self._adapter_ids = engine_args or {}, count(1)
+        self._adapters: dict[str, tuple[AdapterFolder, Any]] = {}  # each with vLLM's request for it, by use
         fixed = self._engine_args.keys() & {"model", "dtype", "distributed_executor_backend", *_FIXED_ARGUMENTS}
         require(not fixed, f"the sampler's engine_args cannot set {', '.join(sorted(fixed))}")
 
@@ -68,7 +82,9 @@ class VLLMSampler(LocalSampler):
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         status("starting vLLM")
-        os.environ.update(_ENVIRONMENT | os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
+        os.environ.update(
+            ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "ERROR"} | os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+        )
         if dist.is_initialized():
             os.environ.update(RANK=str(rank()), LOCAL_RANK=str(device.index or 0))
         import vllm
@@ -97,6 +113,15 @@ class VLLMSampler(LocalSampler):
             f"this build of vLLM cannot take the weights of {model.name}: after loading them, its log-probabilities "
             f"are {gap:.2f} from those of Transformers. Use TorchSampler as the sampler",
         )
+        like = self.offered_adapter if self._arguments.get("enable_lora") else None
+        # The ranks must agree, since they gather the weights together.
+        self.holds_adapters = like is not None and all(on_every_rank(lambda: self._applies(plain, like, probe_ids)))
+        if like and self.holds_adapters:
+            self._set_adapter(BASE, blank(like))
+
+    def load_adapter(self, adapter: Adapter | None) -> None:
+        self._wake()
+        self._set_adapter(ON_TOP, adapter)
 
     def load_weights(self, weights: Weights) -> None:
         if self._is_asleep:
@@ -108,6 +133,8 @@ class VLLMSampler(LocalSampler):
             torch.cuda.empty_cache()
             self._llm.wake_up(["kv_cache"])
         self._is_asleep = False
+        if self.holds_adapters:
+            self._set_adapter(ON_TOP, None)
         require(self._llm.reset_prefix_cache(), "vLLM kept states that it computed with the previous weights")
 
     def sample(
@@ -121,9 +148,13 @@ class VLLMSampler(LocalSampler):
         lean = {"detokenize": False, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
         arguments = sampling_arguments(settings, self._end_tokens) | lean
         # vLLM would split a group in this way itself, but then report nothing until its longest response ended.
-        rows = [(request.prompt_ids, request.seed + index) for request in requests for index in range(request.count)]
-        for place, (prompt_ids, seed) in enumerate(rows):
-            engine.add_request(str(place), tokens_input(list(prompt_ids)), SamplingParams(seed=seed, **arguments))
+        rows = [(request, request.seed + index) for request in requests for index in range(request.count)]
+        for place, (request, seed) in enumerate(rows):
+            prompt, adapter = (
+                tokens_input(list(request.prompt_ids)),
+                self._lora_request(use_for(request, self._adapters)),
+            )
+            engine.add_request(str(place), prompt, SamplingParams(seed=seed, **arguments), lora_request=adapter)
         finished: dict[int, Completion] = {}
         tokens = 0
         while engine.has_unfinished_requests():
@@ -138,7 +169,8 @@ class VLLMSampler(LocalSampler):
 
     def sleep(self) -> None:
         if not self._is_asleep:
-            self._llm.sleep(level=2)  # drops the weights too, which are about to be out of date
+            # Level 2 drops the weights, which are about to be out of date. Level 1 keeps them in host memory.
+            self._llm.sleep(level=1 if self.holds_adapters else 2)
         self._is_asleep = True
 
     def fingerprint(self) -> str:
@@ -146,17 +178,53 @@ class VLLMSampler(LocalSampler):
 
     def close(self) -> None:
         # Dropping an engine that is asleep would unmap its memory a second time.
-        if "_llm" in vars(self) and self._is_asleep:
+        if "_llm" in vars(self):
+            self._wake()
+            for use in list(self._adapters):
+                self._set_adapter(use, None)
+        vars(self).pop("_llm", None)
+
+    def _wake(self) -> None:
+        if self._is_asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up()
-        vars(self).pop("_llm", None)
+        self._is_asleep = False
+
+    def _set_adapter(self, use: str, adapter: Adapter | None) -> None:
+        from vllm.lora.request import LoRARequest
+
+        if use in self._adapters:
+            folder, request = self._adapters.pop(use)
+            self._llm.llm_engine.remove_lora(request.lora_int_id)
+            folder.remove()
+        if adapter:
+            folder = AdapterFolder(adapter, None)
+            self._adapters[use] = folder, (request := LoRARequest(folder.name, next(self._adapter_ids), folder.path))
+            self._llm.llm_engine.add_lora(request)
+
+    def _lora_request(self, use: str) -> Any:
+        return self._adapters[use][1] if use in self._adapters else None
+
+    def _applies(self, plain: PreTrainedModel, like: Adapter, probe_ids: list[int]) -> bool:
+        try:
+            trial, expected = trial_adapter(plain, like, probe_ids, PROBE_TOLERANCE)
+            self.load_adapter(trial)
+            require_applied((self._log_probs_of(probe_ids) - expected).abs().mean().item(), PROBE_TOLERANCE)
+        except (CRTError, ValueError, RuntimeError) as error:
+            warn_of_merging(error)
+            return False
+        finally:
+            self._set_adapter(ON_TOP, None)
+        return True
 
     def _log_probs_of(self, ids: list[int]) -> torch.Tensor:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import SamplingParams
 
         asked = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
-        (result,) = self._llm.generate([tokens_input(ids)], asked, use_tqdm=False)
+        (result,) = self._llm.generate(
+            [tokens_input(ids)], asked, use_tqdm=False, lora_request=self._lora_request(ON_TOP)
+        )
         return torch.tensor([result.prompt_logprobs[place][ids[place]].logprob for place in range(1, len(ids))])
 
     def _default_arguments(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -170,6 +238,8 @@ class VLLMSampler(LocalSampler):
             "enable_sleep_mode": on_gpu,
             "enforce_eager": not on_gpu,
         }
+        if self.offered_adapter and self._engine_args.get("enable_lora"):
+            arguments |= room_for(self.offered_adapter)
         if on_gpu:
             # More than the cache holds would be preempted, and computed again.
             typical = min(self._longest or _LONGEST_TYPICAL_SEQUENCE, _LONGEST_TYPICAL_SEQUENCE)

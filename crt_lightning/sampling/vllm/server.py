@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.parse import urlsplit
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from crt_lightning.base.console import status
@@ -19,66 +20,64 @@ from crt_lightning.base.seeds import digest
 from crt_lightning.base.text import warn_on_any_rank
 from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.files import Weights
+from crt_lightning.models.lora import Adapter
 from crt_lightning.models.sharding import kept_by_first_rank
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Progress, Request, Sampler, SamplingSettings
+from crt_lightning.sampling.vllm.adapters import (
+    BASE,
+    ON_TOP,
+    AdapterFolder,
+    blank,
+    require_applied,
+    trial_adapter,
+    use_for,
+    warn_of_merging,
+)
 from crt_lightning.sampling.vllm.connection import CONNECTIONS, Connection, Expected
 from crt_lightning.sampling.vllm.terms import PROBE, PROBE_TOLERANCE, probe_log_probs, require_room
 
 
-class VLLMServer(Sampler):
-    """Samples on vLLM servers that this run has to itself. Any key comes from $VLLM_API_KEY.
+class ServerPool(Sampler):
+    """Servers that hold the same weights. The first rank sends those, and every rank sends requests.
 
-    Args:
-        url: A server's address, such as http://127.0.0.1:8000, or a list of them.
-        weights_dir: A folder that the servers see under the same path, through which they get weights.
-            null is the temporary folder, for servers on this machine.
-        timeout: Seconds to wait for one problem's responses, the server's queue included.
-        retries: Further tries after a request fails.
-        tolerance: The mean difference in log-probability that rounding may explain.
+    `places` name what the servers occupy, which no other sampler of the run may.
     """
 
     follows_decoding = is_remote = True
+    places: list[str]
 
-    def __init__(
-        self,
-        url: list[str] | str,
-        weights_dir: str | None = None,
-        timeout: float = 1800.0,
-        retries: int = 4,
-        tolerance: float = PROBE_TOLERANCE,
-    ) -> None:
-        self._servers = [
-            Connection(each, timeout, retries, tolerance) for each in ([url] if isinstance(url, str) else url)
-        ]
-        self.urls, self._live = [server.url for server in self._servers], list(self._servers)
-        self._folder = weights_dir and Path(weights_dir).expanduser().absolute()
-        require(self.urls, "give the url of at least one server")
+    def __init__(self, weights_dir: str | None, timeout: float, retries: int, tolerance: float) -> None:
+        self._folder = Path(weights_dir).expanduser().absolute() if weights_dir else None
         require(tolerance > 0, "the server's tolerance must be above 0")
         require(not self._folder or self._folder.is_dir(), f"the server's weights_dir {weights_dir} is not a folder")
-        # A folder that the server cannot see kills its engine.
-        require(
-            weights_dir or all(urlsplit(each).hostname in ("localhost", "127.0.0.1", "::1") for each in self.urls),
-            "a server on another machine needs weights_dir: a folder that both machines see under the same path",
-        )
-
-    def check(self, model: ModelSource) -> None:
-        """Every server must answer now, since one that does not is most likely a mistake."""
-        for server in self._servers:
-            server.check(model)
-        self._live = list(self._servers)
+        self._connect = partial(Connection, timeout=timeout, retries=retries, tolerance=tolerance)
+        self._tolerance = tolerance
+        self._servers: list[Connection] = []
+        self._live: list[Connection] = []
+        self._adapters: dict[str, str] = {}  # their names on the servers, by use
+        self._adapter_folders: dict[str, AdapterFolder] = {}  # on the first rank
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
-        self._source, self._dtype = model, dtype
+        self._source, self._dtype, self._device = model, dtype, device
         self._family = f"crt-lightning:{digest(str(model.skeleton(dtype)))}:"
         self._adopt(self._take_over)
 
     def load_weights(self, weights: Weights) -> None:
         kept = kept_by_first_rank(weights)
 
-        def send() -> Expected:
+        def send() -> None:
             model = self._source.with_weights(kept, self._dtype)
-            return self._send(model, self._expect(model))
+            self._expected = self._expect(model)
+            self._send(lambda: model)
+            self._set_adapter(ON_TOP, None)
+
+        self._adopt(send)
+
+    def load_adapter(self, adapter: Adapter | None) -> None:
+        def send() -> None:
+            self._send(lambda: self._source.load(self._dtype))  # only to a server that has restarted
+            self._set_adapter(ON_TOP, adapter)
 
         self._adopt(send)
 
@@ -88,11 +87,11 @@ class VLLMServer(Sampler):
         context = min(server.context for server in self._servers)
         require_room(requests, settings, context, "raise the server's --max-model-len")
         groups: dict[int, list[Completion]] = {}
-        self._on_each(lambda server: server.verify(self._expected))
+        self._on_each(lambda server: server.verify(self._expected, self._adapters.get(BASE)))
         while wanted := [place for place in range(len(requests)) if place not in groups]:
             drawn = self._dealt({place: requests[place] for place in wanted}, settings, progress)
             # Responses count only if their server can show afterwards that it still has the weights.
-            self._on_each(lambda server: server.verify(self._expected))
+            self._on_each(lambda server: server.verify(self._expected, self._adapters.get(BASE)))
             groups |= {place: group for place, (server, group) in drawn.items() if server in self._live}
         return [groups[place] for place in range(len(requests))]
 
@@ -103,7 +102,17 @@ class VLLMServer(Sampler):
         return f"vLLM server {' '.join(sorted({str(server.version) for server in self._servers}))}"
 
     def close(self) -> None:
-        """The servers are the user's to stop."""
+        for use in (ON_TOP, BASE):
+            self._drop_adapter(use)
+        for server in self._servers:
+            if server.nccl:
+                server.nccl.leave()
+
+    def _check_servers(self, model: ModelSource) -> None:
+        """Every server must answer now, since one that does not is most likely a mistake."""
+        for server in self._servers:
+            server.check(model)
+        self._live = list(self._servers)
 
     def _dealt(
         self, requests: dict[int, Request], settings: SamplingSettings, progress: Progress
@@ -132,7 +141,7 @@ class VLLMServer(Sampler):
 
     def _if_live(self, server: Connection, request: Request, settings: SamplingSettings) -> list[Completion]:
         require(server in self._live, "the server has been dropped")
-        return server.sample(request, settings)
+        return server.sample(request, settings, self._adapters.get(use_for(request, self._adapters)))
 
     def _on_each(self, work: Callable[[Connection], None]) -> None:
         with ThreadPoolExecutor(len(self._live)) as threads:
@@ -150,49 +159,150 @@ class VLLMServer(Sampler):
             self._live = [each for each in self._live if each is not server]
             warn_on_any_rank(f"going on without {server.url} until it answers again: {error}")
 
-    def _adopt(self, send: Callable[[], Expected]) -> None:
-        """The first rank sends weights, and tells the others which servers have them."""
-        self._expected, urls = on_first_rank(lambda: (send(), [server.url for server in self._live]))
+    def _adopt(self, send: Callable[[], None]) -> None:
+        """The first rank sends, and tells the others what the servers now hold, and which of them do."""
+
+        def outcome() -> tuple[Expected, dict[str, str], list[str]]:
+            send()
+            adapters = {use: folder.name for use, folder in self._adapter_folders.items()}
+            return self._expected, adapters, [server.url for server in self._live]
+
+        self._expected, self._adapters, urls = on_first_rank(outcome)
+        self.holds_adapters = BASE in self._adapters
         self._live = [server for server in self._servers if server.url in urls]
 
-    def _take_over(self) -> Expected:
+    def _take_over(self) -> None:
         """Send weights now, although they have them, so that a run does not find out at its switch that it cannot."""
         model = self._source.load(self._dtype)
-        expected = self._expect(model)
+        self._expected = self._expect(model)
         # Another architecture's weights would kill the engine. What an earlier run left is safe to replace.
         for server in self._servers:
             if not server.label().startswith(self._family):
-                server.require_original(expected)
-        return self._send(model, expected, even_if_held=True)
+                server.require_original(self._expected)
+            server.choose_transfer(self._device)
+        self._send(lambda: model, even_if_held=True)
+        if self.offered_adapter and self._apply_adapters(model, self.offered_adapter):
+            self._set_adapter(BASE, blank(self.offered_adapter))
 
-    def _send(self, model: PreTrainedModel, expected: Expected, even_if_held: bool = False) -> Expected:
+    def _apply_adapters(self, model: PreTrainedModel, like: Adapter) -> bool:
+        """Whether every server does. One that does not is no failure."""
+        try:
+            trial, expected = trial_adapter(model, like, self._source.tokenizer.encode(PROBE), self._tolerance)
+            folder = self._write_adapter(ON_TOP, trial)
+            for server in self._live:
+                server.load_adapter(folder.name, folder.path)
+                require_applied(server.gap(expected, folder.name), self._tolerance)
+        except CRTError as error:
+            warn_of_merging(error)
+            return False
+        finally:
+            self._drop_adapter(ON_TOP)
+        return True
+
+    def _set_adapter(self, use: str, adapter: Adapter | None) -> None:
+        def load_any_missing(server: Connection) -> None:
+            for folder in self._adapter_folders.values():
+                server.load_adapter(folder.name, folder.path)
+
+        self._drop_adapter(use)
+        if adapter:
+            self._write_adapter(use, adapter)
+        self._on_each(load_any_missing)
+
+    def _write_adapter(self, use: str, adapter: Adapter) -> AdapterFolder:
+        with _explaining_failed_write():
+            self._adapter_folders[use] = AdapterFolder(adapter, self._folder)
+        return self._adapter_folders[use]
+
+    def _drop_adapter(self, use: str) -> None:
+        if folder := self._adapter_folders.pop(use, None):
+            for server in self._live:
+                server.unload_adapter(folder.name)
+            folder.remove()
+
+    def _welcome_back(self) -> None:
+        for server in self._servers:
+            if server not in self._live and server.is_back():
+                with suppress(CRTError):
+                    server.choose_transfer(self._device)
+                    self._live = [each for each in self._servers if each in self._live or each is server]
+
+    def _send(self, model: Callable[[], PreTrainedModel], even_if_held: bool = False) -> None:
+        """To the servers that lack the expected weights."""
         behind: list[Connection] = []
-        self._live = [server for server in self._servers if server in self._live or server.is_back()]
+        expected = self._expected
+        self._welcome_back()
         self._on_each(
             lambda server: behind.append(server) if even_if_held or server.label() != expected.label else None
         )
-        if behind:
-            status("sending weights to vLLM")
-            with self._written(model) as folder:
-                meanwhile = f"{self._family}loading"
-                self._on_each(lambda server: server.load(folder, expected, meanwhile) if server in behind else None)
-        self._on_each(lambda server: server.verify(expected))
-        return expected
+        if not behind:
+            return
+        status("sending weights to vLLM")
+        stored = dict(self._source.as_stored(model().state_dict().items()))
+        with nullcontext("") if all(server.nccl for server in behind) else self._written(stored) as folder:
+
+            def load(server: Connection) -> None:
+                if server in behind:
+                    transfer = (
+                        partial(server.nccl.send, stored) if server.nccl else partial(server.read_weights, folder)
+                    )
+                    server.load(transfer, expected, meanwhile=f"{self._family}loading")
+                    server.verify(expected)
+
+            self._on_each(load)
 
     @contextmanager
-    def _written(self, model: PreTrainedModel) -> Iterator[str]:
-        stored = self._source.as_stored(model.state_dict().items())
-        try:
-            with TemporaryDirectory(prefix="crt-weights-", dir=self._folder or None) as folder:
-                file = Path(folder, "model.safetensors")
-                # Copies, since a tied head and each expert's weight share their memory with other tensors.
-                save_file({name: weight.clone(memory_format=torch.contiguous_format) for name, weight in stored}, file)
-                for path in (file, file.parent):  # a server may run as another user
-                    path.chmod(0o755)
-                yield folder
-        except (OSError, SafetensorError) as error:
-            raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error
+    def _written(self, stored: dict[str, Tensor]) -> Iterator[str]:
+        with _explaining_failed_write(), TemporaryDirectory(prefix="crt-weights-", dir=self._folder) as folder:
+            file = Path(folder, "model.safetensors")
+            # Copies, since a tied head and each expert's weight share their memory with other tensors.
+            save_file({name: each.clone(memory_format=torch.contiguous_format) for name, each in stored.items()}, file)
+            for path in (file, file.parent):  # a server may run as another user
+                path.chmod(0o755)
+            yield folder
 
     def _expect(self, model: PreTrainedModel) -> Expected:
         probe = probe_log_probs(model, self._source.tokenizer.encode(PROBE))
         return Expected(self._family + fingerprint(model), probe)
+
+
+class VLLMServer(ServerPool):
+    """Samples on vLLM servers that this run has to itself. Any key comes from $VLLM_API_KEY.
+
+    Args:
+        url: A server's address, such as http://127.0.0.1:8000, or a list of them.
+        weights_dir: A folder that the servers see under the same path, through which they get weights.
+            null is the temporary folder, for servers on this machine.
+        timeout: Seconds to wait for one problem's responses, the server's queue included.
+        retries: Further tries after a request fails.
+        tolerance: The mean difference in log-probability that rounding may explain.
+    """
+
+    def __init__(
+        self,
+        url: list[str] | str,
+        weights_dir: str | None = None,
+        timeout: float = 1800.0,
+        retries: int = 4,
+        tolerance: float = PROBE_TOLERANCE,
+    ) -> None:
+        super().__init__(weights_dir, timeout, retries, tolerance)
+        self._servers = [self._connect(each) for each in ([url] if isinstance(url, str) else url)]
+        self.places = [server.url for server in self._servers]
+        require(self._servers, "give the url of at least one server")
+        # A folder that the server cannot see kills its engine.
+        require(
+            weights_dir or all(server.is_local for server in self._servers),
+            "a server on another machine needs weights_dir: a folder that both machines see under the same path",
+        )
+
+    def check(self, model: ModelSource) -> None:
+        self._check_servers(model)
+
+
+@contextmanager
+def _explaining_failed_write() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error

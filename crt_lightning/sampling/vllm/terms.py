@@ -18,6 +18,8 @@ PROBE = (
     "In 5 hours it would go 5 * 60 = 300 km. The answer is \\boxed{300}."
 )
 PROBE_TOLERANCE = 0.15  # the mean difference that rounding may explain
+# A user's own values for these win.
+ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 @torch.no_grad()

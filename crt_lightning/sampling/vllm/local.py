@@ -1,0 +1,195 @@
+"""vLLM servers that the run starts itself, restarts if they die, and stops when it ends in any way."""
+
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import mkdtemp
+
+import torch
+
+from crt_lightning.base.console import status, warn
+from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.base.text import printable
+from crt_lightning.models.architecture import longrope_threshold, wraps_text_model
+from crt_lightning.models.source import ModelSource
+from crt_lightning.sampling.interface import CPU_CACHE_BYTES
+from crt_lightning.sampling.vllm.adapters import room_for
+from crt_lightning.sampling.vllm.server import ServerPool
+from crt_lightning.sampling.vllm.terms import ENVIRONMENT, PROBE_TOLERANCE
+
+# The pipe closes when the trainer ends, even by SIGKILL. The shell then ends the server's whole process group.
+_UNTIL_THE_PIPE_CLOSES = (
+    'exec 3<&0; (trap "" TERM; cat <&3; kill -TERM 0; sleep 5; kill -KILL 0) & exec "$@" </dev/null'
+)
+# A server would take these for its own place in a distributed job.
+_OF_THE_TRAINERS_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_", "TORCHELASTIC_")
+_FIXED_FLAGS = ("--model", "--host", "--port", "--dtype", "--logprobs-mode", "--tensor-parallel-size")
+_SECONDS_TO_START, _SECONDS_TO_STOP, _RESTARTS, _LOG_LINES = 3600, 10, 3, 12
+
+
+class LocalVLLMServers(ServerPool):
+    """Starts vLLM servers on GPUs of this machine that the trainer does not use, and stops them with the run.
+
+    Args:
+        devices: The GPUs' numbers, counted as in trainer.devices. With no GPU, each number is a server on the CPU.
+        tensor_parallel: The number of those GPUs that one server takes.
+        server_args: Further flags for `vllm serve`, such as --max-num-seqs=256.
+        timeout: Seconds to wait for one problem's responses, the server's queue included.
+        retries: Further tries after a request fails.
+        tolerance: The mean difference in log-probability that rounding may explain.
+    """
+
+    def __init__(
+        self,
+        devices: list[int],
+        tensor_parallel: int = 1,
+        server_args: list[str] | None = None,
+        timeout: float = 1800.0,
+        retries: int = 1,
+        tolerance: float = PROBE_TOLERANCE,
+    ) -> None:
+        super().__init__(None, timeout, retries, tolerance)
+        require(devices and min(devices) >= 0, "the sampler's devices must list the numbers of GPUs, such as [2, 3]")
+        require(
+            tensor_parallel >= 1 and len(devices) % tensor_parallel == 0,
+            f"the sampler's {len(devices)} devices cannot be split into servers of {tensor_parallel}",
+        )
+        self._devices, self._each, self._flags = devices, tensor_parallel, server_args or []
+        fixed = [flag for flag in self._flags if flag.partition("=")[0].replace("_", "-") in _FIXED_FLAGS]
+        require(not fixed, f"the sampler's server_args cannot set {', '.join(fixed)}")
+        self.places = [f"device {number}" for number in devices]
+        self._processes: list[_ServerProcess] = []  # on the first rank
+
+    def check(self, model: ModelSource) -> None:
+        require(find_spec("vllm"), "LocalVLLMServers needs vLLM: install this package with its `vllm` extra")
+
+    def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
+        hosts, taken = zip(*on_every_rank(lambda: (socket.gethostname(), device.index or 0)), strict=True)
+
+        def launch() -> list[str]:
+            require(len(set(hosts)) == 1, "LocalVLLMServers serves one machine. For several, use VLLMServer")
+            shares = self._gpus(set(taken)) if device.type == "cuda" else [""] * (len(self._devices) // self._each)
+            flags = [*self._own_flags(model, dtype, device), *self._flags]
+            self._processes = [
+                _ServerProcess(*each, flags) for each in zip(_free_ports(len(shares)), shares, strict=True)
+            ]
+            return [process.url for process in self._processes]
+
+        self.close()
+        self._servers = [self._connect(url) for url in on_first_rank(launch)]
+        on_first_rank(self._wait_for_servers)
+        on_every_rank(lambda: self._check_servers(model))
+        super().start(model, dtype, device)
+
+    def close(self) -> None:
+        super().close()
+        processes, self._processes = self._processes, []
+        for process in processes:
+            process.ask_to_stop()
+        for process in processes:
+            process.clean_up()
+
+    def _welcome_back(self) -> None:
+        for process in self._processes:
+            process.restart_if_dead()
+        super()._welcome_back()
+
+    def _wait_for_servers(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_START
+        for process, server in zip(self._processes, self._servers, strict=True):
+            while not server.is_healthy():
+                status(f"starting vLLM at {process.url}; its log is {process.log}")
+                if process.has_died or time.monotonic() > deadline:
+                    raise CRTError(f"a vLLM server did not start. {process.last_words()}")
+                time.sleep(0.5)
+
+    def _gpus(self, taken: set[int]) -> list[str]:
+        """Each server's CUDA_VISIBLE_DEVICES."""
+        count = torch.cuda.device_count()
+        require(max(self._devices) < count, f"the sampler's devices: this machine has GPUs 0 to {count - 1}")
+        shared = sorted(taken & set(self._devices))
+        require(not shared, f"GPUs {shared} are both the trainer's and the sampler's. Lower trainer.devices")
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+        names = [visible[number].strip() for number in self._devices]
+        return [",".join(names[first : first + self._each]) for first in range(0, len(names), self._each)]
+
+    def _own_flags(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> list[str]:
+        flags = [f"--model={model.location_with_weights()}", f"--dtype={str(dtype).removeprefix('torch.')}"]
+        flags += ["--logprobs-mode=processed_logprobs", "--generation-config=vllm"]
+        flags += [f"--tensor-parallel-size={self._each}", f"--max-model-len={longrope_threshold(model.config) or -1}"]
+        if device.type == "cuda":  # the rest of the card is room to take weights
+            flags += ["--gpu-memory-utilization=0.85", '--weight-transfer-config={"backend": "nccl"}']
+        else:
+            flags += ["--enforce-eager", f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
+        if self.offered_adapter:
+            flags += ["--enable-lora", *(f"--{name}={each}" for name, each in room_for(self.offered_adapter).items())]
+        flags += ["--trust-remote-code"] * model.trust_remote_code
+        return flags + ["--language-model-only"] * wraps_text_model(model.config)
+
+
+class _ServerProcess:
+    """Its log is kept only if it has failed."""
+
+    def __init__(self, port: int, gpus: str, flags: list[str]) -> None:
+        self.url, self.log = f"http://127.0.0.1:{port}", Path(mkdtemp(prefix="crt-vllm-"), "server.log")
+        server = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", *flags]
+        self._command = ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *server, "--host=127.0.0.1", f"--port={port}"]
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_TRAINERS_JOB)}
+        needed = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "CUDA_VISIBLE_DEVICES": gpus}
+        self._environment, self._restarts, self._keeps_log = ENVIRONMENT | inherited | needed, 0, False
+        self._launch()
+
+    @property
+    def has_died(self) -> bool:
+        return self._process.poll() is not None
+
+    def last_words(self) -> str:
+        self._keeps_log = True
+        lines = self.log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if re.search(r"\w+(Error|Exception): |error: ", line)]
+        return printable(
+            "\n  ".join([f"From its log, {self.log}:", *(f"{line:.400}" for line in (errors or lines)[-_LOG_LINES:])])
+        )
+
+    def restart_if_dead(self) -> None:
+        if self.has_died and self._restarts < _RESTARTS:
+            self._restarts, self._keeps_log = self._restarts + 1, True
+            warn(f"the server at {self.url} has died, and is being started again. Its log is {self.log}")
+            self.ask_to_stop()  # its workers may have outlived it
+            self._launch()
+
+    def ask_to_stop(self) -> None:
+        self._keeps_log |= self.has_died
+        assert self._process.stdin
+        self._process.stdin.close()
+
+    def clean_up(self) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_SECONDS_TO_STOP)
+        if not self._keeps_log:
+            shutil.rmtree(self.log.parent, ignore_errors=True)
+
+    def _launch(self) -> None:
+        # In a session of its own, Ctrl-C does not reach it, and the trainer can finish its step.
+        with self.log.open("a") as log:
+            self._process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=self._environment,
+                start_new_session=True,
+            )
+
+
+def _free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

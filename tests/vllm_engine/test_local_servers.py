@@ -1,0 +1,78 @@
+"""Servers that a run starts itself, and adapters on them."""
+
+import json
+import os
+import signal
+import time
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from lightning import Callback
+
+import engines
+import toys
+from crt_lightning import CRTError
+from crt_lightning.sampling import LocalVLLMServers, ModelSource
+
+SMALL = ["--kv-cache-memory-bytes=268435456"]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return engines.save(tmp_path_factory.mktemp("model"))
+
+
+def servers_of(process):
+    return [each for each in process.children() if "api_server" in " ".join(each.cmdline())]
+
+
+class LosesAServer(Callback):
+    """It kills one after step 1, and waits after step 3 until that one answers again."""
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        sampler = pl_module.sampler
+        batch.metrics["check/live"] = len(sampler._live)
+        if trainer.global_step == 1 and trainer.is_global_zero:
+            os.killpg(servers_of(psutil.Process())[0].pid, signal.SIGKILL)
+        deadline = time.monotonic() + 600
+        while trainer.global_step == 3 and not all(each.is_healthy() for each in sampler._servers):
+            assert time.monotonic() < deadline
+            time.sleep(0.5)
+
+
+class Waits(Callback):
+    def on_train_end(self, trainer, pl_module):
+        if trainer.is_global_zero:
+            Path(trainer.default_root_dir, "waiting").touch()
+        time.sleep(600)
+
+
+def test_a_lora_run_starts_its_servers_restarts_one_and_leaves_none_when_it_is_killed(folder, run, tmp_path):
+    sampler = {"devices": [0, 1], "server_args": SMALL, "retries": 0}
+    flags = [f"--model.sampler={json.dumps({'class_path': 'LocalVLLMServers', 'init_args': sampler})}"]
+    watchers = [toys.entry(f"{__name__}.{name}") for name in ("LosesAServer", "Waits")]
+    method = toys.callbacks(*toys.crt(at_latest=4), toys.entry("engines.CheckSwaps"), *watchers)
+    process = engines.start_lora_run(folder, run, tmp_path, method, *flags)
+    try:
+        deadline = time.monotonic() + 1200
+        while not (run / "waiting").exists():
+            assert process.poll() is None and time.monotonic() < deadline, toys.finish(process)[1]
+            time.sleep(0.5)
+        trainer = psutil.Process(process.pid)
+        started = [each for server in servers_of(trainer) for each in (server, *server.children(recursive=True))]
+    finally:
+        process.kill()
+    assert len(started) >= 4
+    _, alive = psutil.wait_procs(started, timeout=30)
+    assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+    rows = engines.assert_lora_run_was_in_one_pass(run)
+    assert [row["check/live"] for row in rows] == [2, 1, 1, 2, 2, 2]
+
+
+def test_a_server_that_cannot_start_is_quoted(folder):
+    sampler = LocalVLLMServers([0], server_args=["--no-such-flag"])
+    with closing(sampler), pytest.raises(CRTError, match=r"(?s)did not start.*arguments: --no-such-flag"):
+        sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
