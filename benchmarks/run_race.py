@@ -1,6 +1,7 @@
 """Times one trainer from its start until its model has the race's result, for against_trl.py.
 
-The result is a third fewer tokens than the base model at no less than its accuracy. Checking for it is not timed.
+The result is a third fewer tokens than the base model, within half a point of its accuracy. It must hold at three
+checks in a row, and the clock stops at the first of them. Checking is not timed.
 """
 
 import json
@@ -14,7 +15,8 @@ from statistics import fmean
 
 import psutil
 
-LONGEST, CHECK_EVERY, HELD_OUT, SHARE_OF_TOKENS = 300, 10, 4096, 2 / 3
+LONGEST, CHECK_EVERY, IN_A_ROW, HELD_OUT = 300, 10, 3, 4096
+SHARE_OF_TOKENS, MARGIN = 2 / 3, 0.005
 given = json.loads(os.environ["BENCHMARK_JOB"])
 
 
@@ -22,7 +24,7 @@ class Finish:
     """Accuracy is the exact chance of winning from where each response stopped, at temperature 1."""
 
     def __init__(self):
-        self.untimed = 0.0
+        self.untimed, self.streak = 0.0, []
         with self._untimed():
             import torch
 
@@ -45,11 +47,12 @@ class Finish:
             self.sampler.load_weights(weights())
             accuracy, tokens = self._score()
         print(f"step {step}: {accuracy:.2%} in {tokens:.1f} tokens, from {self.base[0]:.2%} in {self.base[1]:.1f}")
-        reached = accuracy >= self.base[0] and tokens <= SHARE_OF_TOKENS * self.base[1]
-        if reached or step == LONGEST:
-            seconds = time.time() - psutil.Process().create_time() - self.untimed
-            figures = {"reached": reached, "steps": step, "seconds": seconds, "accuracy": accuracy, "tokens": tokens}
-            Path(given["result"]).write_text(json.dumps(figures))
+        seconds = time.time() - psutil.Process().create_time() - self.untimed
+        reached = accuracy >= self.base[0] - MARGIN and tokens <= SHARE_OF_TOKENS * self.base[1]
+        figures = {"reached": reached, "steps": step, "seconds": seconds, "accuracy": accuracy, "tokens": tokens}
+        self.streak = [*self.streak, figures] if reached else []
+        if len(self.streak) == IN_A_ROW or step == LONGEST:
+            Path(given["result"]).write_text(json.dumps([*self.streak, figures][0]))
             sys.exit()
 
     def _score(self):

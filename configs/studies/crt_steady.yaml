@@ -1,4 +1,4 @@
-# crt_steady at its defaults against the baseline that studies/crt_plus found best on each task, at the same schedule.
+# crt_steady against the baseline that studies/crt_plus found best on each task, at the same schedule.
 config: [tiny]
 seeds: [21, 22, 23, 24, 25]
 by: difficulty
@@ -12,7 +12,8 @@ fit:
   checkpoints.keep: 1
 evaluate: {samples: 4, as_trained: true}
 variants:
-  crt_steady: {}
+  crt_steady:
+    fit: {model.reference_samples: 4}
   laser:
     fit: {trainer.callbacks.Laser.target: 40}
   o1_pruner:

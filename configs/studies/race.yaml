@@ -15,6 +15,12 @@ variants:
   crt_steady_by_difficulty:
     method: crt_steady
     fit: {trainer.callbacks.AccuracyGuard.guard_by: difficulty}
+  crt_steady_stale:
+    method: crt_steady
+    fit: {model.staleness: 1}
+  crt_steady_four_samples:
+    method: crt_steady
+    fit: {model.reference_samples: 4}
   crt: &switch
     tune: [{trainer.callbacks.StageSwitch.window: 20}, {trainer.callbacks.StageSwitch.window: 100}]
   crt_plus: *switch
