@@ -1,4 +1,7 @@
-"""Runs crt-lightning and TRL's GRPOTrainer in turn on the same work. Its last line is JSON."""
+"""Runs crt-lightning and TRL's GRPOTrainer in turn on the same work, and sets the results beside our targets.
+
+Its last line is JSON.
+"""
 
 import argparse
 import json
@@ -18,6 +21,10 @@ from crt_lightning.models.source import ModelSource
 from workloads import WORKLOADS, model_name
 
 _QUIET_ENGINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# "steady" is the method that we recommend, with its reference. "stale" is plain GRPO with model.staleness 1.
+_SIDES = {"overlap": ["grpo", "stale"], "race": ["trl", "steady"]}
+_USUAL_SIDES = ["trl", "grpo", "steady"]
+_TRL_ON_THE_RACE = {"price": 0.16, "micro_batch": 128}  # the best that were found on seed 1
 _COLUMNS = {
     "tokens_per_second": ("tokens/s", ".0f"),
     "seconds": ("step, s", ".1f"),
@@ -45,30 +52,108 @@ def multiplied_weights(model):
     return sum(layer.weight.numel() for layer in layers if isinstance(layer, torch.nn.Linear))
 
 
-def measure(side, job, scratch):
+def run(script, job, scratch, **variables):
     folder = Path(mkdtemp(dir=scratch))
-    job = job | {"method": side, "folder": str(folder / "run"), "result": str(folder / "result.json")}
-    script = Path(__file__).with_name("run_trl.py" if side == "trl" else "run_crt.py")
-    environment = _QUIET_ENGINE | os.environ | {"BENCHMARK_JOB": json.dumps(job)}
-    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    job = job | {"folder": str(folder / "run"), "result": str(folder / "result.json")}
+    environment = _QUIET_ENGINE | os.environ | variables | {"BENCHMARK_JOB": json.dumps(job)}
+    command = [sys.executable, Path(__file__).with_name(script)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{done.stdout[-2000:]}{done.stderr[-4000:]}\n{side} failed with status {done.returncode}")
-    every = json.loads((folder / "result.json").read_text())
+        sys.exit(f"{done.stdout[-2000:]}{done.stderr[-4000:]}\n{job['method']} failed with status {done.returncode}")
+    return json.loads((folder / "result.json").read_text())
+
+
+def time_steps(name, side, given, precision, rate, scratch):
+    workload = replace(WORKLOADS[name], **given.change)
+    model = model_name(workload, Path(scratch))
+    job = {"workload": asdict(workload), "model": model, "precision": precision, "steps": given.steps, "method": side}
+    threads = {"OMP_NUM_THREADS": "1"} if workload.a_core_each else {}
+    every = run("run_trl.py" if side == "trl" else "run_crt.py", job, scratch, **threads)
     steps = every[1:] or every  # the first one warms up
-    means = {name: fmean(step.get(name, 0) for step in steps) for name in ("tokens", *_COLUMNS)}
-    peaks = {"peak_gib": every[-1]["peak_gib"], "peak_gib_at_a_tenth": every[len(every) // 10]["peak_gib"]}
-    return means | peaks | {"tokens_per_second": means["tokens"] / means["seconds"]}
+    figures = {key: fmean(step.get(key, 0) for step in steps) for key in ("tokens", *_COLUMNS)}
+    figures |= {"peak_gib": every[-1]["peak_gib"], "peak_gib_at_a_tenth": every[len(every) // 10]["peak_gib"]}
+    figures["tokens_per_second"] = figures["tokens"] / figures["seconds"]
+    # For each weight and response token of the policy: 2 FLOP to sample it, and 6 to train on it.
+    figures["share_of_matmul"] = 8 * multiplied_weights(model) * figures["tokens_per_second"] / rate
+    print(f"{name:8}{side:7}" + "".join(f"{figures[key]:>11{form}}" for key, (_, form) in _COLUMNS.items()), flush=True)
+    return figures
+
+
+def time_the_race(side, seeds, scratch):
+    ModelSource("testbed:race").location_with_weights()  # teaching it, the first time, is on neither side's clock
+    runs = []
+    for seed in seeds:
+        runs.append(found := run("run_race.py", _TRL_ON_THE_RACE | {"method": side, "seed": seed}, scratch))
+        outcome = (
+            f"{found['accuracy']:.1%} in {found['tokens']:.1f} "
+            f"tokens{'' if found['reached'] else ', short of the result'}"
+        )
+        print(
+            f"{'race':8}{side:7}  seed {seed}: {found['seconds']:.0f} s to step {found['steps']}, {outcome}", flush=True
+        )
+    return {"seconds": fmean(each["seconds"] for each in runs), "runs": runs}
+
+
+def targets(results, precision):
+    """Rows of a title, a ratio, its target and whether more is better. A ratio is None if a side was not run."""
+
+    def ratio(name, key, first, second):
+        sides = results.get(name, {})
+        return sides[first][key] / sides[second][key] if {first, second} <= sides.keys() else None
+
+    def speedup(name):
+        return ratio(name, "tokens_per_second", "steady", "trl")
+
+    yield "(a), crt_steady against TRL's plain step", speedup("a"), 3 if precision == "bfloat16" else 2.3, True
+    yield "(b), a long tail", speedup("b"), 4, True
+    yield "(c), vLLM on both sides", speedup("c"), 2, True
+    yield "(d), the paper's proportions", speedup("d"), None, True
+    yield "(gpu), the paper's model", speedup("gpu"), None, True
+    for name in (each for each in WORKLOADS if each != "overlap"):
+        yield f"Peak memory on ({name}), over TRL's", ratio(name, "peak_gib", "steady", "trl"), 1, False
+    race = results.get("race", {})
+    short = [side for side in race if not all(each["reached"] for each in race[side]["runs"])]
+    title = "Time to the result on the race" + (f" ({' and '.join(short)} fell short on a seed)" if short else "")
+    yield title, ratio("race", "seconds", "trl", "steady"), 4, True
+    if {"grpo", "stale"} <= (sides := results.get("overlap", {})).keys():
+        slower = max(sides["grpo"][phase] for phase in ("sampling", "update")) / sides["grpo"]["tokens"]
+        yield (
+            "Overlapped step, over the slower phase alone",
+            1 / sides["stale"]["tokens_per_second"] / slower,
+            1.15,
+            False,
+        )
+    for name in (each for each in WORKLOADS if each != "overlap"):
+        yield (
+            f"crt_steady's cost on ({name}), over our GRPO's",
+            ratio(name, "tokens_per_second", "grpo", "steady"),
+            1.15,
+            False,
+        )
+
+
+def print_targets(rows):
+    print(f"\n{'':62}{'measured':>9}{'target':>9}")
+    for title, value, target, more_is_better in rows:
+        if value is not None:
+            is_met = target and (value >= target if more_is_better else value <= target)
+            aim = f"{'≥' if more_is_better else '≤'} {target}x".rjust(9) + ("  met" if is_met else "  missed")
+            print(f"{title:62}{value:>8.2f}x{aim if target else ''}")
 
 
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=WORKLOADS, default=["a", "b", "c"])
-    add("--sides", nargs="+", choices=["trl", "grpo", "steady"], help="By default trl and grpo, and crt on a and gpu.")
+    add("--workloads", nargs="+", choices=[*WORKLOADS, "race"], default=["a", "b", "c", "d", "overlap", "race"])
+    add("--sides", nargs="+", choices=[*_USUAL_SIDES, "crt", "stale"], help="By default those that the targets need.")
     add("--precision", choices=["auto", "bfloat16", "float32"], default="auto")
     add("--steps", type=int, default=3, help="The first is not counted, unless it is the only one.")
+    add("--seeds", nargs="+", type=int, default=[31, 32, 33], help="For the race.")
     add("--change", type=json.loads, default={}, help='Fields of the workloads, as {"problems": 40}.')
-    return parser.parse_args()
+    given = parser.parse_args()
+    if "race" in given.workloads and not set(given.sides or ()) <= set(_SIDES["race"]):
+        parser.error("the race has only the sides trl and steady, so leave it out of --workloads")
+    return given
 
 
 def main():
@@ -77,28 +162,19 @@ def main():
     precision, rate = str(dtype).removeprefix("torch."), matmul_rate(dtype, device)
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
     print(f"{hardware}, {precision}: matrix products run at {rate / 1e9:,.0f} GFLOP/s")
-    print(" " * 9 + "".join(f"{title:>11}" for title, _ in _COLUMNS.values()), flush=True)
-    results = {}
+    print(" " * 15 + "".join(f"{title:>11}" for title, _ in _COLUMNS.values()), flush=True)
+    results = {name: {} for name in given.workloads}
     with TemporaryDirectory() as scratch:
-        for name in given.workloads:
-            workload = replace(WORKLOADS[name], **given.change)
-            model = model_name(workload, Path(scratch))
-            job = {"workload": asdict(workload), "model": model, "precision": precision, "steps": given.steps}
-            sides = results[name] = {}
-            for side in sorted(
-                given.sides or ["trl", "grpo", *(["crt"] if name in ("a", "gpu") else [])], reverse=True
-            ):
-                figures = sides[side] = measure(side, job, scratch)
-                # For each weight and response token: 2 FLOP to sample it, 6 to train on it, 2 for the reference's.
-                useful = (10 if side == "crt" else 8) * multiplied_weights(model) * figures["tokens_per_second"]
-                figures["share_of_matmul"] = useful / rate
-                cells = "".join(f"{figures[key]:>11{form}}" for key, (_, form) in _COLUMNS.items())
-                if side != "trl" and "trl" in sides:
-                    figures["speedup"] = figures["tokens_per_second"] / sides["trl"]["tokens_per_second"]
-                    cells += f"   {figures['speedup']:.2f}x"
-                print(f"{name:4}{side:5}{cells}", flush=True)
-    speedup = results.get("a", {}).get("grpo", {}).get("speedup")
-    print(json.dumps({"speedup_vs_trl": speedup, "hardware": hardware, "precision": precision, "workloads": results}))
+        for name, sides in results.items():
+            for side in given.sides or _SIDES.get(name, _USUAL_SIDES):
+                if name == "race":
+                    sides[side] = time_the_race(side, given.seeds, scratch)
+                else:
+                    sides[side] = time_steps(name, side, given, precision, rate, scratch)
+    print_targets(rows := list(targets(results, precision)))
+    print(
+        json.dumps({"speedup_vs_trl": rows[0][1], "hardware": hardware, "precision": precision, "workloads": results})
+    )
 
 
 if __name__ == "__main__":

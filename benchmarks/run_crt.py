@@ -71,6 +71,8 @@ if __name__ == "__main__":
     }
     if workload.user_prompt:
         flags |= {"data.system_prompt": None, "data.user_prompt": workload.user_prompt}
+    if given["method"] == "crt":  # with this margin its controller picks the coin, which varies in nearly every group
+        flags["trainer.callbacks.RectificationController.tau"] = -2
     texts = {
         flag: each if isinstance(each, str) else json.dumps(each) for flag, each in (flags | workload.ours).items()
     }

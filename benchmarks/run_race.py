@@ -92,7 +92,12 @@ def ours():
             self.finish.check(trainer.global_step, pl_module.sharded.weights)
 
     flags = [f"--config={name}" for name in ("tiny", "race", "methods/crt_steady")]
-    flags += ["--data.val_size=0", "--model.reference_cache=false", "--trainer.callbacks+=__main__.Watch"]
+    flags += [
+        "--trainer.accelerator=cpu",
+        "--data.val_size=0",
+        "--model.reference_cache=false",
+        "--trainer.callbacks+=__main__.Watch",
+    ]
     sys.exit(
         main(["fit", *flags, f"--seed_everything={given['seed']}", f"--trainer.default_root_dir={given['folder']}"])
     )
@@ -100,7 +105,6 @@ def ours():
 
 def trl():
     """The batch, the optimiser and the schedule are those of configs/race.yaml."""
-    import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -136,7 +140,7 @@ def trl():
         "gradient_checkpointing": False,
         "bf16": False,
         "model_init_kwargs": {"dtype": "float32"},
-        "use_cpu": not torch.cuda.is_available(),
+        "use_cpu": True,
         "save_strategy": "no",
         "report_to": "none",
     }

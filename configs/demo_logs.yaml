@@ -2,6 +2,7 @@
 # This model is split on many problems, so the vote is cool, and the batch larger and the rate lower than demo_steady's.
 model:
   group_size: 4
+  reference_samples: 2
   optimizer: {lr: 2.0e-5}
   grader:
     class_path: crt_lightning.grading.ReferenceVote

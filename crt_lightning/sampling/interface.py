@@ -183,7 +183,6 @@ class LocalSampler(Sampler):
     """One whose weights and KV cache lie on the trainer's own device, and so count in its memory budget."""
 
     gpu_cache_share: ClassVar[float]
-    keeps_weights_asleep: ClassVar[bool]
 
     def __init__(self, cache_gib: float | None = None) -> None:
         require(cache_gib is None or cache_gib > 0, "the sampler's cache_gib must be above 0")

@@ -93,7 +93,7 @@ class Budget:
             return 0
         size = self.size
         gathered = size.weights if self.ranks == 1 else size.outside_blocks + 2 * size.in_a_block
-        asleep = size.weights * sum(sampler.keeps_weights_asleep for sampler in self.samplers)
+        asleep = size.weights * (len(self.samplers) > 1)  # the reference's own sampler stays loaded
         return self.trainer + 4 * size.trained // self.ranks + size.itemsize * (gathered + asleep)
 
     @property

@@ -60,6 +60,7 @@ def test_the_trial_fails_when_the_sampler_misses_the_updates(command, tmp_path, 
 
     monkeypatch.setattr(trial.Trial, "_command", in_this_process)
     monkeypatch.setattr(TorchSampler, "load_weights", lambda self, weights: None)
+    monkeypatch.setattr(TorchSampler, "sleep", lambda self: None)
     monkeypatch.setattr(trial, "chosen_accelerator", lambda _: "cpu")
     monkeypatch.setattr(sys, "argv", ["trial.py", f"--folder={tmp_path}"])
     with pytest.raises(SystemExit, match="FAILED: in step 2 the sampler's log-probabilities"):

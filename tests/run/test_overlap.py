@@ -6,6 +6,7 @@ from lightning import Callback
 
 import toys
 from crt_lightning.sampling import TorchSampler
+from crt_lightning.sampling.interface import BaseRequest
 from toys import Spy
 
 pytestmark = pytest.mark.slow
@@ -14,6 +15,30 @@ STALE = ["--model.staleness=1", "--model.optimizer.lr=0.02", "--trainer.val_chec
 
 class Remote(TorchSampler):
     is_remote = True
+
+
+class HoldsAdapters(TorchSampler):
+    """As a vLLM engine with LoRA does. It notes how many of each batch's requests were for the base."""
+
+    def start(self, model, dtype, device):
+        super().start(model, dtype, device)
+        self.base, self.holds_adapters, HoldsAdapters.batches = model.load(dtype).state_dict(), True, []
+
+    def load_adapter(self, adapter):
+        self.weights = dict(self.base)
+        for name in (name for name in (adapter.weights if adapter else ()) if "lora_A" in name):
+            down, up = adapter.weights[name], adapter.weights[name.replace("lora_A", "lora_B")]
+            layer, scale = name.replace("lora_A.default.", ""), adapter.settings.alpha / adapter.settings.rank
+            self.weights[layer] = torch.addmm(self.base[layer], up, down, alpha=scale)
+
+    def sample(self, requests, settings, progress):
+        of_base = [each for each in requests if isinstance(each, BaseRequest)]
+        self.batches.append(len(of_base))
+        groups = []
+        for weights, some in ((self.weights, requests[: len(requests) - len(of_base)]), (self.base, of_base)):
+            self.load_weights(weights.items())
+            groups += super().sample(some, settings, progress)
+        return groups
 
 
 class Meets(TorchSampler):
@@ -103,6 +128,24 @@ def test_a_remote_reference_is_drawn_early_and_nothing_else_changes(fit, run, un
     fit(f"--model.reference_sampler={__name__}.Remote", *flags)
     toys.assert_same_run(run, whole if flags else unbroken)
     assert ["time/reference_early" in row for row in toys.read_rows(run / "metrics.jsonl")] == [False] + [True] * 5
+
+
+@pytest.mark.parametrize("flags", [[], ["--model.staleness=1"]])
+def test_drawing_the_base_in_the_policys_pass_changes_nothing_else_even_across_a_resume(fit, run, command, flags):
+    lora, apart, resumed = (
+        ["--model.lora.rank=2", "--model.optimizer.lr=0.02", *flags],
+        run.with_name("apart"),
+        run.with_name("resumed"),
+    )
+    fit(*lora, f"--trainer.default_root_dir={apart}")
+    fit(*lora, f"--model.sampler={__name__}.HoldsAdapters")
+    toys.assert_same_run(run, apart)
+    together = [row["step"] for row in toys.read_rows(run / "metrics.jsonl") if "time/reference_early" in row]
+    stage_one = [row["step"] for row in toys.metrics(run) if row["crt/stage"] == 1]
+    assert together == stage_one[1:] and len(together) <= sum(map(bool, HoldsAdapters.batches)) <= len(stage_one)
+    again = [f"--config={run}/config.yaml", f"--trainer.default_root_dir={resumed}"]
+    command("fit", *again, f"--ckpt_path={run}/checkpoints/step-2")
+    assert toys.metrics(resumed)[-4:] == toys.metrics(run)[2:]
 
 
 def test_a_failure_in_the_background_is_drawn_again(fit, run, unbroken):

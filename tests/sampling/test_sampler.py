@@ -147,3 +147,18 @@ def test_broken_weights_are_reported(tmp_path):
     sampler.load_weights([("model.norm.weight", torch.full((32,), torch.nan))])
     with pytest.raises(CRTError, match="not finite"):
         sample(sampler)
+
+
+@pytest.mark.parametrize("kind", toys.ARCHITECTURES)
+def test_sleep_frees_the_weights_and_all_must_come_back(kind, tmp_path):
+    model = toys.model(kind)
+    sampler = started(toys.save(tmp_path, model))
+    expected = tokens(sample(sampler))
+    sampler.sleep()
+    assert not any(weight.untyped_storage().nbytes() for weight in sampler._model.parameters())
+    with pytest.raises(CRTError, match="needs every weight"):
+        sampler.load_weights(list(model.named_parameters())[1:])
+    with pytest.raises(CRTError, match="asleep"):
+        sample(sampler)
+    sampler.load_weights(model.named_parameters())
+    assert tokens(sample(sampler)) == expected

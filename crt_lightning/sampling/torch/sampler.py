@@ -48,7 +48,7 @@ class TorchSampler(LocalSampler):
         max_rows: The most responses to decode together, which bounds the memory for their logits.
     """
 
-    gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.25, False, True
+    gpu_cache_share, follows_decoding = 0.25, True
 
     def __init__(self, cache_gib: float | None = None, max_rows: int = 1024) -> None:
         super().__init__(cache_gib)
@@ -73,6 +73,7 @@ class TorchSampler(LocalSampler):
 
         prepare_device(device)
         load()
+        self._weight_names = [name for name, _ in self._model.named_parameters()]
         self._is_fast = agrees_with_plain_model("Fast decoding", fast_logits, _trial_logits(self._model, False))
         if not self._is_fast:
             del self._model
@@ -88,9 +89,12 @@ class TorchSampler(LocalSampler):
     def load_weights(self, weights: Weights) -> None:
         for storage, size in self._freed:
             storage.resize_(size)
-        self._freed, targets = [], self._model.state_dict()
+        targets, missing = self._model.state_dict(), set(self._weight_names if self._freed else ())
         for name, weight in weights:
             targets[name].copy_(weight)
+            missing.discard(name)
+        require(not missing, f"after sleep the sampler needs every weight, and lacks {min(missing, default='')}")
+        self._freed = []
         drop_prepacked_copies(self._model)
 
     def sleep(self) -> None:

@@ -115,7 +115,7 @@ class Connection:
         with self._reading("its models"):
             return any(each["id"] == adapter for each in self._client.get("/v1/models")["data"])
 
-    def sample(self, request: Request, settings: SamplingSettings, adapter: str | None) -> list[Completion]:
+    def sample(self, request: Request, settings: SamplingSettings, adapter: str | None = None) -> list[Completion]:
         if not settings.temperature and request.count > 1:  # vLLM refuses a group of greedy responses
             return self.sample(replace(request, count=1), settings, adapter) * request.count
         end_tokens = self._source.end_tokens

@@ -65,7 +65,7 @@ class VLLMSampler(LocalSampler):
             a LoRA policy and its base are sampled in one pass.
     """
 
-    gpu_cache_share, keeps_weights_asleep, follows_decoding = 0.4, False, True
+    gpu_cache_share, follows_decoding = 0.4, True
 
     def __init__(self, cache_gib: float | None = None, engine_args: dict[str, Any] | None = None) -> None:
         super().__init__(cache_gib)

@@ -57,7 +57,8 @@ class LocalVLLMServers(ServerPool):
         tolerance: float = PROBE_TOLERANCE,
     ) -> None:
         super().__init__(None, timeout, retries, tolerance)
-        require(devices and min(devices) >= 0, "the sampler's devices must list the numbers of GPUs, such as [2, 3]")
+        are_gpus = devices and min(devices) >= 0 and len(set(devices)) == len(devices)
+        require(are_gpus, "the sampler's devices must list the numbers of different GPUs, such as [2, 3]")
         require(
             tensor_parallel >= 1 and len(devices) % tensor_parallel == 0,
             f"the sampler's {len(devices)} devices cannot be split into servers of {tensor_parallel}",
