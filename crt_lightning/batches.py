@@ -165,6 +165,7 @@ class RunCollector:
         self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, weights: Weights | None = None
     ) -> Rollouts:
         """The policy's rollouts, or those of other `weights` from the same random numbers."""
+        self._wait_for_policy()
         requests = requests_for(problems, samples, "held-out", 0)
         load = self._load_policy if weights is None else partial(self._of_policy.sampler.load_weights, weights)
         groups, _ = self._of_policy.draw(requests, settings, "sampling held-out", load)
@@ -209,6 +210,11 @@ class RunCollector:
             key = _key_of(_reference_requests(plan), plan.settings)
             self._early["reference"] = _Early(submitted, key, 0, slice(first, end))
 
+    def _wait_for_policy(self) -> None:
+        """A callback that samples during the update may need the very sampler that is drawing ahead."""
+        if self._under_way:
+            self._under_way.result()
+
     def _wait_for_reference(self) -> None:
         if early := self._early.get("reference"):
             early.result()
@@ -245,6 +251,7 @@ class RunCollector:
 
         if not comparing_graders(self._of_reference.grader):
             return list(problems)
+        self._wait_for_policy()
         self._wait_for_reference()
         with timed(metrics, "time/standard"):
             settled = with_standards(problems, self._of_reference.grader, draw)
@@ -271,8 +278,7 @@ class RunCollector:
         requests, title = requests_for(problems, samples, role, step), f"step {step}: sampling {role.replace('_', ' ')}"
         early = self._drawn_early(role, requests, settings)
         with timed(metrics, f"time/{role}"):
-            if self._under_way:  # a callback is reading during the update, and may need that very sampler
-                self._under_way.result()
+            self._wait_for_policy()
             groups = early.result() if early else None
             if role.endswith("reference"):
                 self._wait_for_reference()

@@ -249,8 +249,9 @@ class GRPOModule(Remembered, LightningModule):
             self._kl_model = ShardedModel(self.source.load(dtype).requires_grad_(False), mesh, dtype)
         kl_model = self._kl_model.model if self._kl_model else None
         self._objective = Objective(self.policy, kl_model, self._loss, self.sampling.temperature)
+        adapter = self.sharded.adapter() if self.saves_adapters_only else None
         for sampler in self._samplers:
-            sampler.offered_adapter = self.sharded.adapter() if self.saves_adapters_only else None
+            sampler.offered_adapter = adapter
             sampler.start(self.source, dtype, device)
         sampler = self.reference_sampler or self.sampler
         cache = SampleCache.for_setting(
@@ -327,7 +328,8 @@ class GRPOModule(Remembered, LightningModule):
             checkpoint["held_out_standards"] = standards
         if drawn := self._collector.drawn_ahead(self.global_step + 1):
             checkpoint["drawn_ahead"] = drawn
-        checkpoint["reference_was_read_in"] = self._collector.reference_was_read_in
+        # A step that has failed may have read it too.
+        checkpoint["reference_was_read_in"] = min(self._collector.reference_was_read_in, self.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._patience.has_worked = True

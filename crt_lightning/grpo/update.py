@@ -15,7 +15,6 @@ from crt_lightning.grpo.loss import LossSettings, clipped_loss, importance_weigh
 from crt_lightning.grpo.packing import MicroBatch, Trajectory, collate, deal
 from crt_lightning.models.architecture import longrope_threshold
 from crt_lightning.models.attention import is_packed
-from crt_lightning.models.sharding import expect_more_passes
 from crt_lightning.rollouts import Rollouts
 
 
@@ -79,7 +78,6 @@ class Objective:
         own: Counter[str] = Counter()
         for index, batch in enumerate(map(self._collate, mini_batch.micro_batches)):
             terms = self._token_terms(batch, mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None)
-            expect_more_passes(self.policy, index + 1 < len(mini_batch.micro_batches))
             # FSDP averages the ranks' gradients, where we want their sum.
             backward(terms["loss"].sum() * world_size() / mini_batch.tokens)
             scored = int((~batch.is_rehearsed).sum())

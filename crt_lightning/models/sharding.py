@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import PreTrainedModel
 
-from crt_lightning.base.ranks import rank, world_size
+from crt_lightning.base.ranks import rank
 from crt_lightning.models.architecture import blocks, disable_noise, fingerprint, tied_weights
 from crt_lightning.models.attention import use_packed_attention
 from crt_lightning.models.files import Weights
@@ -75,14 +75,6 @@ class ShardedModel:
 
     def _state(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.model.state_dict().items() if name not in self._repeats}
-
-
-def expect_more_passes(model: PreTrainedModel, more: bool) -> None:
-    """Call it before each backward pass. On one rank FSDP's gathering and reducing are mere copies, so those wait for
-    the last pass. On several, waiting would take the memory that sharding is there to save."""
-    if isinstance(model, FSDPModule) and world_size() == 1:
-        model.set_requires_gradient_sync(not more)
-        model.set_reshard_after_backward(not more)
 
 
 def whole(weight: Tensor) -> Tensor:

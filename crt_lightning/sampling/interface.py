@@ -162,6 +162,10 @@ class Sampler(Remembered, ABC):
         """Put it on the original model, in place of any other."""
         raise NotImplementedError
 
+    def wants_weights_again(self) -> bool:
+        """Every rank asks before it skips loading the weights that it loaded last, and all must get one answer."""
+        return False
+
     @abstractmethod
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress

@@ -79,6 +79,7 @@ class Budget:
     update: UpdateSettings | None = None
     ranks: int = 1
     has_kl_model: bool = False
+    samplers_awake: int = 0  # during the update
 
     @property
     def trainer(self) -> int:
@@ -93,8 +94,8 @@ class Budget:
             return 0
         size = self.size
         gathered = size.weights if self.ranks == 1 else size.outside_blocks + 2 * size.in_a_block
-        asleep = size.weights * (len(self.samplers) > 1)  # the reference's own sampler stays loaded
-        return self.trainer + 4 * size.trained // self.ranks + size.itemsize * (gathered + asleep)
+        loaded = size.weights * self.samplers_awake
+        return self.trainer + 4 * size.trained // self.ranks + size.itemsize * (gathered + loaded)
 
     @property
     def activations(self) -> int:
@@ -173,12 +174,16 @@ def plan_memory(
     lora: LoraSettings = LoraSettings(),
     has_kl_model: bool = False,
 ) -> None:
-    """Tell the samplers their share of a GPU, or refuse. Every rank must call it."""
+    """Tell the samplers their share of a GPU, or refuse. Every rank must call it.
+
+    The last sampler is the policy's, which alone sleeps during the update.
+    """
     if not (memory := _gpu_memory(device)):
         return
     frees, cards = zip(*on_every_rank(lambda: memory), strict=True)
     local, card = [sampler for sampler in samplers if isinstance(sampler, LocalSampler)], min(cards)
     budget = Budget(ModelSize.of(source, dtype, lora), local, longest, min(frees), update, len(frees), has_kl_model)
+    budget = replace(budget, samplers_awake=sum(isinstance(sampler, LocalSampler) for sampler in samplers[:-1]))
     on_first_rank(lambda: _announce(budget, card))
     for sampler in local:
         sampler.plan(budget.cache(sampler, card), longest)

@@ -42,7 +42,7 @@ class FrozenReference:
         self._load(self._original)
 
     def _load(self, snapshot: Snapshot) -> None:
-        if not self._takes_turns and self._loaded is snapshot:
+        if not self._takes_turns and self._loaded is snapshot and not self.sampler.wants_weights_again():
             return
         if self.sampler.holds_adapters:
             is_original = not self.step or snapshot is self._original

@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 import torch
@@ -146,6 +147,31 @@ def test_drawing_the_base_in_the_policys_pass_changes_nothing_else_even_across_a
     again = [f"--config={run}/config.yaml", f"--trainer.default_root_dir={resumed}"]
     command("fit", *again, f"--ckpt_path={run}/checkpoints/step-2")
     assert toys.metrics(resumed)[-4:] == toys.metrics(run)[2:]
+
+
+class Slow(TorchSampler):
+    is_sampling = False
+
+    def load_weights(self, weights):
+        assert not self.is_sampling
+        super().load_weights(weights)
+
+    def sample(self, requests, settings, progress):
+        self.is_sampling = True
+        time.sleep(0.3 * (threading.current_thread() is not threading.main_thread()))
+        groups = super().sample(requests, settings, progress)
+        self.is_sampling = False
+        return groups
+
+
+class RollsOutInTheUpdate(Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        pl_module.roll_out(trainer.datamodule.held_out[:2])
+
+
+def test_a_callback_that_samples_during_the_update_waits_its_turn(fit, run, whole):
+    fit(*STALE, f"--model.sampler={__name__}.Slow", f"--trainer.callbacks+={__name__}.RollsOutInTheUpdate")
+    toys.assert_same_run(run, whole)
 
 
 def test_a_failure_in_the_background_is_drawn_again(fit, run, unbroken):

@@ -25,11 +25,11 @@ def launched(sampler, tmp_path, monkeypatch, gpu=0):
 
         ask_to_stop = clean_up = lambda self: None
 
-    def stop():
+    def stop(servers):
         raise Launched
 
     monkeypatch.setattr("crt_lightning.sampling.vllm.local._ServerProcess", Process)
-    monkeypatch.setattr(sampler, "_wait_for_servers", stop)
+    monkeypatch.setattr(sampler, "_wait_for", stop)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,6,5,GPU-a,GPU-b")
     with closing(sampler), pytest.raises(Launched):

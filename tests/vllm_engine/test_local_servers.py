@@ -26,7 +26,8 @@ def folder(tmp_path_factory):
 
 
 def servers_of(process):
-    return [each for each in process.children() if "api_server" in " ".join(each.cmdline())]
+    alive = [each for each in process.children() if each.status() != psutil.STATUS_ZOMBIE]
+    return [each for each in alive if "api_server" in " ".join(each.cmdline())]
 
 
 class LosesAServer(Callback):
@@ -70,6 +71,19 @@ def test_a_lora_run_starts_its_servers_restarts_one_and_leaves_none_when_it_is_k
     assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
     rows = engines.assert_lora_run_was_in_one_pass(run)
     assert [row["check/live"] for row in rows] == [2, 1, 1, 2, 2, 2]
+
+
+def test_an_only_server_that_dies_between_steps_is_waited_for_and_close_stops_it(folder):
+    with closing(LocalVLLMServers([0], server_args=SMALL)) as sampler:
+        sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
+        (first,) = servers_of(psutil.Process())
+        first.kill()
+        while first.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
+        sampler.load_weights(engines.model(seed=1).named_parameters())
+        engines.assert_holds(sampler, engines.model(seed=1), engines.model())
+        (second,) = servers_of(psutil.Process())
+    assert not second.is_running()
 
 
 def test_a_server_that_cannot_start_is_quoted(folder):

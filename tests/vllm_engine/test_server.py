@@ -1,6 +1,7 @@
 import os
 import re
 import signal
+import time
 from contextlib import closing
 
 import pytest
@@ -16,6 +17,7 @@ from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weig
 from crt_lightning.module import OptimizerSettings
 from crt_lightning.sampling import ModelSource, SamplingSettings, VLLMServer
 from crt_lightning.sampling.vllm.connection import Connection
+from crt_lightning.sampling.vllm.nccl import NcclGroup
 
 
 @pytest.fixture(scope="module")
@@ -105,6 +107,39 @@ def test_an_adapter_that_has_gone_is_not_replaced_by_the_base(equipped, folder):
     post(f"{equipped}/v1/unload_lora_adapter", lora_name=name)
     with pytest.raises(CRTError, match="404"):
         engines.sample(sampler)
+
+
+def test_an_adapter_goes_on_the_original_whatever_was_loaded_before(equipped, folder):
+    sampler, later = started(equipped, folder, adapter()), engines.model(seed=1)
+    sampler.load_weights(later.named_parameters())
+    engines.assert_holds(sampler, later, engines.model())
+    sampler.load_adapter(None)
+    engines.assert_holds(sampler, engines.model(), later)
+
+
+def test_a_server_that_cannot_join_by_nccl_reads_a_folder(url, folder, monkeypatch, capsys):
+    def pretend(self, device):
+        self.nccl = NcclGroup(self._once, 1, device, 600, is_local=True)
+
+    monkeypatch.setattr(Connection, "choose_transfer", pretend)
+    monkeypatch.setattr(
+        "vllm.distributed.weight_transfer.nccl_engine.open_trainer_endpoint", lambda _: time.sleep(3600)
+    )
+    sampler, later = started(url, folder), engines.model(seed=1)
+    assert "will read its weights from a folder" in capsys.readouterr().err
+    sampler.load_weights(later.named_parameters())
+    engines.assert_holds(sampler, later, engines.model())
+
+
+def test_a_dropped_server_asks_for_weights_when_it_is_back(equipped, url, folder):
+    sampler = started([equipped, url], folder)
+    assert not sampler.wants_weights_again()
+    post(f"{url}/update_weight_version", new_version="default")
+    engines.sample(sampler)
+    assert len(sampler._live) == 1 and sampler.wants_weights_again()
+    sampler.load_weights(engines.model().named_parameters())
+    engines.assert_holds(sampler, engines.model(), engines.model(seed=1))
+    assert len(sampler._live) == 2
 
 
 def test_weights_go_through_vllms_transfer_engine_where_the_server_has_one(equipped, url, folder, monkeypatch):

@@ -34,6 +34,7 @@ class Connection:
     def __init__(self, url: str, timeout: float, retries: int, tolerance: float) -> None:
         url, key = url.rstrip("/").removesuffix("/v1"), os.environ.get("VLLM_API_KEY")
         self._client = JsonClient(url, key, timeout, retries, CONNECTIONS)
+        self._once = JsonClient(url, key, timeout, 0, 1)
         self._impatient = JsonClient(url, key, _SECONDS_TO_SHOW_LIFE, 0, 1)
         self.url, self._timeout, self._tolerance = self._client.url, timeout, tolerance
         self.is_local = urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
@@ -60,7 +61,7 @@ class Connection:
                 config = self._client.get("/server_info?config_format=json")["vllm_config"]
                 if (config["weight_transfer_config"] or {}).get("backend") == "nccl":
                     workers = self._client.get("/get_world_size")["world_size"]
-                    self.nccl = NcclGroup(self.url, workers, device, self._timeout, self.is_local)
+                    self.nccl = NcclGroup(self._once, workers, device, self._timeout, self.is_local)
 
     def is_healthy(self) -> bool:
         try:

@@ -106,7 +106,8 @@ class VLLMSampler(LocalSampler):
             raise CRTError(f"vLLM cannot start: {error}") from error
         self._version, self._is_asleep = vllm.__version__, False
         self._source, self._end_tokens, self._tied = model, model.end_tokens, tied_weights(plain)
-        self.load_weights(untied_state(plain).items())
+        self._dtype, self.holds_adapters = dtype, False
+        self._load_original(plain)
         gap = (self._log_probs_of(probe_ids) - expected).abs().mean().item()
         require(
             gap <= PROBE_TOLERANCE,
@@ -120,6 +121,8 @@ class VLLMSampler(LocalSampler):
             self._set_adapter(BASE, blank(like))
 
     def load_adapter(self, adapter: Adapter | None) -> None:
+        if not self._holds_original:
+            self._load_original(self._source.load(self._dtype))
         self._wake()
         self._set_adapter(ON_TOP, adapter)
 
@@ -132,7 +135,7 @@ class VLLMSampler(LocalSampler):
         if self._is_asleep:
             torch.cuda.empty_cache()
             self._llm.wake_up(["kv_cache"])
-        self._is_asleep = False
+        self._is_asleep = self._holds_original = False
         if self.holds_adapters:
             self._set_adapter(ON_TOP, None)
         require(self._llm.reset_prefix_cache(), "vLLM kept states that it computed with the previous weights")
@@ -183,6 +186,10 @@ class VLLMSampler(LocalSampler):
             for use in list(self._adapters):
                 self._set_adapter(use, None)
         vars(self).pop("_llm", None)
+
+    def _load_original(self, model: PreTrainedModel) -> None:
+        self.load_weights(untied_state(model).items())
+        self._holds_original = True
 
     def _wake(self) -> None:
         if self._is_asleep:

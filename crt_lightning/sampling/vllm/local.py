@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from crt_lightning.models.architecture import longrope_threshold, wraps_text_mod
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import CPU_CACHE_BYTES
 from crt_lightning.sampling.vllm.adapters import room_for
+from crt_lightning.sampling.vllm.connection import Connection
 from crt_lightning.sampling.vllm.server import ServerPool
 from crt_lightning.sampling.vllm.terms import ENVIRONMENT, PROBE_TOLERANCE
 
@@ -31,7 +33,7 @@ _UNTIL_THE_PIPE_CLOSES = (
 )
 # A server would take these for its own place in a distributed job.
 _OF_THE_TRAINERS_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_", "TORCHELASTIC_")
-_FIXED_FLAGS = ("--model", "--host", "--port", "--dtype", "--logprobs-mode", "--tensor-parallel-size")
+_FIXED_FLAGS = ("--model", "--host", "--port", "--dtype", "--logprobs-mode", "--tensor-parallel-size", "-tp")
 _SECONDS_TO_START, _SECONDS_TO_STOP, _RESTARTS, _LOG_LINES = 3600, 10, 3, 12
 
 
@@ -86,9 +88,12 @@ class LocalVLLMServers(ServerPool):
 
         self.close()
         self._servers = [self._connect(url) for url in on_first_rank(launch)]
-        on_first_rank(self._wait_for_servers)
+        on_first_rank(lambda: self._wait_for(self._servers))
         on_every_rank(lambda: self._check_servers(model))
         super().start(model, dtype, device)
+
+    def fingerprint(self) -> str:
+        return " ".join([super().fingerprint(), *self._flags])
 
     def close(self) -> None:
         super().close()
@@ -99,14 +104,18 @@ class LocalVLLMServers(ServerPool):
             process.clean_up()
 
     def _welcome_back(self) -> None:
-        for process in self._processes:
-            process.restart_if_dead()
+        pairs = zip(self._processes, self._servers, strict=True)
+        restarted = [server for process, server in pairs if process.restart_if_dead()]
+        if others := [server for server in self._live if server not in restarted]:
+            self._live = others
+        else:
+            self._wait_for(restarted)
         super()._welcome_back()
 
-    def _wait_for_servers(self) -> None:
+    def _wait_for(self, servers: list[Connection]) -> None:
         deadline = time.monotonic() + _SECONDS_TO_START
         for process, server in zip(self._processes, self._servers, strict=True):
-            while not server.is_healthy():
+            while server in servers and not server.is_healthy():
                 status(f"starting vLLM at {process.url}; its log is {process.log}")
                 if process.has_died or time.monotonic() > deadline:
                     raise CRTError(f"a vLLM server did not start. {process.last_words()}")
@@ -160,23 +169,31 @@ class _ServerProcess:
             "\n  ".join([f"From its log, {self.log}:", *(f"{line:.400}" for line in (errors or lines)[-_LOG_LINES:])])
         )
 
-    def restart_if_dead(self) -> None:
-        if self.has_died and self._restarts < _RESTARTS:
+    def restart_if_dead(self) -> bool:
+        if restarts := self.has_died and self._restarts < _RESTARTS:
             self._restarts, self._keeps_log = self._restarts + 1, True
             warn(f"the server at {self.url} has died, and is being started again. Its log is {self.log}")
-            self.ask_to_stop()  # its workers may have outlived it
+            self.ask_to_stop()
+            self._signal(signal.SIGKILL)  # its workers may have outlived it
             self._launch()
+        return restarts
 
     def ask_to_stop(self) -> None:
         self._keeps_log |= self.has_died
         assert self._process.stdin
         self._process.stdin.close()
+        self._signal(signal.SIGTERM)  # a forked process may still hold the pipe
 
     def clean_up(self) -> None:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_STOP)
+        self._signal(signal.SIGKILL)
         if not self._keeps_log:
             shutil.rmtree(self.log.parent, ignore_errors=True)
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, number)
 
     def _launch(self) -> None:
         # In a session of its own, Ctrl-C does not reach it, and the trainer can finish its step.

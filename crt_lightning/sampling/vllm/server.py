@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from crt_lightning.base.console import status
+from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.base.seeds import digest
@@ -76,10 +76,21 @@ class ServerPool(Sampler):
 
     def load_adapter(self, adapter: Adapter | None) -> None:
         def send() -> None:
-            self._send(lambda: self._source.load(self._dtype))  # only to a server that has restarted
+            self._expected = self._original
+            self._send(lambda: self._source.load(self._dtype))  # only to a server that has restarted or had others
             self._set_adapter(ON_TOP, adapter)
 
         self._adopt(send)
+
+    def wants_weights_again(self) -> bool:
+        def has_newcomer() -> bool:
+            before = self._live
+            self._welcome_back()
+            return self._live != before or bool(self._behind())
+
+        wanted = on_first_rank(has_newcomer)
+        self._adopt(lambda: None)
+        return wanted
 
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
@@ -174,7 +185,7 @@ class ServerPool(Sampler):
     def _take_over(self) -> None:
         """Send weights now, although they have them, so that a run does not find out at its switch that it cannot."""
         model = self._source.load(self._dtype)
-        self._expected = self._expect(model)
+        self._expected = self._original = self._expect(model)
         # Another architecture's weights would kill the engine. What an earlier run left is safe to replace.
         for server in self._servers:
             if not server.label().startswith(self._family):
@@ -227,29 +238,41 @@ class ServerPool(Sampler):
                     server.choose_transfer(self._device)
                     self._live = [each for each in self._servers if each in self._live or each is server]
 
+    def _behind(self) -> list[Connection]:
+        """The live servers that lack the expected weights."""
+        behind = []
+
+        def note(server: Connection) -> None:
+            if (label := server.label()) != self._expected.label:
+                if not label.startswith(self._family):  # it has restarted, and left any NCCL group
+                    server.choose_transfer(self._device)
+                behind.append(server)
+
+        self._on_each(note)
+        return behind
+
     def _send(self, model: Callable[[], PreTrainedModel], even_if_held: bool = False) -> None:
-        """To the servers that lack the expected weights."""
-        behind: list[Connection] = []
-        expected = self._expected
         self._welcome_back()
-        self._on_each(
-            lambda server: behind.append(server) if even_if_held or server.label() != expected.label else None
-        )
-        if not behind:
+        if not (behind := list(self._live) if even_if_held else self._behind()):
             return
         status("sending weights to vLLM")
         stored = dict(self._source.as_stored(model().state_dict().items()))
-        with nullcontext("") if all(server.nccl for server in behind) else self._written(stored) as folder:
 
-            def load(server: Connection) -> None:
-                if server in behind:
-                    transfer = (
-                        partial(server.nccl.send, stored) if server.nccl else partial(server.read_weights, folder)
-                    )
-                    server.load(transfer, expected, meanwhile=f"{self._family}loading")
-                    server.verify(expected)
+        def load(server: Connection, transfer: Callable[[], None]) -> None:
+            server.load(transfer, self._expected, meanwhile=f"{self._family}loading")
+            server.verify(self._expected)
 
-            self._on_each(load)
+        for server in behind:
+            if server.nccl:
+                try:
+                    load(server, partial(server.nccl.send, stored))
+                except CRTError as error:
+                    warn(f"{error}. From now on it will read its weights from a folder")
+                    server.nccl.leave()
+                    server.nccl = None
+        if readers := [server for server in behind if not server.nccl]:
+            with self._written(stored) as folder:
+                self._on_each(lambda each: load(each, partial(each.read_weights, folder)) if each in readers else None)
 
     @contextmanager
     def _written(self, stored: dict[str, Tensor]) -> Iterator[str]:
