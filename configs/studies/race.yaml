@@ -8,19 +8,14 @@ fit:
   checkpoints.keep: 1
 evaluate: {samples: 1, as_trained: true}
 variants:
-  crt_steady: {}
+  crt_steady:
+    fit: {model.reference_samples: 4}
   crt_steady_3_points:
     method: crt_steady
-    fit: {trainer.callbacks.AccuracyGuard.epsilon: 0.03}
+    fit: {trainer.callbacks.AccuracyGuard.epsilon: 0.03, model.reference_samples: 4}
   crt_steady_by_difficulty:
     method: crt_steady
-    fit: {trainer.callbacks.AccuracyGuard.guard_by: difficulty}
-  crt_steady_stale:
-    method: crt_steady
-    fit: {model.staleness: 1}
-  crt_steady_four_samples:
-    method: crt_steady
-    fit: {model.reference_samples: 4}
+    fit: {trainer.callbacks.AccuracyGuard.guard_by: difficulty, model.reference_samples: 4}
   crt: &switch
     tune: [{trainer.callbacks.StageSwitch.window: 20}, {trainer.callbacks.StageSwitch.window: 100}]
   crt_plus: *switch

@@ -87,6 +87,7 @@ class LocalVLLMServers(ServerPool):
             return [process.url for process in self._processes]
 
         self.close()
+        self._live = []
         self._servers = [self._connect(url) for url in on_first_rank(launch)]
         on_first_rank(lambda: self._wait_for(self._servers))
         on_every_rank(lambda: self._check_servers(model))
@@ -98,6 +99,9 @@ class LocalVLLMServers(ServerPool):
     def close(self) -> None:
         super().close()
         processes, self._processes = self._processes, []
+        for process, server in zip(processes, self._servers, strict=False):
+            if server in self._live and not server.is_healthy():  # its engine can die well before its process does
+                warn(f"the server at {process.url} has failed. {process.last_words()}")
         for process in processes:
             process.ask_to_stop()
         for process in processes:
@@ -137,8 +141,8 @@ class LocalVLLMServers(ServerPool):
         flags += [f"--tensor-parallel-size={self._each}", f"--max-model-len={longrope_threshold(model.config) or -1}"]
         if device.type == "cuda":  # the rest of the card is room to take weights
             flags += ["--gpu-memory-utilization=0.85", '--weight-transfer-config={"backend": "nccl"}']
-        else:
-            flags += ["--enforce-eager", f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
+        else:  # there, a seeded request whose prompt is split kills the engine
+            flags += ["--no-enable-chunked-prefill", "--enforce-eager", f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
         if self.offered_adapter:
             flags += ["--enable-lora", *(f"--{name}={each}" for name, each in room_for(self.offered_adapter).items())]
         flags += ["--trust-remote-code"] * model.trust_remote_code
@@ -163,11 +167,11 @@ class _ServerProcess:
 
     def last_words(self) -> str:
         self._keeps_log = True
-        lines = self.log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if re.search(r"\w+(Error|Exception): |error: ", line)]
-        return printable(
-            "\n  ".join([f"From its log, {self.log}:", *(f"{line:.400}" for line in (errors or lines)[-_LOG_LINES:])])
-        )
+        text = self.log.read_text(errors="replace")
+        # Each process that an error passes through repeats it.
+        lines = [*dict.fromkeys(re.findall(r"\w*(?:[Ee]rror|Exception): .*", text))] or text.splitlines()
+        quoted = (f"{line:.400}" for line in lines[-_LOG_LINES:])
+        return printable("\n  ".join([f"From its log, {self.log}:", *quoted]))
 
     def restart_if_dead(self) -> bool:
         if restarts := self.has_died and self._restarts < _RESTARTS:
