@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from transformers import AutoModelForCausalLM, AutoTokenizer
-from transformers.models.llama.modeling_llama import LlamaMLP
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import toys
 from crt_lightning.base.markdown import verbatim
@@ -116,14 +116,14 @@ class Sleeper(TorchSampler):
 
 
 def test_the_sampler_sleeps_through_each_update_and_is_woken_to_sample(fit, monkeypatch):
-    awake_in_update, forward = [], LlamaMLP.forward
+    awake_in_update, forward = [], LlamaAttention.forward
 
-    def watched(mlp, states):
-        if mlp.training:
+    def watched(layer, **inputs):
+        if layer.training:
             awake_in_update.append(Sleeper.is_awake)
-        return forward(mlp, states)
+        return forward(layer, **inputs)
 
-    monkeypatch.setattr(LlamaMLP, "forward", watched)
+    monkeypatch.setattr(LlamaAttention, "forward", watched)
     fit(f"--model.sampler={__name__}.Sleeper", "--trainer.max_steps=4", "--model.update.mini_batch_size=3")
     assert awake_in_update and not any(awake_in_update)
 
@@ -168,8 +168,10 @@ def test_a_non_finite_gradient_stops_the_run_before_the_weights_change(fit, run)
 def test_activation_checkpointing_recomputes_in_train_mode_and_changes_nothing(
     fit, run, unbroken, tmp_path, monkeypatch
 ):
-    calls, forward = [], LlamaMLP.forward
-    monkeypatch.setattr(LlamaMLP, "forward", lambda mlp, x: calls.append(mlp.training) or forward(mlp, x))
+    calls, forward = [], LlamaAttention.forward
+    monkeypatch.setattr(
+        LlamaAttention, "forward", lambda layer, **x: calls.append(layer.training) or forward(layer, **x)
+    )
     fit(into=tmp_path / "plain")
     plain = sum(calls)
     fit("--model.update.activation_checkpointing=true")

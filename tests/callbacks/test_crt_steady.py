@@ -157,6 +157,7 @@ def levelled(toy_config, tmp_path):
 
 @pytest.mark.slow
 def test_a_run_guards_the_served_decoding_resumes_exactly_and_judges_each_slice(levelled, fit, run, tmp_path):
+    levelled.append("--model.reference_samples=2")
     # It logs before the first step does, and the page must not be laid out from that.
     levelled.append("--trainer.callbacks+=LearningRateMonitor")
     output = fit(*levelled, into=tmp_path / "whole")
