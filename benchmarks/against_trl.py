@@ -150,10 +150,7 @@ def parse():
     add("--steps", type=int, default=3, help="The first is not counted, unless it is the only one.")
     add("--seeds", nargs="+", type=int, default=[31, 32, 33], help="For the race.")
     add("--change", type=json.loads, default={}, help='Fields of the workloads, as {"problems": 40}.')
-    given = parser.parse_args()
-    if "race" in given.workloads and not set(given.sides or ()) <= set(_SIDES["race"]):
-        parser.error("the race has only the sides trl and steady, so leave it out of --workloads")
-    return given
+    return parser.parse_args()
 
 
 def main():
@@ -167,10 +164,10 @@ def main():
     with TemporaryDirectory() as scratch:
         for name, sides in results.items():
             for side in given.sides or _SIDES.get(name, _USUAL_SIDES):
-                if name == "race":
-                    sides[side] = time_the_race(side, given.seeds, scratch)
-                else:
+                if name != "race":
                     sides[side] = time_steps(name, side, given, precision, rate, scratch)
+                elif side in _SIDES["race"]:
+                    sides[side] = time_the_race(side, given.seeds, scratch)
     print_targets(rows := list(targets(results, precision)))
     print(
         json.dumps({"speedup_vs_trl": rows[0][1], "hardware": hardware, "precision": precision, "workloads": results})

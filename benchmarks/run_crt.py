@@ -29,7 +29,10 @@ def give_each_a_core():
 
 
 class Clock(Callback):
-    """A step lasts from the end of the one before, so that logging and the data count too."""
+    """A step lasts from the end of the one before, so that logging and the data count too.
+
+    Steps whose reference responses are drawn in one batch each pay an equal share of its time.
+    """
 
     def on_train_epoch_start(self, trainer, pl_module):
         if not trainer.global_step:
@@ -40,7 +43,10 @@ class Clock(Callback):
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         metrics, seconds, self.began = batch.metrics, time.perf_counter() - self.began, time.perf_counter()
         phases = {"sampling": metrics["time/policy"], "update": metrics["time/update"]}
-        step = {"seconds": seconds, "reference": metrics.get("time/reference", 0), "peak_gib": peak_gib(), **phases}
+        reference = metrics.get("time/reference", 0)
+        if (trainer.global_step - 1) % pl_module.reference_steps == 0:
+            self.share, seconds, reference = reference / pl_module.reference_steps, seconds - reference, 0
+        step = {"seconds": seconds + self.share, "reference": reference + self.share, "peak_gib": peak_gib(), **phases}
         self.steps.append(step | {"tokens": metrics["policy/tokens"], "longest": batch.lengths.max().item()})
         if trainer.global_step == given["steps"]:
             Path(given["result"]).write_text(json.dumps(self.steps))
@@ -63,7 +69,7 @@ if __name__ == "__main__":
         "data.datasets": ["word_problems"],
         "data.batch_size": workload.problems,
         "data.val_size": 0,
-        "trainer.max_steps": given["steps"] + 1,  # the last step of a run has no next one to sample
+        "trainer.max_steps": given["steps"] + 100,  # nothing is drawn ahead for steps past the end
         "trainer.callbacks+": "run_crt.Clock",
         "trainer.default_root_dir": given["folder"],
         "checkpoints.every_n_steps": None,

@@ -57,13 +57,12 @@ class Finish:
 
     def _score(self):
         from crt_lightning.sampling import SamplingSettings
-        from crt_lightning.testbed.race import chance_of_being_right
+        from crt_lightning.testbed.race import expected_accuracy
 
         groups = self.sampler.sample(self.requests, SamplingSettings(48, 1.0), lambda *_: None)
         texts = self.source.tokenizer.batch_decode([each.token_ids[:-1].tolist() for (each,) in groups])
-        chances = [chance_of_being_right(row["question"], text) for row, text in zip(self.rows, texts, strict=True)]
-        verdicts = [is_right(text, row["answer"]) for row, text in zip(self.rows, texts, strict=True)]
-        accuracy = fmean(verdict if each is None else each for each, verdict in zip(chances, verdicts, strict=True))
+        pairs = zip(self.rows, texts, strict=True)
+        accuracy = fmean(expected_accuracy(row["question"], text, is_right(text, row["answer"])) for row, text in pairs)
         return accuracy, fmean(len(each.token_ids) for (each,) in groups)
 
     @contextmanager

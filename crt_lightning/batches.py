@@ -5,11 +5,11 @@ changes nothing but the time. For the policy it means the weights from before th
 """
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 
 from crt_lightning.base.errors import require
@@ -23,7 +23,7 @@ from crt_lightning.models.files import Weights
 from crt_lightning.models.sharding import ShardedModel
 from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.sampling.interface import BaseRequest, Completion, Request, SamplingSettings
-from crt_lightning.sampling.reference import FrozenReference
+from crt_lightning.sampling.reference import FrozenReference, load_into
 from crt_lightning.standards import with_standards
 
 
@@ -72,28 +72,41 @@ class StepPlan:
 class _Early:
     """Responses that were drawn before they were asked for: the `part` of `submitted` whose requests have this `key`.
 
-    `step` is the one that the policy's are for, or the one whose result the reference was.
+    `reference_step` tells which reference was frozen then.
     """
 
     submitted: Submitted
     key: str
-    step: int
-    part: slice = field(default_factory=lambda: slice(None))
+    reference_step: int
+    part: slice
 
     def result(self) -> Groups | None:
         groups = self.submitted.result()
         return groups and groups[self.part]
 
 
-class RunCollector:
-    """Collects from a run's two models: the policy as it now is, and the frozen reference."""
+_Purpose = tuple[str, int]  # a role and a step
+_Parts = Mapping[_Purpose, Sequence[Request]]  # of one batch, in its order
 
-    def __init__(self, collector: Collector, policy: ShardedModel, reference: FrozenReference) -> None:
-        self._of_policy, self._policy, self._reference = collector, policy, reference
+
+class RunCollector:
+    """Collects from a run's two models: the policy as it now is, and the frozen reference.
+
+    `plans_around` gives the steps whose reference responses may be drawn in one batch with those of a given step.
+    """
+
+    def __init__(
+        self,
+        collector: Collector,
+        policy: ShardedModel,
+        reference: FrozenReference,
+        plans_around: Callable[[StepPlan], Sequence[StepPlan]],
+    ) -> None:
+        self._of_policy, self._policy, self._reference, self._plans_around = collector, policy, reference, plans_around
         self._of_reference = replace(collector, sampler=reference.sampler)
         self.held_out_standards: dict[str, str] = {}  # by the problem's id
         self._settled: tuple[StepPlan, dict[str, float]] | None = None
-        self._early: dict[str, _Early] = {}  # by role
+        self._early: dict[_Purpose, _Early] = {}
         self._under_way: Submitted | None = None
         self.reference_was_read_in = -1  # only a method that read it last time is likely to again
 
@@ -117,6 +130,8 @@ class RunCollector:
             reference = partial(draw_on_reading, "served.reference", "served_reference", plan.served)
             return replace(served, _draw_reference=reference)
 
+        for purpose in [(role, step) for role, step in self._early if step < plan.step]:
+            self._early.pop(purpose).result()  # one that was never read may still be using its sampler
         self._submit_reference(plan)
         return replace(
             draw("policy", plan.samples, plan.settings),
@@ -132,8 +147,11 @@ class RunCollector:
         plan, _ = self._settle(plan)
         self._submit_reference(plan)
         requests = requests_for(plan.variants.of(plan.problems), plan.samples, "policy", plan.step)
-        both, title = [*requests, *self._of_the_base(plan)], f"step {plan.step}: sampling policy"
-        ahead = self._of_policy.submit(both, plan.settings, title, self._load_policy)
+        parts, title = (
+            {("policy", plan.step): requests, **self._of_the_base(plan)},
+            f"step {plan.step}: sampling policy",
+        )
+        ahead = self._of_policy.submit(_joined(parts), plan.settings, title, self._load_policy)
         self._under_way = ahead
         try:
             yield
@@ -141,21 +159,19 @@ class RunCollector:
         finally:
             ahead.cancel()
             self._under_way = None
-        # Until now a failure would have saved the last step, which needs the responses that this one was trained on.
-        self._early["policy"] = _Early(ahead, _key_of(requests, plan.settings), plan.step, slice(len(requests)))
-        self._keep_base_responses(plan, ahead, len(requests), len(both))
+        self._keep(ahead, parts, plan.settings)
         self._wait_for_reference()
 
     def drawn_ahead(self, step: int) -> dict[str, Any] | None:
         """For a checkpoint, since the weights that drew them are gone."""
-        if not ((ahead := self._early.get("policy")) and ahead.step == step and (groups := ahead.result())):
+        if not ((ahead := self._early.get(("policy", step))) and (groups := ahead.result())):
             return None
         rows = [[(each.token_ids.int(), each.log_probs, each.truncated) for each in group] for group in groups]
         return {"step": step, "key": ahead.key, "groups": rows}
 
     def restore_drawn_ahead(self, saved: dict[str, Any]) -> None:
         groups = [[Completion(ids.long(), scores, cut) for ids, scores, cut in group] for group in saved["groups"]]
-        self._early["policy"] = _Early(Submitted.finished(groups), saved["key"], saved["step"])
+        self._early["policy", saved["step"]] = _Early(Submitted.finished(groups), saved["key"], 0, slice(None))
 
     def cancel(self) -> None:
         for early in self._early.values():
@@ -181,34 +197,50 @@ class RunCollector:
             self._settled = replace(plan, problems=problems), metrics
         return self._settled
 
+    @property
+    def _reference_has_servers(self) -> bool:
+        return self._reference.sampler.is_remote and self._reference.sampler is not self._of_policy.sampler
+
+    @property
+    def _reference_is_under_adapter(self) -> bool:
+        sampler = self._of_policy.sampler
+        return sampler.holds_adapters and sampler is self._reference.sampler and not self._reference.step
+
     def _submit_reference(self, plan: StepPlan) -> None:
         """A server of its own can work while the policy samples."""
-        reference = self._reference
-        is_free = reference.sampler.is_remote and reference.sampler is not self._of_policy.sampler
-        if not (is_free and self.reference_was_read_in == plan.step - 1):
+        if not (self._reference_has_servers and self.reference_was_read_in == plan.step - 1):
             return
-        requests = _reference_requests(plan)
-        if not self._drawn_early("reference", requests, plan.settings):
+        purpose, requests = ("reference", plan.step), _reference_requests(plan)
+        if not self._drawn_early(purpose, requests, plan.settings):
             self._wait_for_reference()
-            title, source = f"step {plan.step}: sampling reference", (reference.load, reference.cache)
+            title, source = f"step {plan.step}: sampling reference", (self._reference.load, self._reference.cache)
             submitted = self._of_reference.submit(requests, plan.settings, title, *source)
-            self._early["reference"] = _Early(submitted, _key_of(requests, plan.settings), reference.step)
+            self._keep(submitted, {purpose: requests}, plan.settings)
 
-    def _of_the_base(self, plan: StepPlan) -> list[BaseRequest]:
+    def _of_the_base(self, plan: StepPlan) -> _Parts:
         """The reference's requests, if it lies under the policy's adapter and so can answer in the same pass.
 
         They skip the cache, since leaving them out of a batch would change the rounding of the policy's responses.
         """
-        sampler = self._of_policy.sampler
-        is_under = sampler.holds_adapters and sampler is self._reference.sampler and not self._reference.step
-        if not (is_under and self.reference_was_read_in == plan.step - 1):
-            return []
-        return [BaseRequest(**vars(each)) for each in _reference_requests(plan)]
+        if not (self._reference_is_under_adapter and self.reference_was_read_in == plan.step - 1):
+            return {}
+        return {("reference", plan.step): [BaseRequest(**vars(each)) for each in _reference_requests(plan)]}
 
-    def _keep_base_responses(self, plan: StepPlan, submitted: Submitted, first: int, end: int) -> None:
-        if end > first:
-            key = _key_of(_reference_requests(plan), plan.settings)
-            self._early["reference"] = _Early(submitted, key, 0, slice(first, end))
+    def _reference_parts(self, role: str, plan: StepPlan) -> _Parts:
+        """A batch of a few responses takes nearly as long as a full one, so several steps share it.
+
+        They do not if later steps will be drawn beside the policy, or if their problems wait on standards.
+        """
+        is_beside = role == "reference" and (self._reference_has_servers or self._reference_is_under_adapter)
+        is_alone = is_beside or comparing_graders(self._of_reference.grader)
+        plans = [plan] if is_alone else self._plans_around(plan)
+        return {(role, each.step): _reference_requests(each, role) for each in plans}
+
+    def _keep(self, submitted: Submitted, parts: _Parts, settings: SamplingSettings) -> None:
+        ends = accumulate(map(len, parts.values()))
+        for (purpose, requests), end in zip(parts.items(), ends, strict=True):
+            part = slice(end - len(requests), end)
+            self._early[purpose] = _Early(submitted, _key_of(requests, settings), self._reference.step, part)
 
     def _wait_for_policy(self) -> None:
         """A callback that samples during the update may need the very sampler that is drawing ahead."""
@@ -216,12 +248,13 @@ class RunCollector:
             self._under_way.result()
 
     def _wait_for_reference(self) -> None:
-        if early := self._early.get("reference"):
-            early.result()
+        for (role, _), early in self._early.items():
+            if role == "reference":
+                early.result()
 
-    def _drawn_early(self, role: str, requests: Sequence[Request], settings: SamplingSettings) -> _Early | None:
-        early = self._early.get(role)
-        is_current = early and (role == "policy" or early.step == self._reference.step)
+    def _drawn_early(self, purpose: _Purpose, requests: Sequence[Request], settings: SamplingSettings) -> _Early | None:
+        early = self._early.get(purpose)
+        is_current = early and (purpose[0] == "policy" or early.reference_step == self._reference.step)
         return early if early and is_current and early.key == _key_of(requests, settings) else None
 
     def with_held_out_standards(
@@ -260,10 +293,7 @@ class RunCollector:
 
     def _load_policy(self) -> None:
         require_every_rank()  # a rank that has failed can be heard here, and not in FSDP's all-gather
-        if (sampler := self._of_policy.sampler).holds_adapters:
-            sampler.load_adapter(self._policy.adapter())
-        else:
-            sampler.load_weights(self._policy.weights())
+        load_into(self._of_policy.sampler, self._policy)
 
     def _draw(
         self,
@@ -274,35 +304,37 @@ class RunCollector:
         settings: SamplingSettings,
         metrics: dict[str, float],
     ) -> Rollouts:
-        step = plan.step
-        requests, title = requests_for(problems, samples, role, step), f"step {step}: sampling {role.replace('_', ' ')}"
-        early = self._drawn_early(role, requests, settings)
+        requests = requests_for(problems, samples, role, plan.step)
+        early = self._drawn_early((role, plan.step), requests, settings)
+        title = f"step {plan.step}: sampling {role.replace('_', ' ')}"
         with timed(metrics, f"time/{role}"):
             self._wait_for_policy()
             groups = early.result() if early else None
             if role.endswith("reference"):
                 self._wait_for_reference()
-                if early and groups:
-                    was_cached = early.submitted.was_cached
-                else:
-                    source = self._reference.load, self._reference.cache
-                    groups, was_cached = self._of_reference.draw(requests, settings, title, *source)
-                metrics[f"{role}/cached"] = int(was_cached)
+                groups = groups or self._draw_reference(role, plan, settings, title)
+                metrics[f"{role}/cached"] = int(self._early[role, plan.step].submitted.was_cached)
             elif groups:
                 metrics["policy/staleness"] = 1
             else:
-                both = [*requests, *(self._of_the_base(plan) if role == "policy" else [])]
-                groups, _ = self._of_policy.draw(both, settings, title, self._load_policy)
-                self._keep_base_responses(plan, Submitted.finished(groups), len(requests), len(both))
-                groups = groups[: len(requests)]
+                base = self._of_the_base(plan) if role == "policy" else {}
+                both, _ = self._of_policy.draw([*requests, *_joined(base)], settings, title, self._load_policy)
+                groups = both[: len(requests)]
+                self._keep(Submitted.finished(both[len(requests) :]), base, settings)
             rollouts = self._of_policy.graded(problems, groups)
         if early:
             metrics[f"time/{role}_early"] = early.submitted.seconds
         if role == "reference":
-            self.reference_was_read_in = step
+            self.reference_was_read_in = plan.step
         metrics |= describe(rollouts, role)
         is_floor = role.endswith("reference") and comparing_graders(self._of_policy.grader)
         return rollouts.with_errors_accepted() if is_floor else rollouts
+
+    def _draw_reference(self, role: str, plan: StepPlan, settings: SamplingSettings, title: str) -> Groups:
+        parts, source = self._reference_parts(role, plan), (self._reference.load, self._reference.cache)
+        groups, was_cached = self._of_reference.draw(_joined(parts), settings, title, *source)
+        self._keep(Submitted.finished(groups, was_cached), parts, settings)
+        return groups[self._early[role, plan.step].part]
 
 
 def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:
@@ -310,12 +342,17 @@ def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -
     return [Request(problem.prompt_ids, count, derive_seed(*purpose, place)) for place, problem in enumerate(problems)]
 
 
-def _reference_requests(plan: StepPlan) -> list[Request]:
-    return requests_for(plan.problems, plan.reference_samples, "reference", plan.step)
+def _reference_requests(plan: StepPlan, role: str = "reference") -> list[Request]:
+    return requests_for(plan.problems, plan.reference_samples, role, plan.step)
+
+
+def _joined(parts: _Parts) -> list[Request]:
+    return [request for requests in parts.values() for request in requests]
 
 
 def _key_of(requests: Sequence[Request], settings: SamplingSettings) -> str:
-    return digest(repr(settings), *map(repr, requests))
+    """It is the same whether or not they were asked of the base under an adapter."""
+    return digest(repr(settings), *(repr(Request(**vars(each))) for each in requests))
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

@@ -82,6 +82,8 @@ class GRPOModule(Remembered, LightningModule):
         warm_start: Begin with the weights of this checkpoint, run or export. The named model stays the reference.
         grader_patience: Seconds to wait for a grader that has stopped working. The run then saves and stops.
         staleness: With 1, each step is sampled during the update of the step before.
+        reference_steps: Draw the reference's responses for this many steps in one batch. That is faster when it
+            gives few, and changes them only by rounding.
     """
 
     def __init__(
@@ -106,6 +108,7 @@ class GRPOModule(Remembered, LightningModule):
         serving: ServingSettings = ServingSettings(),
         grader_patience: float = 300.0,
         staleness: int = 0,
+        reference_steps: int = 1,
     ) -> None:
         super().__init__()
         self._remember_all(locals())
@@ -121,6 +124,7 @@ class GRPOModule(Remembered, LightningModule):
             "with model.sampling.top_p under 1 the sampler's and the trainer's probabilities cannot be compared: "
             "set model.loss.importance_cap to null",
         )
+        require(reference_steps >= 1, "model.reference_steps must be at least 1")
         require(staleness in (0, 1), "model.staleness must be 0 or 1")
         require(
             loss.importance_cap or not staleness, "model.staleness needs model.loss.importance_cap to correct for it"
@@ -154,7 +158,7 @@ class GRPOModule(Remembered, LightningModule):
         self.measure = measure_of(self.grader)
         self.group_size, self.val_samples = group_size, val_samples
         self.reference_samples = max(int(drawn * group_size if drawn < 1 else drawn), 1)
-        self.variants, self.staleness = PLAIN, staleness
+        self.variants, self.staleness, self.reference_steps = PLAIN, staleness, reference_steps
         self.optimizer_settings, self.reference_cache = optimizer, reference_cache
         self._dtype_name, self._loss, self._update, self._lora = compute_dtype, loss, update, lora
 
@@ -229,9 +233,8 @@ class GRPOModule(Remembered, LightningModule):
         )
         check_graders(self.grader)
         longest = getattr(cast(Any, self.trainer).datamodule, "longest_prompt", 0) + self.sampling.max_tokens
-        plan_memory(
-            self.source, dtype, device, self._samplers, longest, self._update, self._lora, self._loss.kl_weight > 0
-        )
+        training = self._update, self._lora, self._loss.kl_weight > 0
+        plan_memory(self.source, dtype, device, self._samplers, longest, *training, awake=self.reference_sampler)
         self.policy = self.source.load(torch.float32)
         require(
             not getattr(self.policy, "is_quantized", False),
@@ -261,7 +264,7 @@ class GRPOModule(Remembered, LightningModule):
         votes = bool(comparing_graders(self.grader))
         self._reference = FrozenReference(self.sharded, original, sampler, sampler is self.sampler, cache, votes)
         collector = Collector(self.sampler, self.source.tokenizer, self.grader, self._patience)
-        self._collector = RunCollector(collector, self.sharded, self._reference)
+        self._collector = RunCollector(collector, self.sharded, self._reference, self._plans_around)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         require(
@@ -356,11 +359,19 @@ class GRPOModule(Remembered, LightningModule):
             counts = 1, max(self.group_size, len(self.variants.names))
         return StepPlan(step, problems, self.variants, *counts, self.training_sampling, self.held_out_sampling)
 
+    def _plan_for(self, step: int) -> StepPlan:
+        return self._plan(step, cast(Any, self.trainer).datamodule.train_dataloader().batch(step - 1))
+
+    def _plans_around(self, plan: StepPlan) -> list[StepPlan]:
+        """Blocks are counted from step 1, so that a resumed run draws the same batch, with the same rounding."""
+        first = plan.step - (plan.step - 1) % self.reference_steps
+        steps = (step for step in range(first, first + self.reference_steps) if step <= max(self._last_step, plan.step))
+        return [plan if step == plan.step else self._plan_for(step) for step in steps]
+
     def _sampler_during_update(self) -> AbstractContextManager[None]:
         """It draws the next step, or else gives up its memory."""
         if self.staleness and (step := self.global_step + 1) < self._last_step:
-            problems = cast(Any, self.trainer).datamodule.train_dataloader().batch(step)
-            return self._collector.drawing_ahead(self._plan(step + 1, problems))
+            return self._collector.drawing_ahead(self._plan_for(step + 1))
         self.sampler.sleep()
         return nullcontext()
 

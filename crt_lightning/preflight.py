@@ -151,6 +151,7 @@ class Preflight(Callback):
         states = [deepcopy(callback.state_dict()) for callback in self._method]
         module.optimizer_settings = replace(module.optimizer_settings, lr=0.0, schedule="constant")
         module.reference_cache = False
+        reference_steps, module.reference_steps = module.reference_steps, 1  # each timed step must pay for its own
         # The model cannot read a level yet, so it gets the plain prompt under each level's name.
         self._variants = module.variants
         module.variants = replace(module.variants, render=_only_named, cold_start_steps=0)
@@ -158,6 +159,7 @@ class Preflight(Callback):
             yield
         finally:
             module.optimizer_settings, module.reference_cache, module.variants, data.batch_size = earlier
+            module.reference_steps = reference_steps
             for callback, state in zip(self._method, states, strict=True):
                 if state:
                     callback.load_state_dict(state)

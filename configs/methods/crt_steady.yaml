@@ -1,6 +1,7 @@
 # Tokens have a price, which is steered to hold the original model's accuracy. The falling rate lets the run settle.
 model:
   reference_samples: 1
+  reference_steps: 8
   optimizer: {schedule: cosine}
 trainer:
   callbacks:

@@ -17,7 +17,7 @@ from crt_lightning.run.folder import RunFolder
 # once they are read.
 _CHANGEABLE = (
     "checkpoints", "export", "samples", "progress",
-    "model.name", "model.grader_patience", "model.staleness", "trainer.rank_timeout",
+    "model.name", "model.grader_patience", "model.staleness", "model.reference_steps", "trainer.rank_timeout",
     "model.optimizer", "model.update", "model.sampler", "model.reference_sampler", "model.reference_cache",
     "model.grader.init_args.timeout", "model.grader.init_args.max_error_share", "model.trust_remote_code",
     "model.grader.init_args.workers", "model.grader.init_args.concurrency", "model.grader.init_args.url",

@@ -173,17 +173,18 @@ def plan_memory(
     update: UpdateSettings | None = None,
     lora: LoraSettings = LoraSettings(),
     has_kl_model: bool = False,
+    awake: Sampler | None = None,
 ) -> None:
     """Tell the samplers their share of a GPU, or refuse. Every rank must call it.
 
-    The last sampler is the policy's, which alone sleeps during the update.
+    `awake` is one of them that keeps its weights during the update.
     """
     if not (memory := _gpu_memory(device)):
         return
     frees, cards = zip(*on_every_rank(lambda: memory), strict=True)
     local, card = [sampler for sampler in samplers if isinstance(sampler, LocalSampler)], min(cards)
-    budget = Budget(ModelSize.of(source, dtype, lora), local, longest, min(frees), update, len(frees), has_kl_model)
-    budget = replace(budget, samplers_awake=sum(isinstance(sampler, LocalSampler) for sampler in samplers[:-1]))
+    size = ModelSize.of(source, dtype, lora)
+    budget = Budget(size, local, longest, min(frees), update, len(frees), has_kl_model, int(awake in local))
     on_first_rank(lambda: _announce(budget, card))
     for sampler in local:
         sampler.plan(budget.cache(sampler, card), longest)

@@ -44,9 +44,16 @@ class FrozenReference:
     def _load(self, snapshot: Snapshot) -> None:
         if not self._takes_turns and self._loaded is snapshot and not self.sampler.wants_weights_again():
             return
-        if self.sampler.holds_adapters:
-            is_original = not self.step or snapshot is self._original
-            self.sampler.load_adapter(None if is_original else self._policy.adapter(snapshot))
+        if self.sampler.holds_adapters and (not self.step or snapshot is self._original):
+            self.sampler.load_adapter(None)
         else:
-            self.sampler.load_weights(self._policy.weights(snapshot=snapshot))
+            load_into(self.sampler, self._policy, snapshot)
         self._loaded = snapshot
+
+
+def load_into(sampler: Sampler, model: ShardedModel, snapshot: Snapshot | None = None) -> None:
+    """The model as it is, or as it was. Only its adapter, if the sampler holds the rest."""
+    if sampler.holds_adapters:
+        sampler.load_adapter(model.adapter(snapshot))
+    else:
+        sampler.load_weights(model.weights(snapshot=snapshot))

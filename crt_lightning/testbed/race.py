@@ -76,6 +76,12 @@ def chance_of_being_right(question: str, response: str) -> float | None:
     return None
 
 
+def expected_accuracy(question: str, response: str, is_correct: bool) -> float:
+    """The chance of being right, which has less noise than the verdict. A response that has none keeps its verdict."""
+    chance = chance_of_being_right(question, response)
+    return float(is_correct) if chance is None else chance
+
+
 @cache
 def _chance_of_a_win(moves_left: int, lead: int) -> float:
     """To a model that cannot add ahead, the moves that it has not read are fair coins."""

@@ -17,6 +17,7 @@ from crt_lightning.base.devices import memory_shortage
 from crt_lightning.cli.settings import Settings
 from crt_lightning.grpo.log_probs import response_log_probs
 from crt_lightning.grpo.packing import Trajectory, collate
+from crt_lightning.grpo.update import UpdateSettings
 from crt_lightning.models import attention
 from crt_lightning.models.attention import use_packed_attention
 from crt_lightning.sampling import ModelSource, TorchSampler, VLLMSampler, memory_budget
@@ -95,6 +96,15 @@ def test_what_cannot_fit_is_refused_with_what_would(planned):
 def test_too_many_activations_are_only_an_estimate_and_give_a_warning(planned, capsys):
     planned(79, "deepseek-1.5b", "--model.update.activation_checkpointing=false")
     assert "would fit with model.update.activation_checkpointing true" in capsys.readouterr().err
+
+
+def test_a_sampler_that_stays_awake_counts_in_the_update(backbone, monkeypatch):
+    needs, samplers = [], [TorchSampler(), TorchSampler()]
+    monkeypatch.setattr(memory_budget, "_gpu_memory", lambda _: (80 * GIB, 80 * GIB))
+    monkeypatch.setattr(memory_budget, "_announce", lambda budget, card: needs.append(budget.in_update))
+    for awake in (None, samplers[0]):
+        plan_memory(backbone, torch.bfloat16, CUDA, samplers, LONGEST, UpdateSettings(), awake=awake)
+    assert needs[1] - needs[0] == 2 * 1_777_088_000
 
 
 def test_a_run_is_refused_before_its_weights_are_loaded(fit, run, monkeypatch):

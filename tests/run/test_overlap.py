@@ -181,3 +181,60 @@ def test_a_failure_in_the_background_is_drawn_again(fit, run, unbroken):
 
 def test_staleness_needs_its_correction(fit):
     assert "importance_cap" in fit("--model.staleness=1", "--model.loss.importance_cap=null", status=1)
+
+
+class CountsRequests(TorchSampler):
+    def start(self, model, dtype, device):
+        super().start(model, dtype, device)
+        CountsRequests.batches = []
+
+    def sample(self, requests, settings, progress):
+        self.batches.append(len(requests))
+        return super().sample(requests, settings, progress)
+
+
+def assert_same_but_for_rounding(run, expected):
+    for row, wanted in zip(toys.metrics(run), toys.metrics(expected), strict=True):
+        assert row == pytest.approx(wanted, abs=1e-4)
+    torch.testing.assert_close(toys.weights(run), toys.weights(expected), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("flags", [[], STALE, ["--model.serving.temperature=0.5", "--config=methods/crt_steady"]])
+def test_steps_share_a_batch_of_the_reference_and_only_rounding_changes(fit, run, flags):
+    flags, apart = [*flags, "--model.reference_cache=false"], run.with_name("apart")
+    fit(*flags, "--model.reference_steps=1", into=apart)
+    fit(*flags, "--model.reference_steps=4")
+    assert_same_but_for_rounding(run, apart)
+
+
+def test_a_shared_batch_ends_with_the_run_and_is_drawn_again_after_a_switch_or_a_resume(fit, run, command):
+    counted = [f"--model.reference_sampler={__name__}.CountsRequests", "--model.reference_cache=false"]
+    fit(*counted, "--model.reference_steps=4", toys.callbacks(*toys.crt(at_latest=2)), "--trainer.callbacks+=toys.Spy")
+    problems = len(Spy.batches[0].problems)
+    assert CountsRequests.batches == [4 * problems, 4 * problems, 2 * problems]
+    again = [f"--config={run}/config.yaml", f"--trainer.default_root_dir={run.with_name('resumed')}"]
+    command("fit", *again, f"--ckpt_path={run}/checkpoints/step-3")
+    assert CountsRequests.batches == [4 * problems, 2 * problems]
+    assert toys.metrics(run.with_name("resumed"))[-3:] == toys.metrics(run)[3:]
+
+
+def test_two_ranks_share_a_batch_of_the_reference_as_one_does(toy_config, run, unbroken):
+    flags = [f"--config={toy_config}", f"--trainer.default_root_dir={run}", "--trainer.devices=2"]
+    status, output = toys.run_forked("fit", *flags, "--model.reference_steps=4", ranks=2)
+    assert status == 0, output
+    first, second = ([row["reference/tokens"] for row in toys.metrics(each)[:4]] for each in (run, unbroken))
+    assert first == second
+
+
+def test_a_reference_on_its_own_servers_is_drawn_a_step_at_a_time(fit, run, unbroken):
+    fit(f"--model.reference_sampler={__name__}.Remote", "--model.reference_steps=4")
+    toys.assert_same_run(run, unbroken)
+
+
+def test_an_error_after_the_reference_was_read_keeps_it_in_the_policys_pass(fit, run, command, monkeypatch):
+    flags = ["--model.lora.rank=2", f"--model.sampler={__name__}.HoldsAdapters", "--trainer.callbacks+=toys.Fault"]
+    monkeypatch.setenv("FAULT", "memory")
+    fit(*flags, "--checkpoints.every_n_steps=null", status=1)
+    monkeypatch.delenv("FAULT")
+    command("fit", f"--config={run}/config.yaml", "--ckpt_path=last")
+    assert "time/reference_early" in toys.read_rows(run / "metrics.jsonl")[2]

@@ -1,5 +1,8 @@
 """What LocalVLLMServers decides before it starts anything. tests/vllm_engine starts real ones."""
 
+import os
+import signal
+import sys
 from contextlib import closing
 
 import pytest
@@ -8,6 +11,7 @@ import torch
 import toys
 from crt_lightning import CRTError, GRPOModule
 from crt_lightning.sampling import LocalVLLMServers, ModelSource
+from crt_lightning.sampling.vllm.local import _ServerProcess
 
 
 class Launched(Exception):
@@ -62,3 +66,20 @@ def test_a_gpu_that_is_taken_or_missing_is_refused(devices, cause, tmp_path, mon
 def test_bad_settings_are_refused(build, cause):
     with pytest.raises(CRTError, match=cause):
         build()
+
+
+def test_server_args_key_the_cache_since_they_can_change_the_responses():
+    assert (
+        LocalVLLMServers([1]).fingerprint() != LocalVLLMServers([1], server_args=["--quantization=fp8"]).fingerprint()
+    )
+
+
+def test_a_server_is_asked_to_stop_even_if_a_forked_process_holds_its_pipe(tmp_path, monkeypatch):
+    (server := tmp_path / "server").write_text("#!/bin/sh\nexec sleep 60\n")
+    server.chmod(0o755)
+    monkeypatch.setattr(sys, "executable", str(server))
+    process = _ServerProcess(0, "", [])
+    with os.fdopen(os.dup(process._process.stdin.fileno())):
+        process.ask_to_stop()
+        assert process._process.wait(30) == -signal.SIGTERM
+        process.clean_up()

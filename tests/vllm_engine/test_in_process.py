@@ -7,7 +7,7 @@ import engines
 import families
 import toys
 from crt_lightning import CRTError
-from crt_lightning.sampling import ModelSource, SamplingSettings, VLLMSampler
+from crt_lightning.sampling import ModelSource, Request, SamplingSettings, VLLMSampler
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +35,12 @@ def test_after_each_swap_and_sleep_the_engine_holds_the_weights_that_it_was_give
 def test_seeds_end_tokens_and_the_cap(sampler, source):
     sampler.load_weights(engines.model().named_parameters())
     engines.assert_samples_as_asked(sampler, source)
+
+
+def test_more_prompt_tokens_than_one_pass_takes(sampler):
+    prompts = torch.randint(3, 20, (60, 301), generator=torch.Generator().manual_seed(0)).tolist()
+    requests = [Request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
+    assert len(sampler.sample(requests, SamplingSettings(max_tokens=4), lambda *_: None)) == 60
 
 
 def test_a_response_that_the_context_would_cut_is_refused(sampler):

@@ -35,11 +35,11 @@ class LosesAServer(Callback):
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         sampler = pl_module.sampler
-        batch.metrics["check/live"] = len(sampler._live)
+        batch.metrics["check/live"] = len(sampler._roster.live)
         if trainer.global_step == 1 and trainer.is_global_zero:
             os.killpg(servers_of(psutil.Process())[0].pid, signal.SIGKILL)
         deadline = time.monotonic() + 600
-        while trainer.global_step == 3 and not all(each.is_healthy() for each in sampler._servers):
+        while trainer.global_step == 3 and not all(each.is_healthy() for each in sampler._roster.servers):
             assert time.monotonic() < deadline
             time.sleep(0.5)
 

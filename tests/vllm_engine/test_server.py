@@ -136,10 +136,10 @@ def test_a_dropped_server_asks_for_weights_when_it_is_back(equipped, url, folder
     assert not sampler.wants_weights_again()
     post(f"{url}/update_weight_version", new_version="default")
     engines.sample(sampler)
-    assert len(sampler._live) == 1 and sampler.wants_weights_again()
+    assert len(sampler._roster.live) == 1 and sampler.wants_weights_again()
     sampler.load_weights(engines.model().named_parameters())
     engines.assert_holds(sampler, engines.model(), engines.model(seed=1))
-    assert len(sampler._live) == 2
+    assert len(sampler._roster.live) == 2
 
 
 def test_weights_go_through_vllms_transfer_engine_where_the_server_has_one(equipped, url, folder, monkeypatch):
@@ -156,7 +156,7 @@ def test_weights_go_through_vllms_transfer_engine_where_the_server_has_one(equip
             engines.assert_holds(sampler, first, later)
             sampler.load_weights(later.named_parameters())
             engines.assert_holds(sampler, later, first)
-            assert len(sampler._live) == 2
+            assert len(sampler._roster.live) == 2
     assert read == [url] * 4
 
 

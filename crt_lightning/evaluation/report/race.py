@@ -38,8 +38,8 @@ def expected_accuracies(outcomes: Outcomes) -> np.ndarray:
     """One for each question."""
     questions, chances = outcomes.folder.questions, []
     for row in outcomes.folder.responses():
-        chance = race.chance_of_being_right(questions[row["question"]]["question"], row["response"])
-        chances.append(row["correct"] if chance is None or row["truncated"] else chance)
+        chance = race.expected_accuracy(questions[row["question"]]["question"], row["response"], row["correct"])
+        chances.append(row["correct"] if row["truncated"] else chance)
     return np.reshape(chances, outcomes.correct.shape).mean(1)
 
 

@@ -8,7 +8,7 @@ The base model is asked through a blank adapter. In a mixed batch, vLLM's CPU ke
 that name none.
 """
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -25,7 +25,7 @@ from crt_lightning.sampling.vllm.terms import probe_log_probs
 BASE, ON_TOP = "base", "on top"  # the two uses of an adapter: the blank one, and the one last loaded
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can make room for
 _CLEAR_MOVE = 4  # times the tolerance
-_STRENGTHS = [0.05 * 1.5**power for power in range(12)]  # the size of a layer's change, beside that of its weight
+_FIRST_STRENGTH, _GROWTH, _TRIES = 0.05, 1.5, 12  # a strength is the size of a layer's change over that of its weight
 
 
 class AdapterFolder:
@@ -56,41 +56,48 @@ def room_for(adapter: Adapter) -> dict[str, int]:
     return {"max_lora_rank": rank, "max_loras": 2}
 
 
+def is_applied(
+    model: PreTrainedModel,
+    like: Adapter,
+    probe_ids: list[int],
+    tolerance: float,
+    gap_with: Callable[[Adapter, Tensor], float],
+) -> bool:
+    """`gap_with` loads an adapter, and says how far vLLM's probe then is from the given one. A no is only a warning."""
+    try:
+        gap = gap_with(*_trial_adapter(model, like, probe_ids, tolerance))
+        problem = f"with a trial adapter, its log-probabilities are {gap:.2f} from those of Transformers"
+        require(gap <= tolerance, problem)
+    except (CRTError, ValueError, RuntimeError) as error:
+        warn(f"vLLM will get whole merged weights, since it did not take an adapter (see docs/scaling.md): {error}")
+        return False
+    return True
+
+
 @torch.no_grad()
-def trial_adapter(
+def _trial_adapter(
     model: PreTrainedModel, like: Adapter, probe_ids: list[int], tolerance: float
 ) -> tuple[Adapter, Tensor]:
     """A random one that clearly moves the probe, and the probe's log-probabilities with it."""
     generator, plain = torch.Generator().manual_seed(0), probe_log_probs(model, probe_ids)
     factors = {name: torch.randn(weight.shape, generator=generator) for name, weight in like.weights.items()}
-    layers = {name.partition(".lora_")[0]: None for name in factors}
-    scale = like.settings.alpha / (like.settings.rank or 1)
-    for strength in _STRENGTHS:
-        hooks = []
-        for name in layers:
-            layer, (down, up) = (
-                model.get_submodule(name),
-                (factors[f"{name}.lora_{side}.default.weight"] for side in "AB"),
-            )
-            size = ((up.T @ up) * (down @ down.T)).sum().sqrt()  # the norm of their product
-            up *= (
-                strength * torch.linalg.norm(layer.get_parameter("weight"), dtype=torch.float32).cpu() / (scale * size)
-            )
-            hooks.append(_add_on_the_side(layer, down, scale * up))
+    scale, layers = like.settings.alpha / (like.settings.rank or 1), []
+    for name in dict.fromkeys(name.partition(".lora_")[0] for name in factors):
+        layer = model.get_submodule(name)
+        down, up = (factors[f"{name}.lora_{side}.default.weight"] for side in "AB")
+        size = scale * ((up.T @ up) * (down @ down.T)).sum().sqrt()  # the norm of their product
+        up *= _FIRST_STRENGTH * torch.linalg.norm(layer.get_parameter("weight"), dtype=torch.float32).cpu() / size
+        layers.append((layer, down, up))
+    for _ in range(_TRIES):
+        hooks = [_add_on_the_side(layer, down, scale * up) for layer, down, up in layers]
         moved = probe_log_probs(model, probe_ids)
         for hook in hooks:
             hook.remove()
         if (moved - plain).abs().mean() >= _CLEAR_MOVE * tolerance:
             return Adapter(factors, like.settings), moved
+        for _layer, _down, up in layers:
+            up *= _GROWTH
     raise CRTError("no trial adapter changes this model enough to tell whether vLLM applies it")
-
-
-def require_applied(gap: float, tolerance: float) -> None:
-    require(gap <= tolerance, f"with a trial adapter, its log-probabilities are {gap:.2f} from those of Transformers")
-
-
-def warn_of_merging(error: Exception) -> None:
-    warn(f"vLLM will get whole merged weights, since it did not take an adapter (see docs/scaling.md): {error}")
 
 
 def _add_on_the_side(layer: torch.nn.Module, down: Tensor, up: Tensor) -> torch.utils.hooks.RemovableHandle:

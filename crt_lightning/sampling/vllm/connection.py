@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 
 from crt_lightning.base.errors import CRTError, require
@@ -53,15 +54,18 @@ class Connection:
 
     def choose_transfer(self, device: torch.device) -> None:
         """NCCL, if it was started for that and the trainer has a GPU."""
-        if self.nccl:
-            self.nccl.leave()
-        self.nccl = None
+        self.leave_nccl()
         if can_use_nccl(device):
             with self._reading("its config"):
                 config = self._client.get("/server_info?config_format=json")["vllm_config"]
                 if (config["weight_transfer_config"] or {}).get("backend") == "nccl":
                     workers = self._client.get("/get_world_size")["world_size"]
                     self.nccl = NcclGroup(self._once, workers, device, self._timeout, self.is_local)
+
+    def leave_nccl(self) -> None:
+        if self.nccl:
+            self.nccl.leave()
+        self.nccl = None
 
     def is_healthy(self) -> bool:
         try:
@@ -95,10 +99,8 @@ class Connection:
         self._client.post("/update_weight_version", {"new_version": expected.label})
 
     def read_weights(self, folder: str) -> None:
-        try:
+        with explaining_failed_delivery():
             self._client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
-        except RequestFailed as error:
-            raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error
 
     def load_adapter(self, name: str, folder: str) -> None:
         try:
@@ -168,3 +170,12 @@ class Connection:
             positions = self._client.post("/v1/completions", body)["choices"][0]["prompt_logprobs"][1:]
             scores = [found[str(token)]["logprob"] for token, found in zip(self._probe_ids[1:], positions, strict=True)]
             return (torch.tensor(scores) - probe_log_probs).abs().mean().item()
+
+
+@contextmanager
+def explaining_failed_delivery() -> Iterator[None]:
+    """Of weights through a folder, whether we could not write it or the server could not read it."""
+    try:
+        yield
+    except (OSError, SafetensorError, RequestFailed) as error:
+        raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error

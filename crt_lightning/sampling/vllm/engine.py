@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, rank
-from crt_lightning.models.architecture import longrope_threshold, tied_weights, untied_state, wraps_text_model
+from crt_lightning.models.architecture import longrope_threshold, tied_weights, untied_state
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
@@ -25,20 +25,20 @@ from crt_lightning.sampling.vllm.adapters import (
     ON_TOP,
     AdapterFolder,
     blank,
-    require_applied,
+    is_applied,
     room_for,
-    trial_adapter,
     use_for,
-    warn_of_merging,
 )
 from crt_lightning.sampling.vllm.terms import (
     ENVIRONMENT,
     PROBE,
     PROBE_TOLERANCE,
+    arguments_to_run,
     completion,
     probe_log_probs,
     require_room,
     sampling_arguments,
+    shared_arguments,
     with_tied_copies,
 )
 
@@ -100,7 +100,7 @@ class VLLMSampler(LocalSampler):
                     model.location,
                     dtype=str(dtype).removeprefix("torch."),
                     distributed_executor_backend="external_launcher" if dist.is_initialized() else "uni",
-                    **{"trust_remote_code": model.trust_remote_code} | self._arguments,
+                    **arguments_to_run(model, device) | self._arguments,
                 )
         except (TypeError, ValueError) as error:
             raise CRTError(f"vLLM cannot start: {error}") from error
@@ -108,7 +108,7 @@ class VLLMSampler(LocalSampler):
         self._source, self._end_tokens, self._tied = model, model.end_tokens, tied_weights(plain)
         self._dtype, self.holds_adapters = dtype, False
         self._load_original(plain)
-        gap = (self._log_probs_of(probe_ids) - expected).abs().mean().item()
+        gap = self._gap(probe_ids, expected)
         require(
             gap <= PROBE_TOLERANCE,
             f"this build of vLLM cannot take the weights of {model.name}: after loading them, its log-probabilities "
@@ -213,18 +213,15 @@ class VLLMSampler(LocalSampler):
         return self._adapters[use][1] if use in self._adapters else None
 
     def _applies(self, plain: PreTrainedModel, like: Adapter, probe_ids: list[int]) -> bool:
-        try:
-            trial, expected = trial_adapter(plain, like, probe_ids, PROBE_TOLERANCE)
-            self.load_adapter(trial)
-            require_applied((self._log_probs_of(probe_ids) - expected).abs().mean().item(), PROBE_TOLERANCE)
-        except (CRTError, ValueError, RuntimeError) as error:
-            warn_of_merging(error)
-            return False
-        finally:
-            self._set_adapter(ON_TOP, None)
-        return True
+        def gap_with(adapter: Adapter, expected: torch.Tensor) -> float:
+            self.load_adapter(adapter)
+            return self._gap(probe_ids, expected)
 
-    def _log_probs_of(self, ids: list[int]) -> torch.Tensor:
+        applied = is_applied(plain, like, probe_ids, PROBE_TOLERANCE, gap_with)
+        self._set_adapter(ON_TOP, None)
+        return applied
+
+    def _gap(self, ids: list[int], expected: torch.Tensor) -> float:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import SamplingParams
 
@@ -232,7 +229,8 @@ class VLLMSampler(LocalSampler):
         (result,) = self._llm.generate(
             [tokens_input(ids)], asked, use_tqdm=False, lora_request=self._lora_request(ON_TOP)
         )
-        return torch.tensor([result.prompt_logprobs[place][ids[place]].logprob for place in range(1, len(ids))])
+        scores = [result.prompt_logprobs[place][ids[place]].logprob for place in range(1, len(ids))]
+        return (torch.tensor(scores) - expected).abs().mean().item()
 
     def _default_arguments(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
         on_gpu, cache_bytes = device.type == "cuda", int(self._cache_bytes(device))
@@ -240,10 +238,7 @@ class VLLMSampler(LocalSampler):
             "kv_cache_memory_bytes": cache_bytes,
             # With the cache's size given, this only sets how much of the GPU must be free at the start.
             "gpu_memory_utilization": 0.1,
-            # -1 is as much of the model's context as the cache can hold.
-            "max_model_len": longrope_threshold(model.config) or -1,
             "enable_sleep_mode": on_gpu,
-            "enforce_eager": not on_gpu,
         }
         if self.offered_adapter and self._engine_args.get("enable_lora"):
             arguments |= room_for(self.offered_adapter)
@@ -252,7 +247,7 @@ class VLLMSampler(LocalSampler):
             typical = min(self._longest or _LONGEST_TYPICAL_SEQUENCE, _LONGEST_TYPICAL_SEQUENCE)
             held = cache_bytes // (typical * bytes_per_position(model.config, dtype))
             arguments["max_num_seqs"] = max(min(held, _MOST_SEQUENCES), 1)
-        return arguments | ({"language_model_only": True} if wraps_text_model(model.config) else {})
+        return arguments | shared_arguments(model, device)
 
     def _remedy_for_length(self) -> str:
         if longrope_threshold(self._source.config):

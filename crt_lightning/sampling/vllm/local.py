@@ -19,13 +19,13 @@ from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.base.text import printable
-from crt_lightning.models.architecture import longrope_threshold, wraps_text_model
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import CPU_CACHE_BYTES
 from crt_lightning.sampling.vllm.adapters import room_for
 from crt_lightning.sampling.vllm.connection import Connection
+from crt_lightning.sampling.vllm.roster import Roster
 from crt_lightning.sampling.vllm.server import ServerPool
-from crt_lightning.sampling.vllm.terms import ENVIRONMENT, PROBE_TOLERANCE
+from crt_lightning.sampling.vllm.terms import ENVIRONMENT, PROBE_TOLERANCE, arguments_to_run, shared_arguments
 
 # The pipe closes when the trainer ends, even by SIGKILL. The shell then ends the server's whole process group.
 _UNTIL_THE_PIPE_CLOSES = (
@@ -87,9 +87,8 @@ class LocalVLLMServers(ServerPool):
             return [process.url for process in self._processes]
 
         self.close()
-        self._live = []
-        self._servers = [self._connect(url) for url in on_first_rank(launch)]
-        on_first_rank(lambda: self._wait_for(self._servers))
+        self._roster = Roster([self._connect(url) for url in on_first_rank(launch)])
+        on_first_rank(lambda: self._wait_for(self._roster.servers))
         on_every_rank(lambda: self._check_servers(model))
         super().start(model, dtype, device)
 
@@ -99,8 +98,10 @@ class LocalVLLMServers(ServerPool):
     def close(self) -> None:
         super().close()
         processes, self._processes = self._processes, []
-        for process, server in zip(processes, self._servers, strict=False):
-            if server in self._live and not server.is_healthy():  # its engine can die well before its process does
+        for process, server in zip(processes, self._roster.servers, strict=False):
+            if (
+                server in self._roster.live and not server.is_healthy()
+            ):  # its engine can die well before its process does
                 warn(f"the server at {process.url} has failed. {process.last_words()}")
         for process in processes:
             process.ask_to_stop()
@@ -108,17 +109,17 @@ class LocalVLLMServers(ServerPool):
             process.clean_up()
 
     def _welcome_back(self) -> None:
-        pairs = zip(self._processes, self._servers, strict=True)
+        pairs = zip(self._processes, self._roster.servers, strict=True)
         restarted = [server for process, server in pairs if process.restart_if_dead()]
-        if others := [server for server in self._live if server not in restarted]:
-            self._live = others
+        if others := [server for server in self._roster.live if server not in restarted]:
+            self._roster.live = others
         else:
             self._wait_for(restarted)
         super()._welcome_back()
 
     def _wait_for(self, servers: list[Connection]) -> None:
         deadline = time.monotonic() + _SECONDS_TO_START
-        for process, server in zip(self._processes, self._servers, strict=True):
+        for process, server in zip(self._processes, self._roster.servers, strict=True):
             while server in servers and not server.is_healthy():
                 status(f"starting vLLM at {process.url}; its log is {process.log}")
                 if process.has_died or time.monotonic() > deadline:
@@ -136,17 +137,17 @@ class LocalVLLMServers(ServerPool):
         return [",".join(names[first : first + self._each]) for first in range(0, len(names), self._each)]
 
     def _own_flags(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> list[str]:
-        flags = [f"--model={model.location_with_weights()}", f"--dtype={str(dtype).removeprefix('torch.')}"]
-        flags += ["--logprobs-mode=processed_logprobs", "--generation-config=vllm"]
-        flags += [f"--tensor-parallel-size={self._each}", f"--max-model-len={longrope_threshold(model.config) or -1}"]
+        arguments = shared_arguments(model, device) | arguments_to_run(model, device)
+        arguments |= {"model": model.location_with_weights(), "dtype": str(dtype).removeprefix("torch.")}
+        arguments |= {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
+        arguments["tensor_parallel_size"] = self._each
         if device.type == "cuda":  # the rest of the card is room to take weights
-            flags += ["--gpu-memory-utilization=0.85", '--weight-transfer-config={"backend": "nccl"}']
-        else:  # there, a seeded request whose prompt is split kills the engine
-            flags += ["--no-enable-chunked-prefill", "--enforce-eager", f"--kv-cache-memory-bytes={CPU_CACHE_BYTES}"]
+            arguments |= {"gpu_memory_utilization": 0.85, "weight_transfer_config": '{"backend": "nccl"}'}
+        else:
+            arguments["kv_cache_memory_bytes"] = CPU_CACHE_BYTES
         if self.offered_adapter:
-            flags += ["--enable-lora", *(f"--{name}={each}" for name, each in room_for(self.offered_adapter).items())]
-        flags += ["--trust-remote-code"] * model.trust_remote_code
-        return flags + ["--language-model-only"] * wraps_text_model(model.config)
+            arguments |= {"enable_lora": True} | room_for(self.offered_adapter)
+        return [_flag(name.replace("_", "-"), value) for name, value in arguments.items()]
 
 
 class _ServerProcess:
@@ -210,6 +211,12 @@ class _ServerProcess:
                 env=self._environment,
                 start_new_session=True,
             )
+
+
+def _flag(name: str, value: object) -> str:
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name}={value}"
 
 
 def _free_ports(count: int) -> list[int]:

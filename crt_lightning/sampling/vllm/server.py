@@ -1,14 +1,13 @@
-"""vLLM servers as a sampler. They share the requests, and those of one that fails are redone by the others."""
+"""vLLM servers as a sampler: it keeps track of the weights and adapters that they should hold, and delivers them."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TypeVar
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,7 +16,6 @@ from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.base.seeds import digest
-from crt_lightning.base.text import warn_on_any_rank
 from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
@@ -29,13 +27,14 @@ from crt_lightning.sampling.vllm.adapters import (
     ON_TOP,
     AdapterFolder,
     blank,
-    require_applied,
-    trial_adapter,
+    is_applied,
     use_for,
-    warn_of_merging,
 )
-from crt_lightning.sampling.vllm.connection import CONNECTIONS, Connection, Expected
+from crt_lightning.sampling.vllm.connection import Connection, Expected, explaining_failed_delivery
+from crt_lightning.sampling.vllm.roster import Roster
 from crt_lightning.sampling.vllm.terms import PROBE, PROBE_TOLERANCE, probe_log_probs, require_room
+
+_Result = TypeVar("_Result")
 
 
 class ServerPool(Sampler):
@@ -53,8 +52,7 @@ class ServerPool(Sampler):
         require(not self._folder or self._folder.is_dir(), f"the server's weights_dir {weights_dir} is not a folder")
         self._connect = partial(Connection, timeout=timeout, retries=retries, tolerance=tolerance)
         self._tolerance = tolerance
-        self._servers: list[Connection] = []
-        self._live: list[Connection] = []
+        self._roster = Roster([])
         self._adapters: dict[str, str] = {}  # their names on the servers, by use
         self._adapter_folders: dict[str, AdapterFolder] = {}  # on the first rank
 
@@ -84,131 +82,77 @@ class ServerPool(Sampler):
 
     def wants_weights_again(self) -> bool:
         def has_newcomer() -> bool:
-            before = self._live
+            before = self._roster.live
             self._welcome_back()
-            return self._live != before or bool(self._behind())
+            return self._roster.live != before or bool(self._behind())
 
-        wanted = on_first_rank(has_newcomer)
-        self._adopt(lambda: None)
-        return wanted
+        return self._adopt(has_newcomer)
 
     def sample(
         self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
     ) -> list[list[Completion]]:
-        context = min(server.context for server in self._servers)
+        def ask(server: Connection, request: Request) -> list[Completion]:
+            return server.sample(request, settings, self._adapters.get(use_for(request, self._adapters)))
+
+        def verify(server: Connection) -> None:
+            server.verify(self._expected, self._adapters.get(BASE))
+
+        context = min(server.context for server in self._roster.servers)
         require_room(requests, settings, context, "raise the server's --max-model-len")
-        groups: dict[int, list[Completion]] = {}
-        self._on_each(lambda server: server.verify(self._expected, self._adapters.get(BASE)))
-        while wanted := [place for place in range(len(requests)) if place not in groups]:
-            drawn = self._dealt({place: requests[place] for place in wanted}, settings, progress)
-            # Responses count only if their server can show afterwards that it still has the weights.
-            self._on_each(lambda server: server.verify(self._expected, self._adapters.get(BASE)))
-            groups |= {place: group for place, (server, group) in drawn.items() if server in self._live}
-        return [groups[place] for place in range(len(requests))]
+        return self._roster.answers(requests, ask, verify, progress)
 
     def sleep(self) -> None:
         """Their memory is not the trainer's."""
 
     def fingerprint(self) -> str:
-        return f"vLLM server {' '.join(sorted({str(server.version) for server in self._servers}))}"
+        return f"vLLM server {' '.join(sorted({str(server.version) for server in self._roster.servers}))}"
 
     def close(self) -> None:
         for use in (ON_TOP, BASE):
             self._drop_adapter(use)
-        for server in self._servers:
-            if server.nccl:
-                server.nccl.leave()
+        for server in self._roster.servers:
+            server.leave_nccl()
 
     def _check_servers(self, model: ModelSource) -> None:
         """Every server must answer now, since one that does not is most likely a mistake."""
-        for server in self._servers:
+        for server in self._roster.servers:
             server.check(model)
-        self._live = list(self._servers)
+        self._roster.live = self._roster.servers
 
-    def _dealt(
-        self, requests: dict[int, Request], settings: SamplingSettings, progress: Progress
-    ) -> dict[int, tuple[Connection, list[Completion]]]:
-        """By place. A server that fails is dropped, and its requests that are left go without."""
-        live, drawn, finished, tokens = list(self._live), {}, 0, 0
-        threads = {server: ThreadPoolExecutor(CONNECTIONS) for server in live}
-        try:
-            asked = {}
-            for turn, (place, request) in enumerate(requests.items()):
-                server = live[turn % len(live)]
-                asked[threads[server].submit(self._if_live, server, request, settings)] = place, server
-            for future in as_completed(asked):
-                place, server = asked[future]
-                try:
-                    drawn[place] = server, (group := future.result())
-                except CRTError as error:
-                    self._drop(server, error)
-                    continue
-                finished, tokens = finished + len(group), tokens + sum(len(each.token_ids) for each in group)
-                progress(finished, tokens)
-        finally:
-            for each in threads.values():
-                each.shutdown(wait=False, cancel_futures=True)
-        return drawn
-
-    def _if_live(self, server: Connection, request: Request, settings: SamplingSettings) -> list[Completion]:
-        require(server in self._live, "the server has been dropped")
-        return server.sample(request, settings, self._adapters.get(use_for(request, self._adapters)))
-
-    def _on_each(self, work: Callable[[Connection], None]) -> None:
-        with ThreadPoolExecutor(len(self._live)) as threads:
-            futures = {server: threads.submit(work, server) for server in self._live}
-        for server, future in futures.items():
-            try:
-                future.result()
-            except CRTError as error:
-                self._drop(server, error)
-
-    def _drop(self, server: Connection, error: CRTError) -> None:
-        if self._live == [server]:
-            raise error
-        if server in self._live:
-            self._live = [each for each in self._live if each is not server]
-            warn_on_any_rank(f"going on without {server.url} until it answers again: {error}")
-
-    def _adopt(self, send: Callable[[], None]) -> None:
+    def _adopt(self, send: Callable[[], _Result]) -> _Result:
         """The first rank sends, and tells the others what the servers now hold, and which of them do."""
 
-        def outcome() -> tuple[Expected, dict[str, str], list[str]]:
-            send()
+        def outcome() -> tuple[_Result, Expected, dict[str, str], list[str]]:
+            result = send()
             adapters = {use: folder.name for use, folder in self._adapter_folders.items()}
-            return self._expected, adapters, [server.url for server in self._live]
+            return result, self._expected, adapters, self._roster.live_urls
 
-        self._expected, self._adapters, urls = on_first_rank(outcome)
+        result, self._expected, self._adapters, urls = on_first_rank(outcome)
         self.holds_adapters = BASE in self._adapters
-        self._live = [server for server in self._servers if server.url in urls]
+        self._roster.set_live(urls)
+        return result
 
     def _take_over(self) -> None:
         """Send weights now, although they have them, so that a run does not find out at its switch that it cannot."""
         model = self._source.load(self._dtype)
         self._expected = self._original = self._expect(model)
         # Another architecture's weights would kill the engine. What an earlier run left is safe to replace.
-        for server in self._servers:
+        for server in self._roster.servers:
             if not server.label().startswith(self._family):
                 server.require_original(self._expected)
             server.choose_transfer(self._device)
         self._send(lambda: model, even_if_held=True)
-        if self.offered_adapter and self._apply_adapters(model, self.offered_adapter):
-            self._set_adapter(BASE, blank(self.offered_adapter))
-
-    def _apply_adapters(self, model: PreTrainedModel, like: Adapter) -> bool:
-        """Whether every server does. One that does not is no failure."""
-        try:
-            trial, expected = trial_adapter(model, like, self._source.tokenizer.encode(PROBE), self._tolerance)
-            folder = self._write_adapter(ON_TOP, trial)
-            for server in self._live:
-                server.load_adapter(folder.name, folder.path)
-                require_applied(server.gap(expected, folder.name), self._tolerance)
-        except CRTError as error:
-            warn_of_merging(error)
-            return False
-        finally:
+        if like := self.offered_adapter:
+            applied = is_applied(model, like, self._source.tokenizer.encode(PROBE), self._tolerance, self._gap_with)
             self._drop_adapter(ON_TOP)
-        return True
+            self._set_adapter(BASE, blank(like) if applied else None)
+
+    def _gap_with(self, adapter: Adapter, expected: Tensor) -> float:
+        """The worst server's. One that refuses the adapter is not dropped."""
+        folder = self._write_adapter(ON_TOP, adapter)
+        for server in self._roster.live:
+            server.load_adapter(folder.name, folder.path)
+        return max(server.gap(expected, folder.name) for server in self._roster.live)
 
     def _set_adapter(self, use: str, adapter: Adapter | None) -> None:
         def load_any_missing(server: Connection) -> None:
@@ -218,25 +162,21 @@ class ServerPool(Sampler):
         self._drop_adapter(use)
         if adapter:
             self._write_adapter(use, adapter)
-        self._on_each(load_any_missing)
+        self._roster.on_each(load_any_missing)
 
     def _write_adapter(self, use: str, adapter: Adapter) -> AdapterFolder:
-        with _explaining_failed_write():
+        with explaining_failed_delivery():
             self._adapter_folders[use] = AdapterFolder(adapter, self._folder)
         return self._adapter_folders[use]
 
     def _drop_adapter(self, use: str) -> None:
         if folder := self._adapter_folders.pop(use, None):
-            for server in self._live:
+            for server in self._roster.live:
                 server.unload_adapter(folder.name)
             folder.remove()
 
     def _welcome_back(self) -> None:
-        for server in self._servers:
-            if server not in self._live and server.is_back():
-                with suppress(CRTError):
-                    server.choose_transfer(self._device)
-                    self._live = [each for each in self._servers if each in self._live or each is server]
+        self._roster.welcome_back()
 
     def _behind(self) -> list[Connection]:
         """The live servers that lack the expected weights."""
@@ -248,12 +188,12 @@ class ServerPool(Sampler):
                     server.choose_transfer(self._device)
                 behind.append(server)
 
-        self._on_each(note)
+        self._roster.on_each(note)
         return behind
 
     def _send(self, model: Callable[[], PreTrainedModel], even_if_held: bool = False) -> None:
         self._welcome_back()
-        if not (behind := list(self._live) if even_if_held else self._behind()):
+        if not (behind := self._roster.live if even_if_held else self._behind()):
             return
         status("sending weights to vLLM")
         stored = dict(self._source.as_stored(model().state_dict().items()))
@@ -268,15 +208,16 @@ class ServerPool(Sampler):
                     load(server, partial(server.nccl.send, stored))
                 except CRTError as error:
                     warn(f"{error}. From now on it will read its weights from a folder")
-                    server.nccl.leave()
-                    server.nccl = None
+                    server.leave_nccl()
         if readers := [server for server in behind if not server.nccl]:
             with self._written(stored) as folder:
-                self._on_each(lambda each: load(each, partial(each.read_weights, folder)) if each in readers else None)
+                self._roster.on_each(
+                    lambda each: load(each, partial(each.read_weights, folder)) if each in readers else None
+                )
 
     @contextmanager
     def _written(self, stored: dict[str, Tensor]) -> Iterator[str]:
-        with _explaining_failed_write(), TemporaryDirectory(prefix="crt-weights-", dir=self._folder) as folder:
+        with explaining_failed_delivery(), TemporaryDirectory(prefix="crt-weights-", dir=self._folder) as folder:
             file = Path(folder, "model.safetensors")
             # Copies, since a tied head and each expert's weight share their memory with other tensors.
             save_file({name: each.clone(memory_format=torch.contiguous_format) for name, each in stored.items()}, file)
@@ -310,22 +251,14 @@ class VLLMServer(ServerPool):
         tolerance: float = PROBE_TOLERANCE,
     ) -> None:
         super().__init__(weights_dir, timeout, retries, tolerance)
-        self._servers = [self._connect(each) for each in ([url] if isinstance(url, str) else url)]
-        self.places = [server.url for server in self._servers]
-        require(self._servers, "give the url of at least one server")
+        servers = [self._connect(each) for each in ([url] if isinstance(url, str) else url)]
+        self._roster, self.places = Roster(servers), [server.url for server in servers]
+        require(servers, "give the url of at least one server")
         # A folder that the server cannot see kills its engine.
         require(
-            weights_dir or all(server.is_local for server in self._servers),
+            weights_dir or all(server.is_local for server in servers),
             "a server on another machine needs weights_dir: a folder that both machines see under the same path",
         )
 
     def check(self, model: ModelSource) -> None:
         self._check_servers(model)
-
-
-@contextmanager
-def _explaining_failed_write() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error

@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from crt_lightning.base.errors import require
+from crt_lightning.models.architecture import longrope_threshold, wraps_text_model
 from crt_lightning.models.files import Weights
+from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Decoding, Request, SamplingSettings
 
 # An engine shows what it holds by its log-probabilities of this text.
@@ -54,3 +56,20 @@ def with_tied_copies(weights: Weights, tied: Mapping[str, str]) -> Iterator[tupl
         yield name, weight
     for name, first in tied.items():
         yield name, originals[first].clone()
+
+
+def shared_arguments(model: ModelSource, device: torch.device) -> dict[str, Any]:
+    """What an engine and a server both need for this model on this kind of device."""
+    arguments = {
+        # -1 is as much of the model's context as the cache can hold.
+        "max_model_len": longrope_threshold(model.config) or -1,
+        "enforce_eager": device.type != "cuda",
+    }
+    return arguments | ({"language_model_only": True} if wraps_text_model(model.config) else {})
+
+
+def arguments_to_run(model: ModelSource, device: torch.device) -> dict[str, Any]:
+    """These decide whether it runs at all and not what it samples, so they stay out of the cache's key."""
+    # On a CPU, a seeded request whose prompt is split kills the engine.
+    unsplit = {} if device.type == "cuda" else {"enable_chunked_prefill": False}
+    return {"trust_remote_code": model.trust_remote_code} | unsplit
