@@ -48,7 +48,8 @@ class Progress(Upkeep):
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
         step, metrics = trainer.global_step, batch.metrics
-        self._durations = [*self._durations, metrics["time/step"]][-_STEPS_IN_ESTIMATE:]
+        window = _STEPS_IN_ESTIMATE * self.module.reference_steps  # one step in so many draws the reference
+        self._durations = [*self._durations, metrics["time/step"]][-window:]
         if is_due(step, self._every_n_steps):
             say(self.module.measure.worded(_step_line(step, _last_step(trainer), metrics, self._seconds_left(trainer))))
         warnings = _warnings(metrics, self.module.sampling.max_tokens)
