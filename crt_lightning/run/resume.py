@@ -19,15 +19,15 @@ _CHANGEABLE = (
     "checkpoints", "export", "samples", "progress",
     "model.name", "model.grader_patience", "model.staleness", "model.reference_steps", "trainer.rank_timeout",
     "model.optimizer", "model.update", "model.sampler", "model.reference_sampler", "model.reference_cache",
-    "model.grader.init_args.timeout", "model.grader.init_args.max_error_share", "model.trust_remote_code",
-    "model.grader.init_args.workers", "model.grader.init_args.concurrency", "model.grader.init_args.url",
-    "model.grader.init_args.retries", "model.grader.init_args.key_env", "model.grader.init_args.cache",
+    "model.trust_remote_code",
     "data.root", "data.train_files", "data.val_files",
     "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.logger", "trainer.max_steps",
     "trainer.max_epochs", "trainer.max_time", "trainer.deterministic", "trainer.detect_anomaly", "trainer.profiler",
     "trainer.plugins", "trainer.val_check_interval", "trainer.default_root_dir",
     "trainer.callbacks.StageSwitch.at_latest", "trainer.callbacks.StageSwitch.wait_for_accuracy",
 )  # fmt: skip
+# So do these arguments of the grader, or of any grader inside it.
+_CHANGEABLE_IN_GRADERS = ("timeout", "max_error_share", "workers", "concurrency", "url", "retries", "key_env", "cache")
 
 _PRESENT = "present"
 _Settings = dict[str, Any]
@@ -114,6 +114,8 @@ def allowed_changes(saved: _Settings, current: _Settings, defaults: _Settings, r
         if key not in old or key not in new or old[key] != new[key]
     }
     changeable = [*_CHANGEABLE, *["model.grader"] * regrade]
+    endings = tuple(f".init_args.{name}" for name in _CHANGEABLE_IN_GRADERS)
+    changeable += [key for key in changes if key.startswith("model.grader.") and key.endswith(endings)]
     if old.get("model.warm_start") and new.get("model.warm_start"):  # it is no longer read, wherever it now is
         changeable.append("model.warm_start")
     refused = [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in changeable))]

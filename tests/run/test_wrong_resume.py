@@ -8,8 +8,10 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import toys
+from crt_lightning import CRTError
 from crt_lightning.grading import Verifier
 from crt_lightning.grading.fingerprint import edited, grading_fingerprints
+from crt_lightning.run.resume import allowed_changes
 
 pytestmark = pytest.mark.slow
 
@@ -209,3 +211,19 @@ def test_a_run_that_ended_before_its_first_checkpoint_begins_again(flags, comman
     assert "begins again" in command("fit", "--config", run / "config.yaml", *flags)
     toys.assert_same_run(run, unbroken)
     assert toys.metrics(run / "attempt-1") == toys.metrics(unbroken)
+
+
+def test_a_judge_inside_another_grader_may_move_but_not_change():
+    def settings(**arguments):
+        judge = {"class_path": "PairwiseJudge", "init_args": {"url": "http://a", "model": "m"} | arguments}
+        return {"model": {"grader": {"class_path": "BySource", "init_args": {"graders": {"chat": judge}}}}}
+
+    def changes(**arguments):
+        saved, current = (
+            each | {"data": {"date": "", "reading_version": 1}} for each in (settings(), settings(**arguments))
+        )
+        return allowed_changes(saved, current, current, regrade=False)
+
+    assert changes(url="http://b") == ["model.grader.init_args.graders.chat.init_args.url: http://a -> http://b"]
+    with pytest.raises(CRTError, match="give --regrade"):
+        changes(model="other")
