@@ -43,9 +43,11 @@ class Clock(Callback):
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
         metrics, seconds, self.began = batch.metrics, time.perf_counter() - self.began, time.perf_counter()
         phases = {"sampling": metrics["time/policy"], "update": metrics["time/update"]}
-        reference = metrics.get("time/reference", 0)
-        if (trainer.global_step - 1) % pl_module.reference_steps == 0:
-            self.share, seconds, reference = reference / pl_module.reference_steps, seconds - reference, 0
+        reference = metrics.get("time/reference", 0) + metrics.get("time/served_reference", 0)
+        is_beside = pl_module.sampler.holds_adapters or getattr(pl_module.reference_sampler, "is_remote", False)
+        sharing = 1 if is_beside else pl_module.reference_steps
+        if (trainer.global_step - 1) % sharing == 0:
+            self.share, seconds, reference = reference / sharing, seconds - reference, 0
         step = {"seconds": seconds + self.share, "reference": reference + self.share, "peak_gib": peak_gib(), **phases}
         self.steps.append(step | {"tokens": metrics["policy/tokens"], "longest": batch.lengths.max().item()})
         if trainer.global_step == given["steps"]:

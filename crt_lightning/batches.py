@@ -152,13 +152,15 @@ class RunCollector:
             f"step {plan.step}: sampling policy",
         )
         ahead = self._of_policy.submit(_joined(parts), plan.settings, title, self._load_policy)
-        self._under_way = ahead
+        self._under_way, reference_step = ahead, self._reference.step
         try:
             yield
             ahead.result()
         finally:
             ahead.cancel()
             self._under_way = None
+        if self._reference.step != reference_step:  # a callback has frozen another during the update
+            parts = {("policy", plan.step): requests}
         self._keep(ahead, parts, plan.settings)
         self._wait_for_reference()
 
@@ -206,6 +208,10 @@ class RunCollector:
         sampler = self._of_policy.sampler
         return sampler.holds_adapters and sampler is self._reference.sampler and not self._reference.step
 
+    def _is_beside(self, role: str) -> bool:
+        """Whether its responses can be drawn while the policy's are."""
+        return role == "reference" and (self._reference_has_servers or self._reference_is_under_adapter)
+
     def _submit_reference(self, plan: StepPlan) -> None:
         """A server of its own can work while the policy samples."""
         if not (self._reference_has_servers and self.reference_was_read_in == plan.step - 1):
@@ -231,8 +237,7 @@ class RunCollector:
 
         They do not if later steps will be drawn beside the policy, or if their problems wait on standards.
         """
-        is_beside = role == "reference" and (self._reference_has_servers or self._reference_is_under_adapter)
-        is_alone = is_beside or comparing_graders(self._of_reference.grader)
+        is_alone = self._is_beside(role) or comparing_graders(self._of_reference.grader)
         plans = [plan] if is_alone else self._plans_around(plan)
         return {(role, each.step): _reference_requests(each, role) for each in plans}
 
@@ -322,7 +327,7 @@ class RunCollector:
                 groups = both[: len(requests)]
                 self._keep(Submitted.finished(both[len(requests) :]), base, settings)
             rollouts = self._of_policy.graded(problems, groups)
-        if early:
+        if early and (role == "policy" or self._is_beside(role)):
             metrics[f"time/{role}_early"] = early.submitted.seconds
         if role == "reference":
             self.reference_was_read_in = plan.step

@@ -364,9 +364,12 @@ class GRPOModule(Remembered, LightningModule):
 
     def _plans_around(self, plan: StepPlan) -> list[StepPlan]:
         """Blocks are counted from step 1, so that a resumed run draws the same batch, with the same rounding."""
-        first = plan.step - (plan.step - 1) % self.reference_steps
-        steps = (step for step in range(first, first + self.reference_steps) if step <= max(self._last_step, plan.step))
-        return [plan if step == plan.step else self._plan_for(step) for step in steps]
+        start = plan.step - (plan.step - 1) % self.reference_steps
+        first, last = max(start, self.reference_step + 1), min(start + self.reference_steps - 1, self._last_step)
+        return [
+            plan if step == plan.step else self._plan_for(step)
+            for step in sorted({plan.step, *range(first, int(last) + 1)})
+        ]
 
     def _sampler_during_update(self) -> AbstractContextManager[None]:
         """It draws the next step, or else gives up its memory."""

@@ -17,6 +17,12 @@ def caps_attention(config: PreTrainedConfig) -> bool:
     return getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
 
 
+def is_hybrid(config: PreTrainedConfig) -> bool:
+    """Some of its layers keep a state of their own, and not the keys and values of attention."""
+    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
+    return not kinds <= {"full_attention", "sliding_attention", "chunked_attention"}
+
+
 def rope_type(config: PreTrainedConfig) -> str | None:
     return _rope(config).get("rope_type")
 

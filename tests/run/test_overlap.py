@@ -211,10 +211,11 @@ def test_a_shared_batch_ends_with_the_run_and_is_drawn_again_after_a_switch_or_a
     counted = [f"--model.reference_sampler={__name__}.CountsRequests", "--model.reference_cache=false"]
     fit(*counted, "--model.reference_steps=4", toys.callbacks(*toys.crt(at_latest=2)), "--trainer.callbacks+=toys.Spy")
     problems = len(Spy.batches[0].problems)
-    assert CountsRequests.batches == [4 * problems, 4 * problems, 2 * problems]
+    assert CountsRequests.batches == [4 * problems, 2 * problems, 2 * problems]
+    assert not any("time/reference_early" in row for row in toys.read_rows(run / "metrics.jsonl"))
     again = [f"--config={run}/config.yaml", f"--trainer.default_root_dir={run.with_name('resumed')}"]
     command("fit", *again, f"--ckpt_path={run}/checkpoints/step-3")
-    assert CountsRequests.batches == [4 * problems, 2 * problems]
+    assert CountsRequests.batches == [2 * problems, 2 * problems]
     assert toys.metrics(run.with_name("resumed"))[-3:] == toys.metrics(run)[3:]
 
 
@@ -238,3 +239,17 @@ def test_an_error_after_the_reference_was_read_keeps_it_in_the_policys_pass(fit,
     monkeypatch.delenv("FAULT")
     command("fit", f"--config={run}/config.yaml", "--ckpt_path=last")
     assert "time/reference_early" in toys.read_rows(run / "metrics.jsonl")[2]
+
+
+class FreezesInTheUpdate(Callback):
+    def on_before_optimizer_step(self, trainer, pl_module, optimizer):
+        if trainer.global_step == 2:
+            pl_module.freeze_reference()
+
+
+def test_the_bases_responses_do_not_pass_for_those_of_a_reference_frozen_meanwhile(fit, run):
+    flags = [*STALE, "--model.lora.rank=2", "--config=methods/crt_steady"]
+    flags += ["--model.reference_steps=1", f"--trainer.callbacks+={__name__}.FreezesInTheUpdate"]
+    fit(*flags, into=run.with_name("apart"))
+    fit(*flags, f"--model.sampler={__name__}.HoldsAdapters")
+    toys.assert_same_run(run, run.with_name("apart"))

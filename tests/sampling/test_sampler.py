@@ -57,6 +57,18 @@ def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, chang
             torch.testing.assert_close(completion.log_probs, (logits / 2).log_softmax(1)[range(len(ids)), ids])
 
 
+@pytest.mark.parametrize("at_once", [1, 6, 9])
+@pytest.mark.parametrize("requests", [REQUESTS, REQUESTS[1:2]])  # with padding and without
+def test_prompts_are_read_a_slice_at_a_time(at_once, requests, tmp_path, monkeypatch):
+    sampler, read = started(toys.save(tmp_path)), []
+    whole = sample(sampler, requests)
+    monkeypatch.setattr("crt_lightning.sampling.torch.sampler._PREFILLED_AT_ONCE", at_once)
+    sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
+    sliced = sample(sampler, requests)
+    assert max(read) <= max(at_once, len(requests)) and tokens(sliced) == tokens(whole)
+    torch.testing.assert_close(*([each.log_probs for group in groups for each in group] for groups in (sliced, whole)))
+
+
 OWN_CODE = """
 from transformers import LlamaForCausalLM
 

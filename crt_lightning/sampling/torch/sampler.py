@@ -30,6 +30,7 @@ from crt_lightning.sampling.torch.kv_cache import bytes_per_position, preallocat
 
 # Dropping finished rows copies the cache, so it waits until this share of them has finished.
 _RETIRE_SHARE = 1 / 8
+_PREFILLED_AT_ONCE = 2**15  # tokens; the activations of many different prompts would outgrow the workspace
 
 
 @dataclass(frozen=True)
@@ -225,8 +226,13 @@ class _DecodingBatch:
         is_plain = preallocate and can_be_packed(model)
         self._direct = DirectDecoder(model, input_ids.shape[1] + max_tokens) if is_plain else None
         self._is_padded = len({len(prompt) for prompt in distinct}) > 1
-        self._mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left")
-        self._forward(input_ids, (self._mask.cumsum(1) - 1).clamp(min=0))
+        mask = pad_sequence([torch.ones_like(row) for row in ids], batch_first=True, padding_side="left")
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        # Other models may not take several tokens on top of a cache.
+        width = max(_PREFILLED_AT_ONCE // len(ids), 1) if is_plain else mask.shape[1]
+        for start in range(0, mask.shape[1], width):
+            self._mask = mask[:, : start + width]
+            self._forward(input_ids[:, start : start + width], positions[:, start : start + width])
         self.keep(torch.tensor([distinct[prompt] for prompt in prompts], device=model.device))
 
     def keep(self, rows: Tensor) -> None:

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from urllib.parse import urlsplit
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
 from crt_lightning.base.errors import CRTError, require
@@ -99,7 +98,7 @@ class Connection:
         self._client.post("/update_weight_version", {"new_version": expected.label})
 
     def read_weights(self, folder: str) -> None:
-        with explaining_failed_delivery():
+        with explaining_failed_delivery(RequestFailed):
             self._client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}})
 
     def load_adapter(self, name: str, folder: str) -> None:
@@ -173,9 +172,9 @@ class Connection:
 
 
 @contextmanager
-def explaining_failed_delivery() -> Iterator[None]:
+def explaining_failed_delivery(*failures: type[Exception]) -> Iterator[None]:
     """Of weights through a folder, whether we could not write it or the server could not read it."""
     try:
         yield
-    except (OSError, SafetensorError, RequestFailed) as error:
+    except failures as error:
         raise CRTError(f"cannot pass the server its weights; check weights_dir. {error}") from error

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.text import warn_on_any_rank
@@ -25,8 +26,12 @@ class Roster:
     def set_live(self, urls: Container[str]) -> None:
         self.live = [server for server in self.servers if server.url in urls]
 
-    def welcome_back(self) -> None:
-        self.live = [server for server in self.servers if server in self.live or server.is_back()]
+    def welcome_back(self, prepare: Callable[[Connection], None]) -> None:
+        for server in self.servers:
+            if server not in self.live and server.is_back():
+                with suppress(CRTError):
+                    prepare(server)
+                    self.set_live([*self.live_urls, server.url])
 
     def on_each(self, work: Callable[[Connection], None]) -> None:
         with ThreadPoolExecutor(len(self.live)) as threads:

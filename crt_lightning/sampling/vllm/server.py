@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 from typing import TypeVar
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -165,7 +166,7 @@ class ServerPool(Sampler):
         self._roster.on_each(load_any_missing)
 
     def _write_adapter(self, use: str, adapter: Adapter) -> AdapterFolder:
-        with explaining_failed_delivery():
+        with explaining_failed_delivery(OSError, SafetensorError):
             self._adapter_folders[use] = AdapterFolder(adapter, self._folder)
         return self._adapter_folders[use]
 
@@ -176,7 +177,8 @@ class ServerPool(Sampler):
             folder.remove()
 
     def _welcome_back(self) -> None:
-        self._roster.welcome_back()
+        # Whatever NCCL group a server had may have failed with it.
+        self._roster.welcome_back(lambda server: server.choose_transfer(self._device))
 
     def _behind(self) -> list[Connection]:
         """The live servers that lack the expected weights."""
@@ -217,7 +219,10 @@ class ServerPool(Sampler):
 
     @contextmanager
     def _written(self, stored: dict[str, Tensor]) -> Iterator[str]:
-        with explaining_failed_delivery(), TemporaryDirectory(prefix="crt-weights-", dir=self._folder) as folder:
+        with (
+            explaining_failed_delivery(OSError, SafetensorError),
+            TemporaryDirectory(prefix="crt-weights-", dir=self._folder) as folder,
+        ):
             file = Path(folder, "model.safetensors")
             # Copies, since a tied head and each expert's weight share their memory with other tensors.
             save_file({name: each.clone(memory_format=torch.contiguous_format) for name, each in stored.items()}, file)

@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from crt_lightning.base.errors import require
-from crt_lightning.models.architecture import longrope_threshold, wraps_text_model
+from crt_lightning.models.architecture import is_hybrid, longrope_threshold, wraps_text_model
 from crt_lightning.models.files import Weights
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Decoding, Request, SamplingSettings
@@ -70,6 +70,9 @@ def shared_arguments(model: ModelSource, device: torch.device) -> dict[str, Any]
 
 def arguments_to_run(model: ModelSource, device: torch.device) -> dict[str, Any]:
     """These decide whether it runs at all and not what it samples, so they stay out of the cache's key."""
-    # On a CPU, a seeded request whose prompt is split kills the engine.
-    unsplit = {} if device.type == "cuda" else {"enable_chunked_prefill": False}
-    return {"trust_remote_code": model.trust_remote_code} | unsplit
+    arguments = {"trust_remote_code": model.trust_remote_code}
+    if device.type != "cuda":  # there, a seeded request whose prompt is split kills the engine
+        arguments["enable_chunked_prefill"] = False
+        if is_hybrid(model.config):  # it could cache their prefixes only by splitting prompts
+            arguments["enable_prefix_caching"] = False
+    return arguments
