@@ -147,10 +147,8 @@ class RunCollector:
         plan, _ = self._settle(plan)
         self._submit_reference(plan)
         requests = requests_for(plan.variants.of(plan.problems), plan.samples, "policy", plan.step)
-        parts, title = (
-            {("policy", plan.step): requests, **self._of_the_base(plan)},
-            f"step {plan.step}: sampling policy",
-        )
+        parts = {("policy", plan.step): requests, **self._of_the_base(plan)}
+        title = f"step {plan.step}: sampling policy"
         ahead = self._of_policy.submit(_joined(parts), plan.settings, title, self._load_policy)
         self._under_way, reference_step = ahead, self._reference.step
         try:

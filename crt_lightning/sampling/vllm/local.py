@@ -99,9 +99,8 @@ class LocalVLLMServers(ServerPool):
         super().close()
         processes, self._processes = self._processes, []
         for process, server in zip(processes, self._roster.servers, strict=False):
-            if (
-                server in self._roster.live and not server.is_healthy()
-            ):  # its engine can die well before its process does
+            # Its engine can die well before its process does.
+            if server in self._roster.live and not server.is_healthy():
                 warn(f"the server at {process.url} has failed. {process.last_words()}")
         for process in processes:
             process.ask_to_stop()

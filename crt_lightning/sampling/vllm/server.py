@@ -153,7 +153,8 @@ class ServerPool(Sampler):
         folder = self._write_adapter(ON_TOP, adapter)
         for server in self._roster.live:
             server.load_adapter(folder.name, folder.path)
-        return max(server.gap(expected, folder.name) for server in self._roster.live)
+        gaps = [server.gap(expected, folder.name) for server in self._roster.live]
+        return torch.tensor(gaps, dtype=torch.float64).max().item()  # Python's max would pass over a NaN
 
     def _set_adapter(self, use: str, adapter: Adapter | None) -> None:
         def load_any_missing(server: Connection) -> None:
