@@ -88,7 +88,7 @@ def ours():
             self.finish = Finish()
 
         def on_train_batch_end(self, trainer, pl_module, *_):
-            self.finish.check(trainer.global_step, pl_module.sharded.weights)
+            self.finish.check(trainer.global_step, pl_module.weights.merged)
 
     flags = [f"--config={name}" for name in ("tiny", "race", "methods/crt_steady")]
     flags += [

@@ -19,8 +19,7 @@ from crt_lightning.collector import Collector, Groups, Submitted, decoded
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
-from crt_lightning.models.files import Weights
-from crt_lightning.models.sharding import ShardedModel
+from crt_lightning.models.weights import PolicyWeights
 from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.sampling.interface import BaseRequest, Completion, Request, SamplingSettings
 from crt_lightning.sampling.reference import FrozenReference, load_into
@@ -85,6 +84,7 @@ class _Early:
         return groups and groups[self.part]
 
 
+Load = Callable[[], None]
 _Purpose = tuple[str, int]  # a role and a step
 _Parts = Mapping[_Purpose, Sequence[Request]]  # of one batch, in its order
 
@@ -98,7 +98,7 @@ class RunCollector:
     def __init__(
         self,
         collector: Collector,
-        policy: ShardedModel,
+        policy: PolicyWeights,
         reference: FrozenReference,
         plans_around: Callable[[StepPlan], Sequence[StepPlan]],
     ) -> None:
@@ -178,13 +178,12 @@ class RunCollector:
             early.submitted.cancel()
 
     def held_out_batch(
-        self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, weights: Weights | None = None
+        self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, load: Load | None = None
     ) -> Rollouts:
-        """The policy's rollouts, or those of other `weights` from the same random numbers."""
+        """The policy's rollouts, or those of the weights that `load` puts in, from the same random numbers."""
         self._wait_for_policy()
         requests = requests_for(problems, samples, "held-out", 0)
-        load = self._load_policy if weights is None else partial(self._of_policy.sampler.load_weights, weights)
-        groups, _ = self._of_policy.draw(requests, settings, "sampling held-out", load)
+        groups, _ = self._of_policy.draw(requests, settings, "sampling held-out", load or self._load_policy)
         return self._of_policy.graded(problems, groups)
 
     def _settle(self, plan: StepPlan) -> tuple[StepPlan, dict[str, float]]:
@@ -204,7 +203,8 @@ class RunCollector:
     @property
     def _reference_is_under_adapter(self) -> bool:
         sampler = self._of_policy.sampler
-        return sampler.holds_adapters and sampler is self._reference.sampler and not self._reference.step
+        serves_both = sampler.holds_adapters and not sampler.shares_base
+        return serves_both and sampler is self._reference.sampler and not self._reference.step
 
     def _is_beside(self, role: str) -> bool:
         """Whether its responses can be drawn while the policy's are."""

@@ -5,6 +5,7 @@ Each rank samples and grades its share of a batch, and then every rank gets the 
 
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,7 +15,7 @@ from typing import Any, cast
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from crt_lightning.base.console import status, warn
+from crt_lightning.base.console import status, time_left, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import (
     in_shares,
@@ -32,6 +33,7 @@ from crt_lightning.sampling.interface import Completion, Progress, Request, Samp
 
 _DECODED_AT_ONCE = 256
 _SECONDS_TO_STOP = 5.0
+_SECONDS_IN_A_RATE = 20
 
 Groups = list[list[Completion]]
 
@@ -57,7 +59,7 @@ class Collector:
         if cached := _read(cache, requests, settings):
             return cached, True
         load_weights()
-        progress = _status_line(requests, title)
+        progress = _status_line(requests, settings, title)
         groups = in_shares(lambda share: self.sampler.sample(share, settings, progress), requests)
         _write(cache, requests, settings, groups)
         return groups, False
@@ -75,7 +77,7 @@ class Collector:
             return Submitted.finished(cached, was_cached=True)
         load_weights()
         submitted = Submitted(requests, settings, cache)
-        submitted.start(self.sampler, _status_line(requests, title))
+        submitted.start(self.sampler, _status_line(requests, settings, title))
         return submitted
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
@@ -171,16 +173,27 @@ def attempt_at(problem: Problem, response: str, token_ids: Tensor | None = None)
     return Attempt(*texts, problem.columns, ids, problem.messages)
 
 
-def _status_line(requests: Sequence[Request], title: str) -> Progress:
-    """It counts the first rank's share."""
-    began, total = time.perf_counter(), sum(request.count for request in requests[:: world_size()])
+def _status_line(requests: Sequence[Request], settings: SamplingSettings, title: str) -> Progress:
+    """It counts the first rank's share. The rate is a recent one, since it falls as the batch empties."""
+    total = sum(request.count for request in requests[:: world_size()])
     title += " on rank 0" if world_size() > 1 else ""
+    marks = deque([(time.perf_counter(), 0)], maxlen=_SECONDS_IN_A_RATE)
 
     def show(finished: int, tokens: int) -> None:
-        rate = tokens / (time.perf_counter() - began)
-        status(f"{title}: {finished}/{total} responses, {tokens:,} tokens, {rate:,.0f} a second")
+        now, (then, earlier) = time.perf_counter(), marks[0]
+        if now - marks[-1][0] >= 1:
+            marks.append((now, tokens))
+        rate = (tokens - earlier) / (now - then)
+        left = f", {time_left(tokens_left(total, finished, tokens, settings.max_tokens) / rate)}" if rate else ""
+        status(f"{title}: {finished}/{total} responses, {tokens:,} tokens, {rate:,.0f} a second{left}")
 
     return show
+
+
+def tokens_left(total: int, finished: int, tokens: int, cap: int) -> float:
+    """A guess that errs on the long side: until some response has finished, all are expected to reach the cap."""
+    typical = min(tokens / finished, cap) if finished else cap
+    return max(min((total - finished) * typical, total * cap - tokens), 0)
 
 
 def decoded(tokenizer: PreTrainedTokenizerBase, completions: Sequence[Completion]) -> Iterator[str]:

@@ -4,6 +4,7 @@ The collector samples and grades each batch, and callbacks decide what is reward
 grpo/loss.py, and grpo/update.py adds them up.
 """
 
+import gc
 import math
 import os
 import time
@@ -23,12 +24,12 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from crt_lightning.base.arguments import Remembered
-from crt_lightning.base.console import say, status, warn
-from crt_lightning.base.devices import named_dtype, prepare_device
+from crt_lightning.base.console import say, warn
+from crt_lightning.base.devices import gpu_bytes_in_use, named_dtype, prepare_device
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, require_every_rank
-from crt_lightning.batches import PLAIN, RunCollector, StepPlan, timed
+from crt_lightning.batches import PLAIN, Load, RunCollector, StepPlan, timed
 from crt_lightning.collector import Collector
 from crt_lightning.grading import MathGrader
 from crt_lightning.grading.by_source import comparing_graders, measure_of
@@ -40,13 +41,14 @@ from crt_lightning.grpo.update import MiniBatch, Objective, UpdateSettings
 from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import LoraSettings
-from crt_lightning.models.sharding import ShardedModel, Snapshot, kept_by_first_rank, whole
+from crt_lightning.models.sharding import kept_by_first_rank, read_by_first_rank, whole
 from crt_lightning.models.source import ModelSource
+from crt_lightning.models.weights import Placement, PolicyWeights, Snapshot
 from crt_lightning.rollouts import Problem, Rollouts
 from crt_lightning.run.warm_start import WarmStart
 from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, TorchSampler, VLLMSampler
 from crt_lightning.sampling.cache import SampleCache
-from crt_lightning.sampling.memory_budget import plan_memory
+from crt_lightning.sampling.memory_budget import Training, plan_memory
 from crt_lightning.sampling.reference import FrozenReference
 from crt_lightning.sampling.vllm.server import ServerPool
 from crt_lightning.standards import check_graders, paid_calls
@@ -70,7 +72,7 @@ class GRPOModule(Remembered, LightningModule):
             group size, and null is all of it.
         budget: Cut responses off at this many tokens in training. Held-out ones keep sampling.max_tokens.
         val_samples: Responses to each held-out problem.
-        compute_dtype: auto is bfloat16 where the hardware has it. Weights and optimiser state are always float32.
+        compute_dtype: auto is bfloat16 where the hardware has it. What is trained is always float32.
         reference_cache: Keep the Stage I reference's responses for later runs: true for the user's cache folder,
             another folder's path, or false.
         sampler: Draws the responses: TorchSampler, which is the default, VLLMSampler, LocalVLLMServers or VLLMServer.
@@ -144,6 +146,7 @@ class GRPOModule(Remembered, LightningModule):
         if drawn == 1 and isinstance(drawn, float):
             warn("model.reference_samples 1.0 draws one response, not a whole group. For a whole group, give null")
         self.automatic_optimization = False
+        self._optimizer: torch.optim.Optimizer | None = None
         self.grader_patience, self._patience = grader_patience, Patience(grader_patience)
         self.is_consistent = True  # false while a step or a switch is half applied, and must not be saved
         self.source = ModelSource(os.fspath(name), trust_remote_code)
@@ -168,11 +171,6 @@ class GRPOModule(Remembered, LightningModule):
         return self._reference.step
 
     @property
-    def saves_adapters_only(self) -> bool:
-        """The weights under adapters are the original model's, unless a warm start has replaced them."""
-        return bool(self._lora.rank) and not self.warm_start
-
-    @property
     def is_in_cold_start(self) -> bool:
         """Whether the coming step belongs to it."""
         return self.global_step < self.variants.cold_start_steps
@@ -184,26 +182,28 @@ class GRPOModule(Remembered, LightningModule):
     def roll_out_original(self, problems: Sequence[Problem]) -> Rollouts:
         """As `roll_out` did before training. It is for a new grader, which finds its own standards."""
         self._collector.held_out_standards.clear()
-        return self._held_out_batch(problems, untied_state(self.source.load(self.compute_dtype)).items())
+        if self.sampler.holds_adapters:
+            return self._held_out_batch(problems, partial(self.sampler.load_adapter, None))
+        original = untied_state(self.source.load(self.compute_dtype)).items()
+        return self._held_out_batch(problems, partial(self.sampler.load_weights, original))
 
     def freeze_reference(self) -> None:
         """Make the current policy the frozen reference."""
-        self._set_reference(self.sharded.snapshot(), self.global_step)
+        self._set_reference(self.weights.snapshot(), self.global_step)
 
     def export(self, folder: Path, dtype: torch.dtype) -> None:
         """Write the current policy and its tokenizer for `from_pretrained`, in place of whatever `folder` holds."""
         require_every_rank()
-        weights = kept_by_first_rank(self.sharded.weights_for_export(dtype))
 
-        def write() -> None:
+        def write(weights: Weights) -> None:
             with atomic_folder(folder) as partial:
                 self.source.save(partial, weights, dtype)
 
-        on_first_rank(write)
+        read_by_first_rank(self.weights.for_export(dtype), write)
 
     def require_origin(self, fingerprint: str) -> None:
         require(
-            fingerprint == self.sharded.fingerprint,
+            fingerprint == self.weights.fingerprint,
             f"cannot resume: the original model has changed since the run began, or {self.source.name} is not it",
         )
 
@@ -233,38 +233,35 @@ class GRPOModule(Remembered, LightningModule):
         )
         check_graders(self.grader)
         longest = getattr(cast(Any, self.trainer).datamodule, "longest_prompt", 0) + self.sampling.max_tokens
-        training = self._update, self._lora, self._loss.kl_weight > 0
-        plan_memory(self.source, dtype, device, self._samplers, longest, *training, awake=self.reference_sampler)
-        self.policy = self.source.load(torch.float32)
-        require(
-            not getattr(self.policy, "is_quantized", False),
-            f"model.name: {self.source.name} is quantised, and cannot be trained. Name its bfloat16 release",
-        )
+        self._release_model()
+        training = Training(self._update, self._lora, self._loss.kl_weight > 0, bool(self.warm_start))
+        plan = plan_memory(self.source, dtype, device, self._samplers, longest, training, awake=self.reference_sampler)
+        self._token_budget, self._peak_bytes = plan.token_budget, 0
+        place = Placement(mesh, device, dtype, shares_base=any(each.shares_base for each in self._samplers))
+        self.weights = PolicyWeights.load(self.source, place, self._lora, replaces_base=bool(self.warm_start))
+        self.policy = self.weights.model.train()
         on_first_rank(self.source.prepare_to_save)
-        if self._update.activation_checkpointing:
+        if plan.activation_checkpointing:
             self.policy.gradient_checkpointing_enable({"use_reentrant": False})
-        self.sharded = ShardedModel(self.policy, mesh, dtype, self._lora)
         if self.warm_start:
-            on_every_rank(partial(self.warm_start.require_same_origin, self.sharded))
-        self.policy.train()
-        self._kl_model = None
-        if self._loss.kl_weight:
-            self._kl_model = ShardedModel(self.source.load(dtype).requires_grad_(False), mesh, dtype)
+            on_every_rank(partial(self.warm_start.require_same_origin, self.weights))
+        self._kl_model = self.weights.frozen_copy() if self._loss.kl_weight else None
         kl_model = self._kl_model.model if self._kl_model else None
         self._objective = Objective(self.policy, kl_model, self._loss, self.sampling.temperature)
-        adapter = self.sharded.adapter() if self.saves_adapters_only else None
+        adapter = self.weights.adapter() if self.weights.adapters_only else None
         for sampler in self._samplers:
             sampler.offered_adapter = adapter
+            sampler.offered_base = self.weights.whole_base if sampler.shares_base else None
             sampler.start(self.source, dtype, device)
         sampler = self.reference_sampler or self.sampler
         cache = SampleCache.for_setting(
-            self.reference_cache, self.source, (self.sharded.fingerprint, dtype), sampler, device
+            self.reference_cache, self.source, (self.weights.fingerprint, dtype), sampler, device
         )
-        original = self.sharded.snapshot(with_frozen=self.warm_start is not None)
+        original = self.weights.snapshot(with_frozen=self.warm_start is not None)
         votes = bool(comparing_graders(self.grader))
-        self._reference = FrozenReference(self.sharded, original, sampler, sampler is self.sampler, cache, votes)
+        self._reference = FrozenReference(self.weights, original, sampler, sampler is self.sampler, cache, votes)
         collector = Collector(self.sampler, self.source.tokenizer, self.grader, self._patience)
-        self._collector = RunCollector(collector, self.sharded, self._reference, self._plans_around)
+        self._collector = RunCollector(collector, self.weights, self._reference, self._plans_around)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         require(
@@ -272,12 +269,13 @@ class GRPOModule(Remembered, LightningModule):
             "model.optimizer.schedule needs to know the run's length: give trainer.max_steps or trainer.max_epochs",
         )
         self.variants.require_room(self._last_step)
-        return adamw(self.policy.parameters(), self.optimizer_settings)
+        self._optimizer = adamw(self.policy.parameters(), self.optimizer_settings)
+        return self._optimizer
 
     def on_train_start(self) -> None:
         # The callbacks' hooks come before this one, so the score from before training is the original model's.
         if self.warm_start and self.global_step == 0:
-            on_every_rank(partial(self.warm_start.load_into, self.sharded, self._lora))
+            on_every_rank(partial(self.warm_start.load_into, self.weights, self._lora))
             say(f"The policy starts from {self.warm_start.path}. The reference is {self.source.name}")
 
     def transfer_batch_to_device(self, batch: list[Problem], device: torch.device, dataloader_idx: int) -> Any:
@@ -298,10 +296,11 @@ class GRPOModule(Remembered, LightningModule):
             advantages = batch.advantages = torch.zeros_like(advantages)
         if rehearsed := batch.rehearsed:
             rehearsed.advantages = on_first_rank(lambda: rehearsed.advantages)
+        in_sampling = gpu_bytes_in_use() if self.device.type == "cuda" else 0
         batch.metrics["train/lr"] = self._apply_optimizer_settings()
         with self._sampler_during_update(), timed(batch.metrics, "time/update"):
             groups = self._update.mini_batch_size and self._update.mini_batch_size * len(self.variants.names)
-            *earlier, last = self._objective.plan(batch, advantages, groups, self._update.token_budget)
+            *earlier, last = self._objective.plan(batch, advantages, groups, self._token_budget)
             # Lightning counts a step whenever its wrapper steps, and a step here is a batch of problems.
             counted = cast(LightningOptimizer, self.optimizers())
             updates = [self._optimise(mini_batch, counted.optimizer) for mini_batch in earlier]
@@ -311,7 +310,8 @@ class GRPOModule(Remembered, LightningModule):
         batch.metrics["train/reward"] = batch.rewards.double().mean().item()
         batch.metrics["train/no_signal"] = (advantages == 0).all(1).double().mean().item()
         if self.device.type == "cuda":
-            batch.metrics["memory/peak_gib"] = max(on_every_rank(torch.cuda.max_memory_allocated)) / 2**30
+            self._peak_bytes = max(self._peak_bytes, *on_every_rank(lambda: max(in_sampling, gpu_bytes_in_use())))
+            batch.metrics["memory/peak_gib"] = self._peak_bytes / 2**30
         batch.metrics["time/step"] = time.perf_counter() - self._step_began
         batch.metrics |= paid_calls(self.grader)
         # For callbacks that monitor a metric, such as EarlyStopping.
@@ -325,8 +325,8 @@ class GRPOModule(Remembered, LightningModule):
         # The Stage I reference is the model that the run began with, so its fingerprint is enough.
         snapshot = self._reference.snapshot if self._reference.step else {}
         checkpoint["reference_weights"] = kept_by_first_rank((name, whole(part)) for name, part in snapshot.items())
-        checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self.sharded.fingerprint
-        checkpoint["adapters_only"] = self.saves_adapters_only
+        checkpoint["reference_step"], checkpoint["fingerprint"] = self._reference.step, self.weights.fingerprint
+        checkpoint["adapters_only"] = self.weights.adapters_only
         if standards := self._collector.held_out_standards:
             checkpoint["held_out_standards"] = standards
         if drawn := self._collector.drawn_ahead(self.global_step + 1):
@@ -341,7 +341,7 @@ class GRPOModule(Remembered, LightningModule):
         if self.staleness and "drawn_ahead" in checkpoint:
             self._collector.restore_drawn_ahead(checkpoint.pop("drawn_ahead"))
         if step := checkpoint["reference_step"]:
-            self._set_reference(self.sharded.snapshot_from(checkpoint.pop("reference_weights")), step)
+            self._set_reference(self.weights.snapshot_from(checkpoint.pop("reference_weights")), step)
 
     def teardown(self, stage: str) -> None:
         self.grader.close()
@@ -352,6 +352,18 @@ class GRPOModule(Remembered, LightningModule):
             self._collector.cancel()
         for sampler in self._samplers:
             sampler.close()
+
+    def _release_model(self) -> None:
+        """The model and the optimiser of an earlier `check` or `fit` would count against this one's memory."""
+        if not hasattr(self, "policy"):
+            return
+        if self._optimizer:  # its trainer may still refer to it
+            self._optimizer.state.clear()
+            self._optimizer.param_groups.clear()
+        del self.policy
+        for name in ("weights", "_kl_model", "_objective", "_reference", "_collector"):
+            vars(self).pop(name, None)
+        gc.collect()
 
     def _plan(self, step: int, problems: Sequence[Problem]) -> StepPlan:
         counts = self.group_size, self.reference_samples
@@ -378,16 +390,16 @@ class GRPOModule(Remembered, LightningModule):
         self.sampler.sleep()
         return nullcontext()
 
-    def _held_out_batch(self, problems: Sequence[Problem], weights: Weights | None = None) -> Rollouts:
+    def _held_out_batch(self, problems: Sequence[Problem], load: Load | None = None) -> Rollouts:
         if comparing_graders(self.grader):
             plain = cast(Any, self.trainer).datamodule.held_out
             problems = self._collector.with_held_out_standards(problems, plain, self.held_out_sampling)
-        return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling, weights)
+        return self._collector.held_out_batch(problems, self.val_samples, self.held_out_sampling, load)
 
     def _set_reference(self, snapshot: Snapshot, step: int) -> None:
         self._reference.replace(snapshot, step)
         if self._kl_model:
-            self._kl_model.load(self.sharded.weights(snapshot=snapshot))
+            self.weights.copy_into(self._kl_model, snapshot)
 
     @property
     def _last_step(self) -> float:
@@ -415,11 +427,7 @@ class GRPOModule(Remembered, LightningModule):
     ) -> dict[str, float]:
         step = self.global_step + 1
 
-        def backward(loss: Tensor) -> None:
-            status(f"step {step}: updating")
-            self.manual_backward(loss)
-
-        metrics = self._objective.accumulate_gradient(mini_batch, backward)
+        metrics = self._objective.accumulate_gradient(mini_batch, self.manual_backward, f"step {step}: updating")
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self.optimizer_settings.max_grad_norm)
         metrics["grad_norm"] = whole(norm).item()
         problem = (

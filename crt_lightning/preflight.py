@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -27,7 +28,8 @@ from crt_lightning.evaluation.benchmarks import DEFAULT_SAMPLES
 from crt_lightning.evaluation.gate import Rule, questions_to_pass, round_up
 from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
 from crt_lightning.grading.measure import ACCURACY
-from crt_lightning.models.sharding import kept_by_first_rank
+from crt_lightning.models.files import Weights
+from crt_lightning.models.sharding import read_by_first_rank
 from crt_lightning.models.source import ModelSource
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Problem, Rollouts
@@ -212,7 +214,7 @@ class Preflight(Callback):
         trained = sum(weight.numel() for weight in module.policy.parameters() if weight.requires_grad)
         # The weights, AdamW's two moments and the Stage II reference. An old one goes only once the new one is whole,
         # and the last at which accuracy held may be kept besides.
-        stored = trained if module.saves_adapters_only else weights
+        stored = trained if module.weights.adapters_only else weights
         checkpoint = 4 * stored + (8 + module.compute_dtype.itemsize) * trained
         saves = steps // (saving["every_n_steps"] or steps + 1) + 2
         checkpoints = most_checkpoints or min(saves, (saving["keep"] or saves) + 2)
@@ -288,15 +290,15 @@ def _rehearse_ending(trainer: Any, parent: Path, dtype: torch.dtype) -> None:
         with _trying("an export"):
             with writing(folder):
                 module.export(folder / "export", dtype)
-            weights = kept_by_first_rank(module.sharded.weights_for_export(dtype))
-            on_first_rank(lambda: _compare(folder / "export", module.source, weights, dtype))
+            compare = partial(_compare, folder / "export", module.source, dtype)
+            read_by_first_rank(module.weights.for_export(dtype), compare)
 
 
-def _compare(export: Path, source: ModelSource, weights: dict[str, torch.Tensor], dtype: torch.dtype) -> None:
+def _compare(export: Path, source: ModelSource, dtype: torch.dtype, weights: Weights) -> None:
     exported = ModelSource(str(export), source.trust_remote_code)
     loaded = exported.load(dtype).state_dict()
-    for name, weight in weights.items():
-        require(loaded[name].to(dtype).equal(weight.to(dtype)), f"{name} does not come back as it was saved")
+    for name, weight in weights:
+        require(loaded[name].to(dtype).equal(weight.to("cpu", dtype)), f"{name} does not come back as it was saved")
     require(exported.tokenizer.get_vocab() == source.tokenizer.get_vocab(), "the tokenizer comes back changed")
 
 

@@ -44,7 +44,7 @@ def own_cache(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def no_status_lines(monkeypatch):
     """They come after a silence, so what a test reads would depend on the machine's speed and on the test before."""
-    monkeypatch.setattr("crt_lightning.base.console._SECONDS_BETWEEN_LOGGED_STATUSES", math.inf)
+    monkeypatch.setattr("crt_lightning.base.console._SECONDS_BEFORE_A_LOGGED_STATUS", math.inf)
 
 
 @pytest.fixture(scope="session")

@@ -12,15 +12,14 @@ pytestmark = pytest.mark.slow
 MIB_GAINED_OVER_NEW_SHAPES = """
 import os, pathlib, torch
 from crt_lightning.base.devices import prepare_device
-from crt_lightning.sampling.torch.fast_layers import prepack_linear_layers
+from crt_lightning.models.products import product
 
 prepare_device(torch.device("cpu"))
-layer = torch.nn.Linear(256, 256).requires_grad_(False)
-prepack_linear_layers(layer)
+weight = torch.zeros(256, 256)
 
 def mib_after(sizes):
     for rows in sizes:
-        layer(torch.zeros(rows, 256))
+        product(torch.zeros(rows, 256), weight)
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 before = mib_after(range(900, 800, -1))

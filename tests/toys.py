@@ -41,6 +41,7 @@ ARCHITECTURES = {
     "llama": {},
     "qwen2": {},
     "qwen3": {},
+    "smollm3": {"no_rope_layers": [1, 0]},  # the code names it nowhere, and one of its layers has no rotary tables
     "mistral": {"sliding_window": None},
     "windowed mistral": {"model_type": "mistral", "sliding_window": 4},
     "gpt2": {"resid_pdrop": 0.5},

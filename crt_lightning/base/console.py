@@ -8,7 +8,10 @@ import shutil
 import sys
 import time
 import warnings
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
 from functools import cache
+from typing import TypeVar
 
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
@@ -16,12 +19,16 @@ from lightning.pytorch.utilities import rank_zero_only
 from crt_lightning.base.text import printable
 
 _SECONDS_BETWEEN_REDRAWS = 0.1
+_SECONDS_BEFORE_A_LOGGED_STATUS = 10.0
 _SECONDS_BETWEEN_LOGGED_STATUSES = 30.0
+
+_Item = TypeVar("_Item")
 
 
 class _Clock:
     def __init__(self) -> None:
         self.last_output = time.monotonic()
+        self.last_subject = ""  # of the status, if that was the last output
 
 
 # Started by the first output, not by the import.
@@ -43,14 +50,29 @@ def warn(text: str) -> None:
 @rank_zero_only
 def status(text: str) -> None:
     """Show what is going on. A log file gets a line only after a silence, so that it stays readable."""
-    on_terminal = sys.stderr.isatty()
-    pause = _SECONDS_BETWEEN_REDRAWS if on_terminal else _SECONDS_BETWEEN_LOGGED_STATUSES
-    if time.monotonic() - _clock().last_output < pause:
+    on_terminal, subject = sys.stderr.isatty(), text.rpartition(": ")[0] or text
+    logged = _SECONDS_BETWEEN_LOGGED_STATUSES if subject == _clock().last_subject else _SECONDS_BEFORE_A_LOGGED_STATUS
+    if time.monotonic() - _clock().last_output < (_SECONDS_BETWEEN_REDRAWS if on_terminal else logged):
         return
     _erase_status()
+    _clock().last_subject = subject
     text = printable(text)
     line = text[: shutil.get_terminal_size().columns - 1] if on_terminal else f"{text}\n"
     print(line, end="", file=sys.stderr, flush=True)
+
+
+def tracked(items: Sequence[_Item], title: str, size: Callable[[_Item], float] = lambda _: 1) -> Iterator[_Item]:
+    """The items, with a status that gives the share done and the time left. `size` is the work that one takes."""
+    began, done, total = time.monotonic(), 0.0, sum(map(size, items))
+    for item in items:
+        left = f": {done / total:.0%}, {time_left((time.monotonic() - began) * (total / done - 1))}" if done else ""
+        status(title + left)
+        yield item
+        done += size(item)
+
+
+def time_left(seconds: float) -> str:
+    return f"about {timedelta(seconds=round(seconds))} left"
 
 
 def quieten_libraries() -> None:
@@ -63,6 +85,6 @@ def quieten_libraries() -> None:
 
 
 def _erase_status() -> None:
-    _clock().last_output = time.monotonic()
+    _clock().last_output, _clock().last_subject = time.monotonic(), ""
     if sys.stderr.isatty():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)

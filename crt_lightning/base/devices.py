@@ -50,6 +50,13 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def gpu_bytes_in_use() -> int:
+    """By the driver, so it includes what torch's allocator keeps from its peak. Torch's own count would include the
+    memory that a sleeping vLLM engine has given back."""
+    free, whole = torch.cuda.mem_get_info()
+    return whole - free
+
+
 def _has_visible_card() -> bool:
     return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and any(Path("/dev").glob("nvidia[0-9]*"))
 

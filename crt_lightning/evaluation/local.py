@@ -17,7 +17,7 @@ from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.evaluation.thinking import Reasoning, Steered, draw_steered
 from crt_lightning.grading.outages import Patience
-from crt_lightning.models.architecture import fingerprint, untied_state
+from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.sampling import Completion, Request, Sampler, SamplingSettings
@@ -44,7 +44,7 @@ class LocalEvaluator(Evaluator):
         provenance = {"seed": seed, "sampler": type(sampler).__name__, "dtype": str(dtype).removeprefix("torch.")}
         super().__init__(provenance, patience)
         self._sampler, self._dtype, self._device, self._cache_setting = sampler, dtype, device, cache
-        self._trust_remote_code, self._has_started = trust_remote_code, False
+        self._trust_remote_code, self._has_planned, self._has_started = trust_remote_code, False, False
 
     def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
         is_ignored = shortcut.switches_thinking_off and task.under(shortcut).problems == task.problems
@@ -64,17 +64,21 @@ class LocalEvaluator(Evaluator):
 
     def _begin(self, subject: Subject, tasks: Sequence[Task]) -> list[int]:
         self._source = source = ModelSource(subject.model, self._trust_remote_code)
-        model = source.load(self._dtype)
-        identity = {"weights": fingerprint(model), "location": source.name, "dtype": self._provenance["dtype"]}
+        if self._has_started:
+            self._sampler.sleep()  # or the last model's weights would lie beside this one's
+        elif not self._has_planned:
+            longest = max(task.longest_prompt + task.sampling.max_tokens for task in tasks)
+            plan_memory(source, self._dtype, self._device, [self._sampler], longest)
+            self._has_planned = True
+        weights = fingerprint(source.load_compact(self._dtype))
+        identity = {"weights": weights, "location": source.name, "dtype": self._provenance["dtype"]}
         done = on_first_rank(lambda: self._claim(subject, identity, tasks))
         self._cache = None
         if any(count < len(task.problems) for count, task in zip(done, tasks, strict=True)):
             if not self._has_started:
-                longest = max(task.longest_prompt + task.sampling.max_tokens for task in tasks)
-                plan_memory(source, self._dtype, self._device, [self._sampler], longest)
                 self._sampler.start(source, self._dtype, self._device)
                 self._has_started = True
-            self._sampler.load_weights(untied_state(model).items())
+            self._sampler.load_model(source, self._dtype)
             if subject.step is None:  # no other evaluation will meet a run's export
                 origin = (identity["weights"], self._dtype)
                 self._cache = SampleCache.for_setting(self._cache_setting, source, origin, self._sampler, self._device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from crt_lightning.grpo.packing import MicroBatch
-from crt_lightning.models.attention import is_packed
+from crt_lightning.models.lean_layers import has_sliced_head
 
 # A slice stays in the cache on a CPU, and is worth its kernel launches on a GPU.
 _LOGITS_PER_SLICE = {"cpu": 2**20, "cuda": 2**27}
@@ -29,7 +29,7 @@ def response_log_probs(
 
     # The model's own forward pass stays in charge, with FSDP's hooks and any scaling of the logits.
     with head.register_forward_pre_hook(keep_predictors):
-        if is_packed(model):  # its head is one product, so the logits need never exist all at once
+        if has_sliced_head(model):
             head.forward = lambda hidden: score(hidden, head.weight)
             try:
                 scores = model(**batch.inputs, use_cache=False).logits

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from crt_lightning.base.console import tracked
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_every_rank, rank, world_size
 from crt_lightning.grpo.log_probs import response_log_probs
 from crt_lightning.grpo.loss import LossSettings, clipped_loss, importance_weights, k3_divergence
 from crt_lightning.grpo.packing import MicroBatch, Trajectory, collate, deal
 from crt_lightning.models.architecture import longrope_threshold
-from crt_lightning.models.attention import is_packed
+from crt_lightning.models.attention import takes_layouts
 from crt_lightning.rollouts import Rollouts
 
 
@@ -24,8 +25,9 @@ class UpdateSettings:
 
     Args:
         mini_batch_size: Problems in each optimiser step, with all their responses. null makes one update a step.
-        token_budget: Tokens in each forward pass. It sets the memory, not the gradient.
-        activation_checkpointing: Recompute activations in the backward pass to save memory.
+        token_budget: The most tokens in a forward pass. It sets the memory, not the gradient, and is lowered to fit.
+        activation_checkpointing: Recompute activations in the backward pass to save memory. It is turned on
+            wherever the longest response would not fit without it.
     """
 
     mini_batch_size: int | None = None
@@ -73,10 +75,13 @@ class Objective:
             later.old_log_probs = [self._score(self.policy, self._collate(rows)) for rows in later.micro_batches]
         return mini_batches
 
-    def accumulate_gradient(self, mini_batch: MiniBatch, backward: Callable[[Tensor], None]) -> dict[str, float]:
+    def accumulate_gradient(
+        self, mini_batch: MiniBatch, backward: Callable[[Tensor], None], title: str = "updating"
+    ) -> dict[str, float]:
         """Call `backward` with each micro-batch's share of the loss. Return token means."""
         own: Counter[str] = Counter()
-        for index, batch in enumerate(map(self._collate, mini_batch.micro_batches)):
+        passes = tracked(mini_batch.micro_batches, title, lambda rows: sum(row.width for row in rows))
+        for index, batch in enumerate(map(self._collate, passes)):
             terms = self._token_terms(batch, mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None)
             # FSDP averages the ranks' gradients, where we want their sum.
             backward(terms["loss"].sum() * world_size() / mini_batch.tokens)
@@ -117,11 +122,11 @@ class Objective:
         if threshold := longrope_threshold(self.policy.config):
             parts = [part for row in rows for part in row.cut_at(threshold)]
             apart = [[part for part in parts if (part.width > threshold) == is_long] for is_long in (False, True)]
-        shares = (deal(some, token_budget, world_size(), is_packed(self.policy))[rank()] for some in apart)
+        shares = (deal(some, token_budget, world_size(), takes_layouts(self.policy))[rank()] for some in apart)
         return MiniBatch([part for share in shares for part in share], tokens)
 
     def _collate(self, rows: list[Trajectory]) -> MicroBatch:
-        return collate(rows, is_packed(self.policy), self.policy.device)
+        return collate(rows, takes_layouts(self.policy), self.policy.device)
 
     @torch.no_grad()
     def _score(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:

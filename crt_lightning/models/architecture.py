@@ -1,10 +1,16 @@
 """What training and sampling need to know about a Transformers model, whatever its family."""
 
 import hashlib
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedConfig, PreTrainedModel
+
+from crt_lightning.base.console import tracked
+from crt_lightning.models.products import Widened, as_stored
+
+_HASHED_AT_ONCE = 2**20  # values
 
 
 def wraps_text_model(config: PreTrainedConfig) -> bool:
@@ -73,11 +79,35 @@ def untied_state(model: nn.Module) -> dict[str, Tensor]:
     return {name: weight for name, weight in model.state_dict().items() if name not in repeats}
 
 
+def assign(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+    """Put these very tensors in the model, frozen. A weight that is tied to one of them follows it."""
+    followers = tied_weights(model)
+
+    def put(name: str, weight: Tensor) -> None:
+        layer, _, part = name.rpartition(".")
+        setattr(model.get_submodule(layer), part, weight)
+
+    buffers = dict(model.named_buffers())
+    for name, weight in weights:
+        held = weight if name in buffers else nn.Parameter(weight, requires_grad=False)
+        followers.pop(name, None)
+        for each in (name, *(follower for follower, first in followers.items() if first == name)):
+            put(each, held)
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    """For a frozen model. Its widened weights stay as they are stored."""
+    narrow = [name for name, weight in model.named_parameters() if isinstance(weight, Widened)]
+    assign(model, ((name, Widened(as_stored(model.get_parameter(name)).to(device))) for name in narrow))
+    model.to(device)
+
+
 def fingerprint(model: nn.Module) -> str:
     contents = hashlib.sha256()
-    for name, weight in model.named_parameters():
+    for name, weight in tracked([*model.named_parameters()], "hashing the weights", lambda entry: entry[1].numel()):
         contents.update(name.encode())
-        contents.update(weight.detach().contiguous().view(-1).view(torch.uint8).numpy().data)
+        for part in weight.detach().reshape(-1).split(_HASHED_AT_ONCE):
+            contents.update(part.clone().view(torch.uint8).numpy().data)  # the copy of a widened weight is float32
     return contents.hexdigest()
 
 

@@ -8,15 +8,16 @@ Transformers renames, fuses and drops tensors as it loads them. So a checkpoint 
 
 import copy
 import json
+import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatch
 from importlib import import_module
-from itertools import groupby
+from itertools import accumulate, chain, groupby, pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 import transformers
@@ -25,8 +26,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from crt_lightning.base.console import tracked
 from crt_lightning.base.errors import require
-from crt_lightning.models.architecture import tied_weights
+from crt_lightning.models.architecture import tied_weights, untied_state
 
 Weights = Iterable[tuple[str, Tensor]]
 
@@ -35,6 +37,7 @@ NOT_SIDE_FILES = [".*", "*.index.json", "trainer_state.json"]
 SINGLE_FILE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _FURTHER_TEMPLATES = "additional_chat_templates"
 _FORMAT_VERSION = 1
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _TENSORS, _UNTRAINED = "layout/tensors.json", "layout/untrained.safetensors"
 
 
@@ -69,6 +72,26 @@ class _Stored(NamedTuple):
     shape: list[int]
     dtype: str
 
+    @property
+    def itemsize(self) -> int:
+        bits = re.search(r"\d+", self.dtype)
+        return int(bits[0]) // 8 if bits else 1  # BOOL names no size
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+
+def blank_model(
+    skeleton: PreTrainedModel, shapes: Mapping[str, Any], dtype: torch.dtype, **how: Any
+) -> PreTrainedModel:
+    """As if loaded from tensors of these names and shapes. They take no memory, and only its buffers have values."""
+    blanks = {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in shapes.items()}
+    with _errors_only():
+        return type(skeleton).from_pretrained(
+            None, config=copy.deepcopy(skeleton.config), state_dict=blanks, dtype=dtype, use_kernels=False, **how
+        )
+
 
 class FileLayout:
     """The names and files of a model's stored tensors, and the way to them from its weights in memory."""
@@ -79,10 +102,7 @@ class FileLayout:
         # Transformers does not export this function, so a model must be able to load without it.
         self._revert = import_module("transformers.core_model_loading").revert_weight_conversion
         # A model remembers which conversions its loading needed, and only those must be undone.
-        blanks = {name: torch.zeros((), dtype=torch.bfloat16).expand(entry.shape) for name, entry in stored.items()}
-        config = copy.deepcopy(skeleton.config)
-        with _errors_only():
-            self._model = type(skeleton).from_pretrained(None, config=config, state_dict=blanks, dtype=torch.bfloat16)
+        self._model = blank_model(skeleton, {name: entry.shape for name, entry in stored.items()}, torch.bfloat16)
         self._model.to("meta")
         self.untrained: dict[str, Tensor] = {}
 
@@ -135,25 +155,84 @@ class FileLayout:
                 spellings = (name, name.removeprefix(self._prefix), f"language_model.{name}")
                 yield next((each for each in spellings if each in self._stored), name), weight
 
-    def write(self, folder: Path, weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
-        """Write the original's files, with these weights in place of those that they came from."""
-        # Where the files hold a head that differs from the embedding, loading unties them, whatever the config says.
-        copies = {name: weights[first] for name, first in self._tied.items() if name not in weights}
-        tensors = self.untrained | dict(self.as_stored({**weights, **copies}.items()))
-        files, size = {name: entry.file for name, entry in self._stored.items()}, 0
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of most of the stored values."""
+        values: Counter[torch.dtype] = Counter()
+        for entry in self._stored.values():
+            values[_FLOATS.get(entry.dtype, torch.float32)] += math.prod(entry.shape)
+        return values.most_common(1)[0][0]
+
+    def read(self, folder: Path, load: Callable[[torch.dtype], PreTrainedModel]) -> dict[str, Tensor]:
+        """Each weight as exactly as it is stored, and in memory of its own, so that the files may then change.
+
+        `load` maps the files without reading them, and rearranges what the model holds in another shape.
+        """
+        for dtype in (self.dtype, torch.float32):
+            weights = untied_state(load(dtype))
+            names = {id(weight): name for name, weight in weights.items()}
+            traced = {name: names.get(id(weight)) for name, weight in self.as_stored(weights.items())}
+            rearranged = [self._stored[name] for name, own in traced.items() if not own and name in self._stored]
+            if all(_FLOATS.get(entry.dtype, dtype) == dtype for entry in rearranged):
+                break
+        whole = [(name, own) for name, own in traced.items() if own and name in self._stored]
+        for name, own in tracked(whole, "loading the model", lambda entry: self._stored[entry[0]].nbytes):
+            # A mapping for each tensor, or the files' pages would count as a second copy until the last was read.
+            with safe_open(folder / self._stored[name].file, "pt") as tensors:
+                weights[own] = tensors.get_tensor(name).clone()
+        return weights
+
+    def write(self, folder: Path, weights: Weights, dtype: torch.dtype) -> None:
+        """Write the original's files, with these weights in place of those that they came from, one at a time."""
         usual = Counter(entry.dtype for entry in self._stored.values()).most_common(1)[0][0]
-        for file in set(files.values()):
-            shard = {}
-            for name in (name for name in files if files[name] == file):
-                # What the makers singled out for float32, such as a router's bias, stays so.
-                wanted = torch.float32 if self._stored[name].dtype == "F32" != usual else dtype
-                wanted = wanted if tensors[name].is_floating_point() else tensors[name].dtype
-                shard[name] = tensors[name].to(wanted, copy=True).contiguous()
-            save_file(shard, folder / Path(file).name, {"format": "pt"})
-            size += sum(tensor.nbytes for tensor in shard.values())
-        if set(files.values()) != {SINGLE_FILE}:
-            index = {"metadata": {"total_size": size}, "weight_map": {name: Path(files[name]).name for name in files}}
+        wanted, entries = next(name for name in _FLOATS if _FLOATS[name] == dtype), {}
+        for name, entry in self._stored.items():
+            # What the makers singled out for float32, such as a router's bias, stays so.
+            is_kept = entry.dtype not in _FLOATS or entry.dtype == "F32" != usual
+            entries[name] = _Stored(Path(entry.file).name, entry.shape, entry.dtype if is_kept else wanted)
+        _write_tensors(folder, entries, chain(self.untrained.items(), self.as_stored(self._with_ties(weights))))
+        if {entry.file for entry in self._stored.values()} != {SINGLE_FILE}:
+            size, files = sum(each.nbytes for each in entries.values()), {name: entries[name].file for name in entries}
+            index = {"metadata": {"total_size": size}, "weight_map": files}
             (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+
+    def _with_ties(self, weights: Weights) -> Weights:
+        """If the files hold a head that differs from the embedding, loading unties them, whatever the config says."""
+        waiting = dict(self._tied)
+        firsts: dict[str, Tensor] = {}
+        for name, weight in weights:
+            waiting.pop(name, None)
+            firsts |= {name: weight} if name in waiting.values() else {}
+            yield name, weight
+        yield from ((name, firsts[first]) for name, first in waiting.items())
+
+
+def _write_tensors(folder: Path, entries: Mapping[str, _Stored], tensors: Weights) -> None:
+    """Safetensors files, filled as the tensors come. The library can only write a file whose tensors all exist."""
+    with ExitStack() as opened:
+        places: dict[str, tuple[BinaryIO, int]] = {}
+        for name in {entry.file for entry in entries.values()}:
+            header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+            # With the widest types first, every tensor is aligned.
+            own = sorted(
+                (each for each in entries if entries[each].file == name), key=lambda key: -entries[key].itemsize
+            )
+            ends = list(accumulate((entries[each].nbytes for each in own), initial=0))
+            for each, span in zip(own, pairwise(ends), strict=True):
+                header[each] = {"dtype": entries[each].dtype, "shape": entries[each].shape, "data_offsets": span}
+            text = json.dumps(header).encode()
+            text += b" " * (-len(text) % 8)
+            file = opened.enter_context((folder / name).open("wb"))
+            start = file.write(len(text).to_bytes(8, "little") + text)
+            places |= {each: (file, start + begins) for each, begins in zip(own, ends, strict=False)}
+        for name, tensor in tensors:
+            if name in places:  # of a tied weight's names, only one may be stored
+                file, place = places.pop(name)
+                values = tensor.to("cpu", _FLOATS.get(entries[name].dtype, tensor.dtype)).contiguous()
+                require(values.nbytes == entries[name].nbytes, f"cannot export {name}: its size is not the original's")
+                file.seek(place)
+                file.write(values.view(-1).view(torch.uint8).numpy().data)
+        require(not places, f"cannot export: the model has no {min(places, default='')}")
 
 
 @contextmanager

@@ -1,45 +1,107 @@
-"""A norm and a gated MLP that keep fewer activations for the backward pass than the stock ones.
+"""A norm, a gated MLP and an output head that keep fewer activations for the backward pass than the stock ones.
 
-They keep only their inputs, and work the rest out again, which takes no matmul.
+The first two keep only their inputs, and work the rest out again, which takes no matmul. A layer is replaced only if
+it is seen to compute the same, whatever it is called.
 """
 
+import copy
+import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.functional import silu
+from torch import Tensor, nn
+from torch.nn.functional import rms_norm, silu
 from transformers import PreTrainedModel
 
-from crt_lightning.models.attention import agrees_with_plain_model, is_tested_architecture
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_SLICED = "crt_sliced_head"
 
 
 @torch.no_grad()
-def use_lean_layers(model: PreTrainedModel) -> None:
-    """For the tested architectures only. Every module and weight keeps its name."""
-    if not is_tested_architecture(model):
-        return
-    forwards = {layer: _normalised for layer in model.modules() if type(layer).__name__.endswith("RMSNorm")}
-    if model.config.hidden_act == "silu":
-        forwards |= {layer.mlp: _gated for layer in model.get_decoder().layers}
-    ids = torch.arange(4, device=model.device)[None] % model.config.vocab_size
-
-    def lean_logits() -> Tensor:
-        for layer, forward in forwards.items():
-            layer.forward = partial(forward, layer)
-        return model(input_ids=ids, use_cache=False).logits
-
-    if not agrees_with_plain_model("Saving activations", lean_logits, model(input_ids=ids, use_cache=False).logits):
-        for layer in forwards:
-            del layer.forward
+def use_lean_layers(model: PreTrainedModel, for_training: bool = True) -> None:
+    """Every module and weight keeps its name. With no backward pass to come, a norm is torch's own, of one call."""
+    for layer in model.modules():
+        if len(inspect.signature(layer.forward).parameters) != 1:
+            continue
+        if _is_rms_norm(layer):
+            layer.forward = partial(_normalised if for_training else _normalised_at_once, layer, _epsilon(layer))
+        elif _is_gated(layer):
+            layer.forward = partial(_gated if for_training else _gated_in_place, layer)
 
 
-def _normalised(layer: Any, states: Tensor) -> Tensor:
-    return _Norm.apply(states, layer.weight, layer.variance_epsilon)
+def use_sliced_head(model: PreTrainedModel) -> None:
+    """If the logits are one product and no more, the loss need never hold them all at once."""
+    vars(model)[_SLICED] = has_plain_head(model)
+
+
+def has_sliced_head(model: PreTrainedModel) -> bool:
+    return vars(model).get(_SLICED, False)
+
+
+@torch.no_grad()
+def has_plain_head(model: PreTrainedModel, **inputs: Tensor) -> bool:
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head.bias is not None:
+        return False
+    marker = torch.ones(1, 1, 2, device=model.device)
+    head.forward = lambda _: marker
+    try:
+        logits = model(input_ids=marker.new_zeros(1, 1, dtype=torch.long), use_cache=False, **inputs).logits
+    finally:
+        del head.forward
+    return logits is marker and not marker._version
+
+
+def _epsilon(layer: Any) -> Any:
+    return getattr(layer, "variance_epsilon", getattr(layer, "eps", None))
+
+
+def _is_rms_norm(layer: Any) -> bool:
+    shapes = {name: weight.shape for name, weight in layer.named_parameters()}
+    if list(shapes) != ["weight"] or len(shapes["weight"]) != 1 or not isinstance(_epsilon(layer), float):
+        return False
+    trial = copy.copy(layer)
+    trial._parameters = {"weight": _noise(*shapes["weight"])}
+    # The rows' sizes run from where epsilon decides to where it is lost.
+    states = _noise(1, 4, *shapes["weight"]) * torch.logspace(-4, 2, 4)[:, None]
+    return _computes(trial, partial(_normalised, trial, _epsilon(layer)), states)
+
+
+def _is_gated(layer: Any) -> bool:
+    if not all(name in layer._modules for name in _PROJECTIONS):
+        return False
+    trial, stand_ins = copy.copy(layer), (lambda states: states, lambda states: states.flip(-1), torch.asinh)
+    trial._modules = layer._modules | dict(zip(_PROJECTIONS, stand_ins, strict=True))
+    return _computes(trial, partial(_gated, trial), _noise(1, 4, 16) * torch.logspace(-1, 3, 4)[:, None])
+
+
+def _computes(layer: nn.Module, lean: Callable[[Tensor], Tensor], states: Tensor) -> bool:
+    try:
+        return torch.allclose(layer.forward(states.clone()), lean(states), rtol=1e-4, atol=1e-6)
+    except (RuntimeError, TypeError, AttributeError, ValueError):  # it has parts of other shapes
+        return False
+
+
+def _noise(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+def _normalised(layer: Any, epsilon: float, states: Tensor) -> Tensor:
+    return _Norm.apply(states, layer.weight, epsilon)
+
+
+def _normalised_at_once(layer: Any, epsilon: float, states: Tensor) -> Tensor:
+    return rms_norm(states, layer.weight.shape, layer.weight.to(states.dtype), epsilon)
 
 
 def _gated(layer: Any, states: Tensor) -> Tensor:
     return layer.down_proj(_Gate.apply(layer.gate_proj(states), layer.up_proj(states)))
+
+
+def _gated_in_place(layer: Any, states: Tensor) -> Tensor:
+    return layer.down_proj(silu(layer.gate_proj(states), inplace=True).mul_(layer.up_proj(states)))
 
 
 class _Norm(torch.autograd.Function):

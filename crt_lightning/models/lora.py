@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from crt_lightning.base.console import tracked
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.models.architecture import text_layers, tied_weights
@@ -40,6 +41,10 @@ class LoraSettings:
         require(self.alpha > 0, "model.lora.alpha must be above 0")
         require(self.rank or not self.target_modules, "model.lora.target_modules has no effect without a rank")
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / (self.rank or 1)
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -47,6 +52,11 @@ class Adapter:
 
     weights: Mapping[str, Tensor]
     settings: LoraSettings
+
+    def by_layer(self) -> dict[str, tuple[Tensor, ...]]:
+        """The matrix that projects down, and the one that projects up."""
+        layers = {name.partition(".lora_")[0] for name in self.weights}
+        return {name: tuple(self.weights[f"{name}.lora_{side}.default.weight"] for side in "AB") for name in layers}
 
     def save(self, folder: Path) -> None:
         save_adapter(folder, self.weights, self.settings, "", torch.float32)
@@ -91,13 +101,14 @@ def merged(
     dtype: torch.dtype,
     read: Callable[[Tensor], Tensor],
     unrounded: Container[str] = (),
+    title: str = "gathering the weights",
 ) -> Iterator[tuple[str, Tensor]]:
     """The weights of the plain model that `state` amounts to, one at a time. `read` makes a tensor whole."""
-    for name, weight in state.items():
+    for name, weight in tracked([*state.items()], title, lambda entry: entry[1].numel()):
         layer = name.removesuffix(".base_layer.weight")
         if settings.rank and layer != name:
             down, up = (read(state[f"{layer}.lora_{side}.default.weight"]) for side in "AB")
-            whole = torch.addmm(read(weight).to(up.dtype), up, down, alpha=settings.alpha / settings.rank)
+            whole = torch.addmm(read(weight).to(up.dtype), up, down, alpha=settings.scale)
             yield f"{layer}.weight", whole.to(dtype)
         elif not (settings.rank and ".lora_" in name):
             is_rounded = weight.is_floating_point() and name not in unrounded
@@ -108,7 +119,8 @@ def for_export(
     state: Mapping[str, Tensor], settings: LoraSettings, dtype: torch.dtype, read: Callable[[Tensor], Tensor]
 ) -> Iterator[tuple[str, Tensor]]:
     """Vectors are not rounded until they are saved, since some models store them more exactly than the rest."""
-    return merged(state, settings, dtype, read, {name for name, weight in state.items() if weight.ndim < 2})
+    vectors = {name for name, weight in state.items() if weight.ndim < 2}
+    return merged(state, settings, dtype, read, vectors, "exporting")
 
 
 def save_adapter(

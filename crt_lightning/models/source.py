@@ -30,7 +30,7 @@ from transformers.utils import cached_file
 
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.models.architecture import caps_attention, untied_state
+from crt_lightning.models.architecture import assign, caps_attention, untied_state
 from crt_lightning.models.files import (
     INDEX,
     NOT_SIDE_FILES,
@@ -38,11 +38,13 @@ from crt_lightning.models.files import (
     SINGLE_FILE,
     FileLayout,
     Weights,
+    blank_model,
     side_files,
     with_dtype,
     write_side_files,
 )
 from crt_lightning.models.lora import ADAPTER_CONFIG, merge_adapter, names_multimodal_layers
+from crt_lightning.models.products import Widened, as_stored
 from crt_lightning.models.tokenizer import load_tokenizer
 from crt_lightning.testbed import model as testbed
 
@@ -115,7 +117,24 @@ class ModelSource:
             self.file_layout.untrained |= {
                 name: state[name] for name in self.file_layout.untrained.keys() & state.keys()
             }
-        return self.with_weights(state, dtype)
+        return self.with_weights(state, dtype).requires_grad_()
+
+    def load_compact(self, dtype: torch.dtype) -> PreTrainedModel:
+        """The model, frozen, to compute in `dtype`. Matrices that were published in 16 bits take no more than that."""
+        layout = None if self._base else self.file_layout
+        if not layout or dtype not in (layout.dtype, torch.float32):
+            return self.load(dtype).requires_grad_(False)
+        return self.with_weights(layout.read(self._folder, self.load), dtype, compact=True)
+
+    def exact_weights(self) -> dict[str, Tensor]:
+        """In as few bits as lose nothing."""
+        return {name: as_stored(weight) for name, weight in untied_state(self.load_compact(torch.float32)).items()}
+
+    @property
+    def published_dtype(self) -> torch.dtype:
+        """What `load_compact` will hold, as far as the config tells. An adapter is merged in float32."""
+        named = self.config.dtype or self.config.get_text_config().dtype
+        return named if named in (torch.bfloat16, torch.float16) and not self._base else torch.float32
 
     def location_with_weights(self) -> str:
         if self.name in testbed.MODELS:
@@ -129,12 +148,21 @@ class ModelSource:
         with torch.device("meta"), self._explaining_failure():
             return self._auto_class.from_config(config, dtype=dtype, trust_remote_code=self.trust_remote_code)
 
-    def with_weights(self, weights: dict[str, Tensor], dtype: torch.dtype) -> PreTrainedModel:
-        """This model with other weights, which it shares rather than copies."""
-        skeleton = self.skeleton(dtype)
-        return type(skeleton).from_pretrained(
-            None, config=skeleton.config, state_dict=weights, dtype=dtype, **self._attention
-        )
+    def with_weights(self, weights: Mapping[str, Tensor], dtype: torch.dtype, compact: bool = False) -> PreTrainedModel:
+        """This model, frozen, with other weights. It shares those of the right dtype, and so does not copy them.
+
+        With `compact`, a float32 model shares matrices of 16 bits too, and widens them as it computes.
+        """
+        shapes = {name: weight.shape for name, weight in weights.items()}
+        model = blank_model(self.skeleton(dtype), shapes, dtype, **self._attention)
+        wanted = {name: blank.dtype for name, blank in model.state_dict().items()}
+
+        def held(weight: Tensor, dtype: torch.dtype) -> Tensor:
+            is_narrow = weight.ndim > 1 and weight.dtype in (torch.bfloat16, torch.float16)
+            return Widened(weight) if compact and is_narrow and dtype == torch.float32 else weight.to(dtype)
+
+        assign(model, ((name, held(as_stored(weight), wanted[name])) for name, weight in weights.items()))
+        return model
 
     def as_stored(self, weights: Weights) -> Weights:
         """Weights under the names, and in the shapes, that the model's files have. That is how vLLM takes them."""
@@ -149,7 +177,7 @@ class ModelSource:
         """Read now what saving needs of the model's files, so that a run no longer depends on them."""
         self.export_side_files, self.file_layout  # noqa: B018  (both are cached)
 
-    def save(self, folder: Path, weights: dict[str, Tensor], dtype: torch.dtype) -> None:
+    def save(self, folder: Path, weights: Weights, dtype: torch.dtype) -> None:
         """Write a folder for `from_pretrained`: this model's files, with other weights."""
         files = dict(self.export_side_files)
         config = json.loads(files.pop("config.json"))
@@ -161,7 +189,7 @@ class ModelSource:
             # `save_pretrained` refuses generation configs that `from_pretrained` accepts, such as a temperature with
             # do_sample off. That must not cost a finished run its export.
             model.generation_config = GenerationConfig()
-            rounded = {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights.items()}
+            rounded = {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights}
             model.save_pretrained(folder, state_dict=rounded)
         write_side_files(folder, files)
         for file in folder.glob("*.safetensors"):  # they are written for their owner alone, and a server may be another
@@ -244,10 +272,10 @@ class ModelSource:
 
     def load_as(self, auto_class: Any, dtype: torch.dtype) -> PreTrainedModel:
         location, config = self.location_with_weights(), self._config_for_use()
+        # Kernels from the Hub are code that nobody chose to trust, and some have no backward pass.
+        how = {"trust_remote_code": self.trust_remote_code, "use_kernels": False, **self._attention}
         with self._explaining_failure():
-            return auto_class.from_pretrained(
-                location, config=config, dtype=dtype, trust_remote_code=self.trust_remote_code, **self._attention
-            )
+            return auto_class.from_pretrained(location, config=config, dtype=dtype, **how)
 
     @cached_property
     def file_layout(self) -> FileLayout | None:

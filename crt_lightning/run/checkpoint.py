@@ -38,6 +38,7 @@ from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import DISK_ADVICE, CRTError, require
 from crt_lightning.base.ranks import in_shares, on_first_rank
 from crt_lightning.models.architecture import fingerprint, untied_state
+from crt_lightning.models.products import as_stored
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
@@ -79,7 +80,7 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(folder / _METADATA) as archive:  # torch does not check what it reads
             require(archive.testzip() is None, "a checksum differs")
-        metadata = torch.load(folder / _METADATA, weights_only=True)
+        metadata = torch.load(folder / _METADATA, map_location="cpu", weights_only=True)
     except Exception as error:  # damage shows under many names
         raise Damaged(f"the checkpoint {folder} is damaged: {_METADATA} cannot be read") from error
     version = metadata.get("format_version")
@@ -177,12 +178,12 @@ def read_policy(
         adapted = {key.partition(".lora_")[0] for key in weights if ".lora_" in key}
         for key, weight in untied_state(base).items():
             layer, _, part = key.rpartition(".")
-            weights.setdefault(f"{layer}.base_layer.{part}" if layer in adapted else key, weight)
+            weights.setdefault(f"{layer}.base_layer.{part}" if layer in adapted else key, as_stored(weight))
     return ModelSource(str(folder / _MODEL), trust_remote_code), weights
 
 
 def original_model(source: ModelSource, metadata: dict[str, Any]) -> torch.nn.Module:
-    model = source.load(torch.float32)
+    model = source.load_compact(torch.float32)
     require(fingerprint(model) == metadata["fingerprint"], f"{source.name} is not the model that the run began with")
     return model
 
@@ -228,7 +229,7 @@ class _IndexUnpickler(pickle.Unpickler):
 class _DataOnlyPlanner(dcp.DefaultLoadPlanner):
     def load_bytes(self, read_item: ReadItem, value: io.BytesIO) -> None:
         try:
-            torch.load(value, weights_only=True)
+            torch.load(value, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError) as error:
             raise pickle.UnpicklingError(f"{read_item.dest_index.fqn} is not plain data") from error
 

@@ -12,7 +12,7 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.effort import LEVELS_FILE
-from crt_lightning.models.architecture import fingerprint, untied_state, wraps_text_model
+from crt_lightning.models.architecture import fingerprint, wraps_text_model
 from crt_lightning.models.files import write_side_files
 from crt_lightning.models.lora import ADAPTER_CONFIG, LoraSettings, for_export, save_adapter
 from crt_lightning.models.source import ModelSource
@@ -69,7 +69,7 @@ def export(
                     not adapter, f"--adapter needs a checkpoint, and {folder} is merged. checkpoints.keep keeps more"
                 )
                 source = ModelSource(str(folder), trust_remote_code)
-                source.save(partial, untied_state(source.load(torch.float32)), kind)
+                source.save(partial, source.exact_weights().items(), kind)
                 step, config = int(folder.resolve().name.removeprefix("step-")), read_config(run)
             else:
                 metadata = read_metadata(folder := sound_checkpoint(folder))
@@ -109,7 +109,9 @@ def _chosen(run: RunFolder, verdict: Verdict) -> Path:
 def _own_result(verdict: Verdict, model: ModelSource, step: int) -> dict[str, Any]:
     """A card must not claim what was measured on other weights. The same ones may have been tried in several ways."""
     possible = [each for each in verdict.candidates if each["dtype"] and each["step"] in (step, None)]
-    held = {name: fingerprint(model.load(getattr(torch, name))) for name in {each["dtype"] for each in possible}}
+    held = {
+        name: fingerprint(model.load_compact(getattr(torch, name))) for name in {each["dtype"] for each in possible}
+    }
     own = [each for each in possible if each["weights"] == held[each["dtype"]]]
     require(
         own,
@@ -124,7 +126,7 @@ def _write_merged(
 ) -> None:
     source, state = read_policy(folder, trust_remote_code, base)
     weights = for_export(state, LoraSettings(**metadata["config"]["model"]["lora"]), dtype, lambda weight: weight)
-    source.save(out, dict(weights), dtype)
+    source.save(out, weights, dtype)
 
 
 def _write_adapter(

@@ -8,8 +8,8 @@ import torch
 from crt_lightning.base.errors import require
 from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.lora import LoraSettings, merged
-from crt_lightning.models.sharding import ShardedModel
 from crt_lightning.models.source import ModelSource
+from crt_lightning.models.weights import PolicyWeights
 from crt_lightning.run.checkpoint import newest_sound, read_metadata, read_policy, verify
 from crt_lightning.run.folder import RunFolder
 
@@ -33,18 +33,18 @@ class WarmStart:
             verify(self.path)
         self._origin = None if self._is_model else read_metadata(self.path)["fingerprint"]
 
-    def require_same_origin(self, policy: ShardedModel) -> None:
+    def require_same_origin(self, policy: PolicyWeights) -> None:
         require(
             self._origin in (None, policy.fingerprint),
             f"model.warm_start: {self.path} was not trained from these weights of {self._original.name}. Give the "
             "model that its run began with as model.name, so that it stays the reference",
         )
 
-    def load_into(self, policy: ShardedModel, lora: LoraSettings) -> None:
+    def load_into(self, policy: PolicyWeights, lora: LoraSettings) -> None:
         """Adapters of the same settings go on training. Others are merged, and any new ones begin blank."""
         trusted, targets = self._original.trust_remote_code, untied_state(policy.model)
         if self._is_model:
-            state, saved_lora = untied_state(ModelSource(str(self.path), trusted).load(torch.float32)), LoraSettings()
+            state, saved_lora = ModelSource(str(self.path), trusted).exact_weights(), LoraSettings()
         else:
             saved_lora = LoraSettings(**read_metadata(self.path)["config"]["model"]["lora"])
             state = read_policy(self.path, trusted, self._original.name)[1]
@@ -55,7 +55,7 @@ class WarmStart:
         for name, weight in weights.items():
             fits = weight is not None and weight.shape == targets[name].shape
             require(fits, f"model.warm_start: {self.path} has no {name} of the shape that {self._original.name} has")
-        policy.load((name, weight) for name, weight in weights.items() if weight is not None)
+        policy.copy_from((name, weight) for name, weight in weights.items() if weight is not None)
 
     @property
     def _is_model(self) -> bool:

@@ -1,7 +1,7 @@
 """What training and evaluation ask of a sampler."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
+from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
@@ -130,18 +131,21 @@ class Completion:
 
 
 class Sampler(Remembered, ABC):
-    """Owns an unsharded copy of the model, so that sampling needs no other rank.
+    """Holds the model unsharded, so that sampling needs no other rank.
 
     One that sets `follows_decoding` may be given a `Decoding` as its settings. One that `is_remote` samples elsewhere,
     so `sample` may be called in a thread while other work goes on.
 
     A LoRA run sets `offered_adapter` before `start`, to show its shape. If `start` then sets `holds_adapters`, the
-    sampler gets `load_adapter` in place of merged weights, and may be asked for both models in one batch.
+    sampler gets `load_adapter` in place of merged weights, and may be asked for both models in one batch. One that
+    `shares_base` is also offered the trainer's frozen weights, and is asked for one model at a time.
     """
 
     follows_decoding: ClassVar[bool] = False
     is_remote: ClassVar[bool] = False
+    shares_base: ClassVar[bool] = False
     offered_adapter: Adapter | None = None
+    offered_base: Mapping[str, Tensor] | None = None
     holds_adapters: bool = False
 
     @abstractmethod
@@ -157,6 +161,10 @@ class Sampler(Remembered, ABC):
 
         Every rank must read `weights` to the end, since reading them is what gathers them.
         """
+
+    def load_model(self, model: ModelSource, dtype: torch.dtype) -> None:
+        """Take the weights of this model, which has the architecture that `start` was given."""
+        self.load_weights(untied_state(model.load(dtype)).items())
 
     def load_adapter(self, adapter: Adapter | None) -> None:
         """Put it on the original model, in place of any other."""
@@ -187,6 +195,7 @@ class LocalSampler(Sampler):
     """One whose weights and KV cache lie on the trainer's own device, and so count in its memory budget."""
 
     gpu_cache_share: ClassVar[float]
+    cpu_cache_share: ClassVar[float] = 0.0  # beyond CPU_CACHE_BYTES
 
     def __init__(self, cache_gib: float | None = None) -> None:
         require(cache_gib is None or cache_gib > 0, "the sampler's cache_gib must be above 0")
@@ -195,7 +204,7 @@ class LocalSampler(Sampler):
         self._longest: int | None = None
 
     def plan(self, cache_bytes: int, longest: int) -> None:
-        """On a GPU, before `start`: the cache's size, and the most tokens in a prompt and its response."""
+        """Before `start`: the cache's size, and the most tokens in a prompt and its response."""
         self._planned_bytes, self._longest = cache_bytes, longest
 
     def _cache_bytes(self, device: torch.device) -> float:

@@ -1,31 +1,49 @@
-"""Works out what a run needs of a GPU before any weight is loaded, and how much is left for the KV cache.
+"""Works out what a run needs of its device before any weight is loaded, and sizes the KV cache and the passes to fit.
 
 Weights, gradients and optimiser state are counted exactly. Activations and workspace are estimates, so they can cause
 a warning but never a refusal.
 """
 
+import socket
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import torch
 
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError
+from crt_lightning.base.memory import Memory, memory_of
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.grpo.update import UpdateSettings
 from crt_lightning.models.architecture import blocks
-from crt_lightning.models.attention import can_be_packed
+from crt_lightning.models.lean_layers import has_plain_head
 from crt_lightning.models.lora import LoraSettings, choose_trained_weights
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import LocalSampler, Sampler
+from crt_lightning.models.weights import keeps_base_whole
+from crt_lightning.sampling.interface import CPU_CACHE_BYTES, LocalSampler, Sampler
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
 
 GIB = 2**30
-_SAMPLING_WORKSPACE = 3 * GIB  # a batch's logits, CUDA graphs, and NCCL's buffers
-_UPDATE_WORKSPACE = 3 * GIB  # slices of the logits, NCCL's buffers, and fragmentation
-_CACHE_STEP = GIB // 2  # the cache's size keys stored samples, so it should not follow every change in free memory
+# Logits, fragmentation, and on a GPU also CUDA graphs and NCCL's buffers.
+_WORKSPACE = {"cuda": 3 * GIB, "cpu": GIB}
+_CACHE_STEP = GIB // 2  # the cache's size changes the rounding, so it should not follow every change in free memory
 _ADAPTER_SHARE = 0.02  # of the weights, at rank 32
 _MOST_RANKS_SUGGESTED = 1024
+
+
+@dataclass(frozen=True)
+class Training:
+    """The settings that an update's memory depends on."""
+
+    update: UpdateSettings
+    lora: LoraSettings = LoraSettings()
+    has_kl_model: bool = False
+    has_warm_start: bool = False
+
+    @property
+    def adapters_only(self) -> bool:
+        return bool(self.lora.rank) and not self.has_warm_start
 
 
 @dataclass(frozen=True)
@@ -37,7 +55,8 @@ class ModelSize:
     outside_blocks: int
     in_a_block: int
     blocks: int
-    itemsize: int
+    dtype: torch.dtype
+    published: torch.dtype
     cache_a_token: int
     block_input_a_token: int
     block_activations_a_token: int
@@ -46,7 +65,10 @@ class ModelSize:
     @classmethod
     def of(cls, source: ModelSource, dtype: torch.dtype, lora: LoraSettings = LoraSettings()) -> "ModelSize":
         model, text = source.skeleton(dtype), source.config.get_text_config()
+        is_sliced = False
         with torch.device("meta"):
+            with suppress(RuntimeError, ValueError, TypeError):  # some models cannot run without values
+                is_sliced = has_plain_head(model, attention_mask=torch.ones(1, 1, 1, 1, dtype=torch.bool))
             choose_trained_weights(model, lora)
         in_blocks = [sum(weight.numel() for weight in block.parameters()) for block in blocks(model)]
         weights, hidden = sum(weight.numel() for weight in model.parameters()), text.hidden_size
@@ -58,110 +80,145 @@ class ModelSize:
             outside_blocks=max(weights - sum(in_blocks), 0),
             in_a_block=max(in_blocks, default=0),
             blocks=text.num_hidden_layers,
-            itemsize=dtype.itemsize,
+            dtype=dtype,
+            published=source.published_dtype,
             cache_a_token=bytes_per_position(source.config, dtype),
             block_input_a_token=dtype.itemsize * hidden,
             # Attention and the gated MLP keep their inputs and outputs, and the two norms keep float32 copies.
             block_activations_a_token=dtype.itemsize * (8 * hidden + 4 * inner) + 8 * hidden,
-            # On the plain path all the logits exist at once, and so does their gradient.
-            logits_a_token=0 if can_be_packed(model) else 2 * dtype.itemsize * text.vocab_size,
+            # Otherwise all the logits exist at once, and so does their gradient.
+            logits_a_token=0 if is_sliced else 2 * dtype.itemsize * text.vocab_size,
         )
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Bytes on each GPU. `longest` is the most tokens in a prompt and its response. Evaluation has no `update`."""
+    """Bytes for each rank. `longest` is the most tokens in a prompt and its response. Evaluation has no `training`."""
 
     size: ModelSize
     samplers: Sequence[LocalSampler]
     longest: int
-    free: int
-    update: UpdateSettings | None = None
+    device: str
+    memory: Memory
+    training: Training | None = None
     ranks: int = 1
-    has_kl_model: bool = False
-    samplers_awake: int = 0  # during the update
+    awake: Sampler | None = None  # during the update
 
     @property
     def trainer(self) -> int:
-        """Float32 weights and AdamW's two moments, which stay while the model samples."""
-        size = self.size
-        frozen = size.itemsize * size.weights * self.has_kl_model
-        return (4 * size.weights + 8 * size.trained + frozen) // self.ranks if self.update else 0
+        """What stays while the model samples: weights, AdamW's two moments, and on a CPU the reference's snapshot."""
+        if not (training := self.training):
+            return 0
+        size, itemsize = self.size, self.size.dtype.itemsize
+        state = 8 * size.trained
+        if self.device == "cpu":
+            state += 4 * size.trained if training.adapters_only else itemsize * size.weights
+        if not training.adapters_only:
+            return (state + (4 + itemsize * training.has_kl_model) * size.weights) // self.ranks
+        base = size.published.itemsize * (size.weights - size.trained)
+        base = base if self._base_is_whole else base * (1 + training.has_kl_model) // self.ranks
+        return base + (state + 4 * size.trained * (1 + training.has_kl_model)) // self.ranks
 
     @property
     def update_without_activations(self) -> int:
-        if not self.update:
+        if not self.training:
             return 0
         size = self.size
         gathered = size.weights if self.ranks == 1 else size.outside_blocks + 2 * size.in_a_block
-        loaded = size.weights * self.samplers_awake
-        return self.trainer + 4 * size.trained // self.ranks + size.itemsize * (gathered + loaded)
+        gathered = size.trained if self._base_is_whole else gathered
+        awake = sum(self._weights_of(sampler) for sampler in self.samplers if sampler is self.awake)
+        return self.trainer + 4 * size.trained // self.ranks + size.dtype.itemsize * gathered + awake
 
     @property
     def activations(self) -> int:
-        if not self.update:
+        if not self.training:
             return 0
-        size = self.size
+        size, update = self.size, self.training.update
         a_token = size.blocks * size.block_activations_a_token
-        if self.update.activation_checkpointing:  # one block's are recomputed, and have gradients of their own
+        if update.activation_checkpointing:  # one block's are recomputed, and have gradients of their own
             a_token = size.blocks * size.block_input_a_token + 2 * size.block_activations_a_token
-        return max(self.update.token_budget, self.longest) * (a_token + size.logits_a_token)
+        return max(update.token_budget, self.longest) * (a_token + size.logits_a_token)
 
     @property
     def in_update(self) -> int:
-        return self.update_without_activations + self.activations + _UPDATE_WORKSPACE
+        return self.update_without_activations + self.activations + _WORKSPACE[self.device]
 
-    def cache(self, sampler: LocalSampler, card: int) -> int:
-        """The user's size, or else the sampler's usual share of the card, or what is left if that is less."""
+    def cache(self, sampler: LocalSampler) -> int:
+        """The user's size, or else the sampler's usual one, or what is left if that is less."""
         if sampler.cache_gib:
             return int(sampler.cache_gib * GIB)
-        spare = (self.free - self._sampling_without_cache - _SAMPLING_WORKSPACE) // len(self.samplers)
-        return max(min(int(sampler.gpu_cache_share * card), spare // _CACHE_STEP * _CACHE_STEP), self._least_cache)
+        usual = sampler.gpu_cache_share * self.memory.whole
+        if self.device == "cpu":  # a batch gains little once its cache takes longer to read than the weights
+            weights = self.size.weights * self.size.dtype.itemsize
+            usual = max(min(sampler.cpu_cache_share * self.memory.whole, weights), CPU_CACHE_BYTES)
+        spare = (self.memory.free - self._sampling_without_cache - _WORKSPACE[self.device]) // len(self.samplers)
+        return max(min(int(usual), spare // _CACHE_STEP * _CACHE_STEP), self.longest * self.size.cache_a_token)
 
-    def in_sampling(self, card: int) -> int:
-        return (
-            self._sampling_without_cache + sum(self.cache(each, card) for each in self.samplers) + _SAMPLING_WORKSPACE
-        )
+    @property
+    def in_sampling(self) -> int:
+        return self._sampling_without_cache + sum(map(self.cache, self.samplers)) + _WORKSPACE[self.device]
 
-    def fits(self, card: int) -> bool:
-        return max(self.in_update, self.in_sampling(card)) <= self.free
+    @property
+    def fits(self) -> bool:
+        return max(self.in_update, self.in_sampling) <= self.memory.free
 
-    def cannot_fit(self, card: int) -> bool:
+    @property
+    def cannot_fit(self) -> bool:
         """True if what is counted exactly is too much already."""
-        return max(self.update_without_activations, self.in_sampling(card) - _SAMPLING_WORKSPACE) > self.free
+        return max(self.update_without_activations, self.in_sampling - _WORKSPACE[self.device]) > self.memory.free
 
-    def remedies(self, card: int) -> Iterator[str]:
+    def fitted(self) -> "Budget":
+        """With smaller passes if they are needed, and then with recomputed activations. Neither alters the gradient."""
+        if not (training := self.training):
+            return self
+        for recomputes in sorted({training.update.activation_checkpointing, True}):
+            update = replace(training.update, activation_checkpointing=recomputes)
+            while True:
+                budget = replace(self, training=replace(training, update=update))
+                if budget.in_update <= self.memory.free:
+                    return budget
+                if update.token_budget <= self.longest:
+                    break
+                update = replace(update, token_budget=max(update.token_budget // 2, self.longest))
+        return budget
+
+    def remedies(self) -> Iterator[str]:
         """Each is enough by itself."""
         lean, changes = self, []
-        if self.in_sampling(card) > self.free and any(sampler.cache_gib for sampler in self.samplers):
+        if self.in_sampling > self.memory.free and any(sampler.cache_gib for sampler in self.samplers):
             lean = replace(lean, samplers=[type(sampler)() for sampler in self.samplers])
             changes.append("the sampler's cache_gib null")
-        if self.update and not lean.fits(card):
-            if not self.update.activation_checkpointing:
-                changes.append("model.update.activation_checkpointing true")
-            lean = replace(lean, update=replace(self.update, activation_checkpointing=True))
-        if lean.update and not lean.fits(card) and lean.update.token_budget > self.longest:
-            lean = replace(lean, update=replace(lean.update, token_budget=self.longest))
-            changes.append(f"model.update.token_budget {self.longest}")
-        if lean.fits(card):
+        if lean.fits:
             yield " and ".join(changes)
-        elif self.update:
+            return
+        if lean.training:
             adapters = replace(self.size, trained=min(int(_ADAPTER_SHARE * self.size.weights), self.size.trained))
-            if replace(lean, size=adapters).fits(card):
-                yield " and ".join(["model.lora.rank 32", *changes])
-            more = (
-                ranks for ranks in range(self.ranks + 1, _MOST_RANKS_SUGGESTED) if replace(lean, ranks=ranks).fits(card)
-            )
-            if ranks := next(more, None):
+            with_lora = replace(lean, size=adapters, training=replace(lean.training, lora=LoraSettings(32)))
+            if not lean.training.lora.rank and with_lora.fits:
+                yield " and ".join(["LoRA (model.lora.rank 32)", *changes])
+            more = range(self.ranks + 1, _MOST_RANKS_SUGGESTED if self.device == "cuda" else 0)
+            if ranks := next((ranks for ranks in more if replace(lean, ranks=ranks).fits), None):
                 yield " and ".join([f"{ranks} GPUs", *changes])
+        halves = (self.longest >> times for times in range(1, 5))
+        if longest := next((each for each in halves if replace(lean, longest=each).fitted().fits), None):
+            yield " and ".join([f"max_tokens lower by {self.longest - longest:,}", *changes])
+
+    @property
+    def _base_is_whole(self) -> bool:
+        size, is_shared = self.size, any(sampler.shares_base for sampler in self.samplers)
+        has_base = self.training is not None and self.training.adapters_only
+        return has_base and keeps_base_whole(size.published, size.dtype, self.ranks, is_shared)
+
+    def _weights_of(self, sampler: LocalSampler) -> int:
+        size = self.size
+        if sampler.shares_base and self._base_is_whole:
+            return size.dtype.itemsize * size.trained
+        is_compact = sampler.shares_base and not self.training
+        return size.weights * min(size.dtype.itemsize, size.published.itemsize if is_compact else 4)
 
     @property
     def _sampling_without_cache(self) -> int:
-        return self.trainer + self.size.itemsize * self.size.weights * len(self.samplers)
-
-    @property
-    def _least_cache(self) -> int:
-        return self.longest * self.size.cache_a_token
+        return self.trainer + sum(map(self._weights_of, self.samplers))
 
 
 def plan_memory(
@@ -170,46 +227,42 @@ def plan_memory(
     device: torch.device,
     samplers: Sequence[Sampler],
     longest: int,
-    update: UpdateSettings | None = None,
-    lora: LoraSettings = LoraSettings(),
-    has_kl_model: bool = False,
+    training: Training | None = None,
     awake: Sampler | None = None,
-) -> None:
-    """Tell the samplers their share of a GPU, or refuse. Every rank must call it.
+) -> UpdateSettings:
+    """Tell the samplers their share of the device and return the update's settings, or refuse. Every rank must call it.
 
     `awake` is one of them that keeps its weights during the update.
     """
-    if not (memory := _gpu_memory(device)):
-        return
-    frees, cards = zip(*on_every_rank(lambda: memory), strict=True)
-    local, card = [sampler for sampler in samplers if isinstance(sampler, LocalSampler)], min(cards)
-    size = ModelSize.of(source, dtype, lora)
-    budget = Budget(size, local, longest, min(frees), update, len(frees), has_kl_model, int(awake in local))
-    on_first_rank(lambda: _announce(budget, card))
+    found = on_every_rank(lambda: (socket.gethostname(), memory_of(device)))
+    hosts = [host for host, _ in found]
+    shares = [[size // (hosts.count(host) if device.type == "cpu" else 1) for size in each] for host, each in found]
+    memory = Memory(*map(min, zip(*shares, strict=True)))
+    local = [sampler for sampler in samplers if isinstance(sampler, LocalSampler)]
+    size = ModelSize.of(source, dtype, training.lora if training else LoraSettings())
+    budget = Budget(size, local, longest, device.type, memory, training, len(found), awake).fitted()
+    on_first_rank(lambda: _announce(budget, training))
     for sampler in local:
-        sampler.plan(budget.cache(sampler, card), longest)
+        sampler.plan(budget.cache(sampler), longest)
+    return budget.training.update if budget.training else UpdateSettings()
 
 
-def _gpu_memory(device: torch.device) -> tuple[int, int] | None:
-    """What is free, and the whole."""
-    if device.type != "cuda":
-        return None
-    torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)
-
-
-def _announce(budget: Budget, card: int) -> None:
-    cache = sum(budget.cache(sampler, card) for sampler in budget.samplers)
-    needs = f"{budget.in_update / GIB:.1f} GiB to update and " if budget.update else ""
-    needs += f"{budget.in_sampling(card) / GIB:.1f} GiB to sample, with a KV cache of {cache / GIB:.1f}"
-    needs = f"each GPU has {budget.free / GIB:.1f} GiB free, and needs about {needs}"
-    if budget.fits(card):
+def _announce(budget: Budget, asked: Training | None) -> None:
+    cache = sum(map(budget.cache, budget.samplers))
+    needs = f"{budget.in_update / GIB:.1f} GiB to update and " if asked else ""
+    needs += f"{budget.in_sampling / GIB:.1f} GiB to sample, with a KV cache of {cache / GIB:.1f}"
+    holder = "each GPU" if budget.device == "cuda" else "each rank" if budget.ranks > 1 else "this machine"
+    needs = f"{holder} has {budget.memory.free / GIB:.1f} GiB free, and needs up to {needs}"
+    if budget.fits:
         say(f"Memory: {needs}")
+        if budget.training and budget.training != asked:
+            update = budget.training.update
+            recomputes = ", and recomputes its activations" if update.activation_checkpointing else ""
+            say(f"  To fit, each pass of the update takes up to {update.token_budget:,} tokens{recomputes}")
         return
-    remedies = "; or with ".join(budget.remedies(card))
-    advice = (
-        f"It would fit with {remedies}" if remedies else "It needs a larger GPU, a smaller model or a lower max_tokens"
-    )
-    if budget.cannot_fit(card):
+    remedies = "; or with ".join(budget.remedies())
+    larger = "a larger GPU" if budget.device == "cuda" else "more memory"
+    advice = f"It would fit with {remedies}" if remedies else f"It needs {larger} or a smaller model"
+    if budget.cannot_fit:
         raise CRTError(f"{needs}. {advice}")
     warn(f"memory may run out: {needs}. {advice}")

@@ -1,6 +1,6 @@
 """The frozen reference: weights that wait in host memory, the sampler that they are loaded into, and its cache."""
 
-from crt_lightning.models.sharding import ShardedModel, Snapshot
+from crt_lightning.models.weights import PolicyWeights, Snapshot
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.interface import Sampler
 
@@ -14,7 +14,7 @@ class FrozenReference:
 
     def __init__(
         self,
-        policy: ShardedModel,
+        policy: PolicyWeights,
         original: Snapshot,
         sampler: Sampler,
         takes_turns: bool,
@@ -51,9 +51,9 @@ class FrozenReference:
         self._loaded = snapshot
 
 
-def load_into(sampler: Sampler, model: ShardedModel, snapshot: Snapshot | None = None) -> None:
+def load_into(sampler: Sampler, model: PolicyWeights, snapshot: Snapshot | None = None) -> None:
     """The model as it is, or as it was. Only its adapter, if the sampler holds the rest."""
     if sampler.holds_adapters:
         sampler.load_adapter(model.adapter(snapshot))
     else:
-        sampler.load_weights(model.weights(snapshot=snapshot))
+        sampler.load_weights(model.merged(snapshot))

@@ -14,14 +14,16 @@ import trial
 from crt_lightning import CRTError
 from crt_lightning.base import devices
 from crt_lightning.base.devices import memory_shortage
+from crt_lightning.base.memory import Memory
 from crt_lightning.cli.settings import Settings
 from crt_lightning.grpo.log_probs import response_log_probs
 from crt_lightning.grpo.packing import Trajectory, collate
 from crt_lightning.grpo.update import UpdateSettings
 from crt_lightning.models import attention
-from crt_lightning.models.attention import use_packed_attention
+from crt_lightning.models.attention import use_own_attention
+from crt_lightning.models.lean_layers import use_sliced_head
 from crt_lightning.sampling import ModelSource, TorchSampler, VLLMSampler, memory_budget
-from crt_lightning.sampling.memory_budget import GIB, ModelSize, plan_memory
+from crt_lightning.sampling.memory_budget import GIB, ModelSize, Training, plan_memory
 
 pytestmark = pytest.mark.slow
 
@@ -40,9 +42,11 @@ def planned(backbone, monkeypatch):
     """The engine's arguments for a shipped config, on a card with so much memory."""
 
     def plan(card_gib, config, *flags):
-        monkeypatch.setattr(memory_budget, "_gpu_memory", lambda _: (int((card_gib - 0.5) * GIB), int(card_gib * GIB)))
+        monkeypatch.setattr(
+            memory_budget, "memory_of", lambda _: Memory(int((card_gib - 0.5) * GIB), int(card_gib * GIB))
+        )
         module = Settings([f"--config={config}", *flags]).model
-        plan_memory(backbone, torch.bfloat16, CUDA, [module.sampler], LONGEST, module._update, module._lora)
+        plan_memory(backbone, torch.bfloat16, CUDA, [module.sampler], LONGEST, Training(module._update, module._lora))
         return module.sampler._default_arguments(backbone, torch.bfloat16, CUDA)
 
     return plan
@@ -85,7 +89,7 @@ def test_the_cache_gets_its_usual_share_or_what_is_left_and_sets_the_number_of_s
 
 
 def test_what_cannot_fit_is_refused_with_what_would(planned):
-    with pytest.raises(CRTError, match=r"would fit with model.lora.rank 32 .*; or with 2 GPUs"):
+    with pytest.raises(CRTError, match=r"would fit with LoRA \(model.lora.rank 32\); or with 2 GPUs"):
         planned(23.5, "deepseek-1.5b")
     with pytest.raises(CRTError, match="would fit with the sampler's cache_gib null"):
         planned(79, "deepseek-1.5b", "--model.sampler.cache_gib=60")
@@ -93,31 +97,41 @@ def test_what_cannot_fit_is_refused_with_what_would(planned):
         planned(4, "deepseek-1.5b-lora")
 
 
-def test_too_many_activations_are_only_an_estimate_and_give_a_warning(planned, capsys):
+def test_too_many_activations_make_the_passes_smaller_and_then_recomputed(planned, capsys):
     planned(79, "deepseek-1.5b", "--model.update.activation_checkpointing=false")
-    assert "would fit with model.update.activation_checkpointing true" in capsys.readouterr().err
+    assert "takes up to 8,192 tokens\n" in capsys.readouterr().out
+    planned(47, "deepseek-1.5b", "--model.update.activation_checkpointing=false")
+    assert "takes up to 16,384 tokens, and recomputes its activations" in capsys.readouterr().out
+
+
+def test_what_only_the_estimates_exceed_gives_a_warning(planned, capsys):
+    planned(32, "deepseek-1.5b")
+    assert "memory may run out" in capsys.readouterr().err
 
 
 def test_a_sampler_that_stays_awake_counts_in_the_update(backbone, monkeypatch):
     needs, samplers = [], [TorchSampler(), TorchSampler()]
-    monkeypatch.setattr(memory_budget, "_gpu_memory", lambda _: (80 * GIB, 80 * GIB))
-    monkeypatch.setattr(memory_budget, "_announce", lambda budget, card: needs.append(budget.in_update))
+    monkeypatch.setattr(memory_budget, "memory_of", lambda _: Memory(80 * GIB, 80 * GIB))
+    monkeypatch.setattr(memory_budget, "_announce", lambda budget, asked: needs.append(budget.in_update))
     for awake in (None, samplers[0]):
-        plan_memory(backbone, torch.bfloat16, CUDA, samplers, LONGEST, UpdateSettings(), awake=awake)
+        plan_memory(
+            backbone, torch.bfloat16, CUDA, samplers, LONGEST, Training(UpdateSettings(1, LONGEST, True)), awake=awake
+        )
     assert needs[1] - needs[0] == 2 * 1_777_088_000
 
 
 def test_a_run_is_refused_before_its_weights_are_loaded(fit, run, monkeypatch):
-    monkeypatch.setattr(memory_budget, "_gpu_memory", lambda _: (1000, 1000))
+    monkeypatch.setattr(memory_budget, "memory_of", lambda _: Memory(1000, 1000))
     monkeypatch.setattr(ModelSource, "load", lambda *_: pytest.fail("the model was loaded"))
-    assert "each GPU has 0.0 GiB free" in fit(status=1) and not run.exists()
+    assert "this machine has 0.0 GiB free" in fit(status=1) and not run.exists()
 
 
 def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path):
     shape = {"hidden_size": 192, "intermediate_size": 1120, "num_attention_heads": 12, "num_key_value_heads": 2}
     source = ModelSource(str(toys.save(tmp_path, toys.model("qwen2", **shape))))
     model, kept, tokens = source.load(torch.bfloat16), {}, 200
-    use_packed_attention(model)
+    use_own_attention(model)
+    use_sliced_head(model)
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
     row = Trajectory(torch.zeros(1).long(), torch.ones(tokens).long(), torch.zeros(tokens), 1.0)
 
@@ -187,7 +201,7 @@ def test_a_card_that_torch_cannot_use_is_named(visible, warns, monkeypatch, caps
 def test_float32_on_a_gpu_repeats_the_keys_and_gives_the_same_attention(monkeypatch):
     query, key, value = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8), torch.randn(1, 2, 5, 8)
     expected, attend, shared = (
-        attention.grouped_attention(query, key, value, None, 0.3),
+        attention.causal_attention(query, key, value, 0.3, None),
         attention.scaled_dot_product_attention,
         [],
     )
@@ -197,6 +211,6 @@ def test_float32_on_a_gpu_repeats_the_keys_and_gives_the_same_attention(monkeypa
         "scaled_dot_product_attention",
         lambda *args, **how: shared.append(how["enable_gqa"]) or attend(*args, **how),
     )
-    torch.testing.assert_close(attention.grouped_attention(query, key, value, None, 0.3), expected)
-    attention.grouped_attention(query.bfloat16(), key.bfloat16(), value.bfloat16(), None, 0.3)
+    torch.testing.assert_close(attention.causal_attention(query, key, value, 0.3, None), expected)
+    attention.causal_attention(query.bfloat16(), key.bfloat16(), value.bfloat16(), 0.3, None)
     assert shared == [False, True]

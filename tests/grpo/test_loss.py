@@ -1,13 +1,11 @@
 """The GRPO loss against published values, and against a naive version on one padded batch."""
 
 import copy
-from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
 import toys
 from crt_lightning.grading import Verdict
@@ -16,11 +14,11 @@ from crt_lightning.grpo import log_probs as log_probs_module
 from crt_lightning.grpo.loss import clipped_loss, importance_weights, k3_divergence
 from crt_lightning.grpo.packing import Trajectory, collate, deal
 from crt_lightning.grpo.update import Objective
-from crt_lightning.models.attention import is_packed, is_tested_architecture, use_packed_attention
+from crt_lightning.models.attention import takes_layouts, use_own_attention
+from crt_lightning.models.lean_layers import use_lean_layers, use_sliced_head
 from crt_lightning.rollouts import Problem, Response, Rollouts
 
 TEMPERATURE = 0.6
-PACKED = ["llama", "mistral", "qwen2", "qwen3"]
 REWARDS = torch.tensor([[1.0, 0, 0, 1], [0.3, 0.3, 0.3, 0.3], [-0.2, -0.9, -0.5, -0.1]])
 
 
@@ -86,7 +84,9 @@ def naive_loss(policy, old_policy, reference, rollouts, rewards, settings):
 
 
 def packed(model):
-    use_packed_attention(model := copy.deepcopy(model))
+    model = copy.deepcopy(model)
+    for use in (use_lean_layers, use_own_attention, use_sliced_head):
+        use(model)
     return model
 
 
@@ -109,13 +109,13 @@ def test_loss_and_gradient_are_the_naive_ones_for_any_token_budget(kind, token_b
     policy, reference = toys.model(kind), toys.model(kind, seed=1)
     rollouts = random_rollouts(policy)
     objective = Objective(packed(policy), packed(reference) if settings.kl_weight else None, settings, TEMPERATURE)
-    assert is_packed(objective.policy) == (kind in PACKED)
+    assert takes_layouts(objective.policy)
     layouts, attention = [], next(each for each in objective.policy.modules() if "Attention" in type(each).__name__)
     attention.register_forward_pre_hook(lambda _, __, named: layouts.append("layout" in named), with_kwargs=True)
     (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, token_budget)
     expected = naive_loss(policy, policy, reference, rollouts, REWARDS.double(), settings)
     assert assert_same_loss_and_gradient(objective, mini_batch, expected, policy)["sampler_gap"] < 1e-5
-    assert set(layouts) == {kind in PACKED}
+    assert set(layouts) == {True}
 
 
 def test_a_sampler_that_is_off_is_measured_and_corrected_for():
@@ -151,11 +151,11 @@ words = st.lists(st.sampled_from([toys.EOS, 5]), min_size=1, max_size=8)
 trajectories = st.lists(st.builds(trajectory, words, words), min_size=1, max_size=12)
 
 
-@pytest.mark.parametrize(("kind", "packs"), [("llama", False), *((kind, True) for kind in PACKED)])
+@pytest.mark.parametrize(("kind", "packs"), [("llama", False), *((kind, True) for kind in toys.ARCHITECTURES)])
 def test_every_sampled_token_is_scored_and_no_sequence_sees_its_neighbour(kind, packs):
     plain = toys.model(kind).requires_grad_(False)
     policy = packed(plain) if packs else plain
-    assert is_packed(policy) == packs
+    assert takes_layouts(policy) == packs
 
     @given(trajectories)
     def check(rows):
@@ -164,14 +164,6 @@ def test_every_sampled_token_is_scored_and_no_sequence_sees_its_neighbour(kind, 
         torch.testing.assert_close(together, torch.cat(alone))
 
     check()
-
-
-def test_no_other_type_of_model_is_packed():
-    def stock_model(kind):
-        attributes = {"__module__": f"transformers.models.{kind}", "config": SimpleNamespace(model_type=kind)}
-        return type("Model", (), attributes)()
-
-    assert sorted(kind for kind in CONFIG_MAPPING_NAMES if is_tested_architecture(stock_model(kind))) == PACKED
 
 
 @given(trajectories)

@@ -209,12 +209,11 @@ def test_with_longrope_each_token_meets_the_tables_of_its_own_length(fit, run, t
 @pytest.mark.parametrize(
     ("name", "stand_in"),
     [
-        ("sampling.torch.fast_layers._FusedLayer.forward", lambda self, states, renamed: states),
-        ("sampling.torch.fast_layers._FusedLayer.forward", lambda self, states, **_: states),
-        ("sampling.torch.kv_cache._PreallocatedLayer.update", lambda self: None),
-        ("models.attention._attend_packed", lambda layer, query, *_, **__: (query.transpose(1, 2), None)),
+        ("sampling.torch.kv_cache._Stepping.attend", lambda self, renamed: renamed),
+        ("sampling.torch.kv_cache._Stepping.attend", lambda self, query, *_: query.transpose(1, 2)),
+        ("models.attention.Layout.attend", lambda self, query, *_: query.transpose(1, 2)),
     ],
-    ids=["another signature", "another result", "another cache", "packing"],
+    ids=["another signature", "another result", "packing"],
 )
 def test_a_fast_path_that_does_not_fit_gives_way_to_the_plain_model(name, stand_in, fit, run, unbroken, monkeypatch):
     monkeypatch.setattr(f"crt_lightning.{name}", stand_in)
@@ -223,20 +222,13 @@ def test_a_fast_path_that_does_not_fit_gives_way_to_the_plain_model(name, stand_
         assert row == pytest.approx(expected, abs=1e-4)
 
 
-def test_prepacking_is_left_out_where_torch_lacks_its_operators(fit, run, unbroken, monkeypatch):
-    monkeypatch.setattr("crt_lightning.sampling.torch.fast_layers._FEWEST_WEIGHTS", 0)
-    monkeypatch.setattr(torch.ops, "mkldnn", None)
-    fit("--trainer.max_steps=1")
-    assert toys.metrics(run) == toys.metrics(unbroken)[:1]
-
-
 @pytest.mark.parametrize(
     ("name", "stand_in", "message"),
     [
         ("models.files.FileLayout.write", lambda *_: None, "an export fails"),
         (
-            "models.files.save_file",
-            lambda w, *to: save_file({k: 2 * v for k, v in w.items()}, *to),
+            "models.files.FileLayout._with_ties",
+            lambda self, weights: ((name, 2 * weight) for name, weight in weights),
             "does not come back",
         ),
         ("callbacks.FreezeLengthStats.state_dict", lambda self: {"frozen": Path(), "statistics": {}}, "a resume fails"),

@@ -64,7 +64,7 @@ class KeepsWeights(Callback):
         KeepsWeights.models = []
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        weights = {name: weight.clone() for name, weight in pl_module.sharded.weights()}
+        weights = {name: weight.clone() for name, weight in pl_module.weights.merged()}
         self.models.append(pl_module.source.with_weights(weights, torch.float32))
 
     def on_before_optimizer_step(self, trainer, pl_module, optimizer):

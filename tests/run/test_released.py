@@ -4,8 +4,10 @@ A folder under released/ holds a model, a table, and what that commit made of th
 
     crt-lightning fit --config settings.yaml
     crt-lightning evaluate run EVALUATION --out=results
+    crt-lightning report results --out=report.html
 
-Two of the four checkpoints were then removed. Never write these files again with later code.
+Two of the four checkpoints were then removed, and of the report only its verdict file was kept. The run of 80a561a
+trains adapters over a model that is stored in bfloat16. Never write these files again with later code.
 """
 
 import json
@@ -23,6 +25,7 @@ pytestmark = pytest.mark.slow
 EVALUATION = ["--benchmarks", "held_out", "problems.jsonl", "--samples=2", "--max_tokens=8", "--dtype=float32"]
 # The cache's key holds these, so an entry is found only where they are the same.
 WRITTEN_WITH = {"torch": "2.13.0+cpu", "transformers": "5.19.0", "cpu": "AVX2"}
+STORED_ACCURACY = {"1df8fee": "31.8", "80a561a": "21.74"}
 
 
 @pytest.fixture(params=sorted((toys.TESTS / "released").iterdir()), ids=lambda path: path.name)
@@ -76,9 +79,17 @@ def test_results_are_reused_and_reported(released, command, tmp_path):
     assert command("evaluate", "run", *EVALUATION, "--out=results").count("questions reused") == 4
     for path in (released / "results").rglob("*.jsonl"):
         assert (tmp_path / "example" / path.relative_to(released)).read_bytes() == path.read_bytes()
-    assert "31.8" in command("report", "results", "--out=report.html")
+    assert STORED_ACCURACY[released.name] in command("report", "results", "--out=report.html")
 
 
+def test_a_stored_verdict_knows_the_weights_of_a_new_export(released, command, tmp_path):
+    if not (released / "report.verdict.json").exists():
+        pytest.skip("this release wrote no verdict file")
+    command("export", "run/exports/step-4", "--out=exported", "--dtype=float32", "--report=report.html")
+    assert "run step 4 is no shorter than the base" in (tmp_path / "example/exported/README.md").read_text()
+
+
+@pytest.mark.parametrize("released", [toys.TESTS / "released/1df8fee"], indirect=True)
 def test_stored_verdicts_that_the_grader_would_now_change_are_pointed_out(released, command, tmp_path):
     assert "another verdict" not in command("evaluate", "run", *EVALUATION, "--out=results")
     rows = toys.read_rows(path := tmp_path / "example/results/base/held_out/responses.jsonl")

@@ -1,13 +1,16 @@
+import hypothesis
 import pytest
 import torch
-from torch.nn.modules.module import register_module_forward_hook
+from hypothesis import given
+from hypothesis import strategies as st
 
 import toys
 from crt_lightning import CRTError
 from crt_lightning.batches import requests_for
 from crt_lightning.rollouts import Problem
 from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
-from crt_lightning.sampling.torch.drawing import draw_tokens
+from crt_lightning.sampling.torch import batches, kv_cache
+from crt_lightning.sampling.torch.drawing import _nucleus_floor, draw_tokens
 
 PROMPTS = [[0, 4], [0, 5, 6, 7, 4, 4, 5], [0, 6, 7]]
 REQUESTS = [Request(prompt, 6, seed) for seed, prompt in enumerate(PROMPTS)]
@@ -35,20 +38,16 @@ def tokens(groups):
         ("qwen3", {"num_attention_heads": 4, "num_key_value_heads": 2, "rms_norm_eps": 0.1}),
     ],
 )
-@pytest.mark.parametrize("max_rows", [1, 64])  # a row on its own has no mask
+@pytest.mark.parametrize("max_rows", [1, 5, 64])  # alone with no mask, joining others, and all at once
 def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, changes, max_rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("crt_lightning.sampling.torch.fast_layers._FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr("crt_lightning.models.products._FEWEST_WEIGHTS", 0)
     sampler = started(toys.save(tmp_path, toys.model(kind, seed=5, **changes)), max_rows=max_rows)
-    sample(sampler, max_tokens=2)  # so that there are prepacked weights to go stale
     model = toys.model(kind, **changes).requires_grad_(False)
     for weight in model.parameters():
         weight += 0.1 * torch.randn_like(weight)  # norms begin as ones, and biases as zeros
     sampler.load_weights(model.named_parameters())
-    ran = set()
-    with register_module_forward_hook(lambda module, *_: ran.add(type(module))):
-        groups = sample(sampler, temperature=2.0)
-    # A fused layer does the work of the stock MLP without calling it.
-    assert ran and any(each.__name__.endswith("MLP") for each in ran) == (kind == "gpt2")
+    groups = sample(sampler, temperature=2.0)
+    assert sampler._rolls
     assert len({len(ids) for group in tokens(groups) for ids in group}) > 3
     for prompt, group in zip(PROMPTS, groups, strict=True):
         for completion in group:
@@ -58,15 +57,84 @@ def test_cached_decoding_gives_the_log_probs_of_a_plain_forward_pass(kind, chang
 
 
 @pytest.mark.parametrize("at_once", [1, 6, 9])
-@pytest.mark.parametrize("requests", [REQUESTS, REQUESTS[1:2]])  # with padding and without
+@pytest.mark.parametrize("requests", [REQUESTS, REQUESTS[1:2]])
 def test_prompts_are_read_a_slice_at_a_time(at_once, requests, tmp_path, monkeypatch):
     sampler, read = started(toys.save(tmp_path)), []
     whole = sample(sampler, requests)
-    monkeypatch.setattr("crt_lightning.sampling.torch.sampler._PREFILLED_AT_ONCE", at_once)
-    sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].numel()))
+    monkeypatch.setitem(batches._PREFILLED_AT_ONCE, "cpu", at_once)
+    sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: read.append(ids[0].shape[1]))
     sliced = sample(sampler, requests)
-    assert max(read) <= max(at_once, len(requests)) and tokens(sliced) == tokens(whole)
+    assert max(read) <= at_once and tokens(sliced) == tokens(whole)
     torch.testing.assert_close(*([each.log_probs for group in groups for each in group] for groups in (sliced, whole)))
+
+
+def passes_of(sampler):
+    """Each pass's rows and positions."""
+    shapes = []
+    sampler._model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: shapes.append(ids[0].shape))
+    return shapes
+
+
+@pytest.mark.parametrize("max_rows", [1, 4, 64])
+def test_a_shared_prefix_is_computed_once_however_the_rows_take_turns(max_rows, tmp_path):
+    sampler, system = started(toys.save(tmp_path), max_rows=max_rows), [0, *[4, 5, 6] * 10]
+    requests = [Request([*system, first, 4, 5], 1, seed) for seed, first in enumerate([7, 5, 4, 6, 8, 9])]
+    shapes = passes_of(sampler)
+    sample(sampler, requests, max_tokens=6)
+    assert sum(positions for _, positions in shapes if positions > 1) == len(system) + 3 * len(requests)
+
+
+def test_new_prompts_take_the_places_of_finished_ones(tmp_path):
+    sampler = started(toys.save(tmp_path), max_rows=8)
+    shapes = passes_of(sampler)
+    groups = sample(sampler, [Request([0, 4 + seed % 5, 5], 4, seed) for seed in range(50)], max_tokens=60)
+    lengths = [len(ids) for group in tokens(groups) for ids in group]
+    steps = sum(positions == 1 for _, positions in shapes)
+    in_static_batches = sum(max(lengths[start : start + 8]) for start in range(0, len(lengths), 8))
+    assert max(rows for rows, _ in shapes) == 8 and steps < 0.75 * in_static_batches
+
+
+@pytest.mark.parametrize("changes", [{}, {"sliding_window": 3}])
+def test_rows_that_come_and_go_get_the_log_probs_of_a_plain_forward_pass(changes, tmp_path, monkeypatch):
+    monkeypatch.setattr(kv_cache, "_WORTH_A_CALL", 3)
+    monkeypatch.setattr(kv_cache, "_CLEARED_AT_ONCE", 1)
+    monkeypatch.setitem(batches._PREFILLED_AT_ONCE, "cpu", 5)
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda self, shape: self.new_full(shape, torch.nan))
+    model = toys.model("mistral", **changes).requires_grad_(False)
+    sampler = started(toys.save(tmp_path, model))
+    prompts = st.lists(st.sampled_from([4, 5]), min_size=1, max_size=7)
+
+    @hypothesis.settings(max_examples=25)
+    @given(st.lists(st.builds(Request, prompts, st.integers(0, 3), st.integers(0, 9)), max_size=6), st.integers(1, 14))
+    def check(requests, max_rows):
+        sampler._max_rows = max_rows
+        for request, group in zip(requests, sample(sampler, requests, max_tokens=9, temperature=1.0), strict=True):
+            assert len(group) == request.count
+            for each in group:
+                ids = each.token_ids
+                logits = model(torch.tensor([request.prompt_ids + ids.tolist()])).logits[0, -len(ids) - 1 : -1]
+                torch.testing.assert_close(each.log_probs, logits.log_softmax(1)[range(len(ids)), ids])
+
+    assert sampler._rolls
+    check()
+
+
+def test_one_long_prompt_does_not_take_the_seats_of_the_short_ones(tmp_path):
+    sampler = started(toys.save(tmp_path))
+    sampler.cache_gib = 100 * sampler._bytes_a_position / 2**30
+    shapes = passes_of(sampler)
+    sample(sampler, [Request([0, 4], 20, 0), Request([4] * 80, 2, 1)], max_tokens=8)
+    assert max(rows for rows, _ in shapes) >= 8
+
+
+@pytest.mark.parametrize("top_p", [0.3, 0.9, 0.999])
+def test_top_p_from_the_likeliest_few_is_that_of_a_full_sort(top_p):
+    spreads = torch.tensor([0.01, 1, 3, 20])[:, None]  # from nearly flat to nearly certain
+    probs = (spreads * torch.randn(4, 5000, generator=torch.Generator().manual_seed(0))).softmax(1)
+    descending = probs.sort(descending=True).values
+    kept = (descending.cumsum(1) < top_p).sum(1, keepdim=True)
+    assert kept.min() < 32 and kept.max() > 1024
+    assert _nucleus_floor(probs, top_p).equal(descending.gather(1, kept))
 
 
 OWN_CODE = """
@@ -167,7 +235,7 @@ def test_sleep_frees_the_weights_and_all_must_come_back(kind, tmp_path):
     sampler = started(toys.save(tmp_path, model))
     expected = tokens(sample(sampler))
     sampler.sleep()
-    assert not any(weight.untyped_storage().nbytes() for weight in sampler._model.parameters())
+    assert all(weight.untyped_storage().nbytes() == 4 for weight in sampler._model.parameters())
     with pytest.raises(CRTError, match="needs every weight"):
         sampler.load_weights(list(model.named_parameters())[1:])
     with pytest.raises(CRTError, match="asleep"):

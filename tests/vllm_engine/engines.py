@@ -106,7 +106,7 @@ class CheckSwaps(Callback):
 
     def _current(self, module):
         """In the engine's precision and back, since rounding can hide much of a small step."""
-        weights = {name: weight.float().clone() for name, weight in module.sharded.weights()}
+        weights = {name: weight.float().clone() for name, weight in module.weights.merged()}
         return module.source.with_weights(weights, torch.float32).eval()
 
 

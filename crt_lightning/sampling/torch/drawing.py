@@ -3,35 +3,47 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from crt_lightning.sampling.interface import Decoding
 
 _WORDS_IN_A_BLOCK = 128  # vocabularies are mostly padded to a multiple of it
+_FIRST_LIKELIEST = 32
 _JUST_UNDER_ONE = 1 - 2**-50
 
 
 class Penalties:
     """Counts each row's tokens. The repetition penalty looks at the prompt too, and the other two do not."""
 
-    def __init__(
-        self, decoding: Decoding, prompts: Sequence[Sequence[int]], responses: Sequence[Sequence[int]], logits: Tensor
-    ) -> None:
+    def __init__(self, decoding: Decoding) -> None:
+        self._decoding = decoding
+        self._tables: list[Tensor] = []  # whether a token is in the prompt, and how often it is in the response
+
+    def add_rows(self, prompts: Sequence[Sequence[int]], responses: Sequence[Sequence[int]], logits: Tensor) -> None:
         def counted(rows: Sequence[Sequence[int]]) -> Tensor:
             ids = (torch.tensor(row, dtype=torch.long, device=logits.device) for row in rows)
             return torch.stack([row.bincount(minlength=logits.shape[1]).int() for row in ids])
 
-        self._decoding, self._in_prompt, self._counts = decoding, counted(prompts) > 0, counted(responses)
+        if self._decoding.has_penalties:
+            new = [counted(prompts) > 0, counted(responses)]
+            self._tables = [torch.cat(pair) for pair in zip(self._tables, new, strict=True)] if self._tables else new
 
-    def applied_to(self, logits: Tensor, rows: Tensor) -> Tensor:
-        decoding, counts, logits = self._decoding, self._counts[rows], logits.float()
+    def keep(self, rows: np.ndarray) -> None:
+        self._tables = [table[rows] for table in self._tables]
+
+    def applied_to(self, logits: Tensor) -> Tensor:
+        if not self._tables:
+            return logits
+        decoding, (in_prompt, counts), logits = self._decoding, self._tables, logits.float()
         lowered = torch.where(logits > 0, logits / decoding.repetition_penalty, logits * decoding.repetition_penalty)
-        logits = lowered.where(self._in_prompt[rows] | (counts > 0), logits)
+        logits = lowered.where(in_prompt | (counts > 0), logits)
         return logits - decoding.frequency_penalty * counts - decoding.presence_penalty * (counts > 0)
 
-    def add(self, tokens: Tensor, rows: Tensor) -> None:
-        self._counts[rows, tokens] += 1
+    def count(self, tokens: Tensor) -> None:
+        if self._tables:
+            self._tables[1][torch.arange(len(tokens), device=tokens.device), tokens] += 1
 
 
 def draw_tokens(
@@ -70,7 +82,11 @@ def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:
     return index.squeeze(1), shares.squeeze(1).clamp(0, _JUST_UNDER_ONE)
 
 
-def _nucleus_floor(probs: Tensor, top_p: float) -> Tensor:
-    descending = probs.sort(1, descending=True).values
+def _nucleus_floor(probs: Tensor, top_p: float, likeliest: int = _FIRST_LIKELIEST) -> Tensor:
+    """The least probability that top-p keeps. Only rows whose likeliest few do not reach it look further."""
+    descending = probs.topk(min(likeliest, probs.shape[1])).values
     last_kept = (descending.cumsum(1) < top_p).sum(1, keepdim=True)
-    return descending.gather(1, last_kept.clamp(max=probs.shape[1] - 1))
+    floor = descending.gather(1, last_kept.clamp(max=descending.shape[1] - 1))
+    if likeliest < probs.shape[1] and (is_short := last_kept[:, 0] == likeliest).any():
+        floor[is_short] = _nucleus_floor(probs[is_short], top_p, 32 * likeliest)
+    return floor
