@@ -128,8 +128,9 @@ def save_adapter(
 ) -> None:
     """As PEFT would save it. `base` is the folder or the Hub id of the model that it adapts."""
     weights = {name.replace(".default.", "."): weight.to(dtype) for name, weight in state.items() if ".lora_" in name}
-    kinds = sorted({name.partition(".lora_")[0].rpartition(".")[2] for name in weights})
-    shape = {"r": settings.rank, "lora_alpha": settings.alpha, "target_modules": kinds}
+    # Given only `up_proj`, PEFT would look for adapters of a mixture's routed experts too.
+    layers = sorted({name.partition(".lora_")[0] for name in weights})
+    shape = {"r": settings.rank, "lora_alpha": settings.alpha, "target_modules": layers}
     _peft("--adapter").LoraConfig(**shape, base_model_name_or_path=base, task_type="CAUSAL_LM").save_pretrained(folder)
     file = folder / "adapter_model.safetensors"
     save_file({f"base_model.model.{name}": weight for name, weight in weights.items()}, file, {"format": "pt"})
