@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import count, islice
 from typing import Any
@@ -85,8 +86,6 @@ class VLLMSampler(LocalSampler):
         os.environ.update(
             ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "ERROR"} | os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         )
-        if dist.is_initialized():
-            os.environ.update(RANK=str(rank()), LOCAL_RANK=str(device.index or 0))
         import vllm
 
         plain, probe_ids = model.load(dtype), model.tokenizer.encode(PROBE)[:_PROBE_TOKENS]
@@ -95,7 +94,10 @@ class VLLMSampler(LocalSampler):
         torch.cuda.empty_cache()
         self._arguments = self._default_arguments(model, dtype, device) | self._engine_args | _FIXED_ARGUMENTS
         try:
-            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):  # it reseeds torch
+            with (
+                torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),  # it reseeds torch
+                _rank_variables_for_vllm(device),
+            ):
                 self._llm = vllm.LLM(
                     model.location,
                     dtype=str(dtype).removeprefix("torch."),
@@ -256,3 +258,17 @@ class VLLMSampler(LocalSampler):
                 "Lower max_tokens, use TorchSampler, or accept that by setting max_model_len in engine_args"
             )
         return "raise the sampler's cache_gib"
+
+
+@contextmanager
+def _rank_variables_for_vllm(device: torch.device) -> Iterator[None]:
+    """vLLM reads LOCAL_RANK once, as a GPU's number. Lightning keeps reading it, as an index into trainer.devices."""
+    variables = {"RANK": str(rank()), "LOCAL_RANK": str(device.index or 0)}
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(earlier)
