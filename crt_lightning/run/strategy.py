@@ -5,7 +5,9 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, cast
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from lightning.fabric.utilities.distributed import _init_dist_connection
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -18,6 +20,7 @@ from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.models.lora import frozen_under_adapters
 from crt_lightning.run.checkpoint import read_metadata, read_reference, reading, write_extras, write_metadata, writing
+from crt_lightning.run.rendezvous import store_on_loopback
 
 
 class ShardedStrategy(ModelParallelStrategy):
@@ -29,6 +32,15 @@ class ShardedStrategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.world_size  # Lightning's default is the number of nodes
         super().setup_environment()
+
+    def _setup_distributed(self) -> None:
+        assert self.cluster_environment
+        if self.world_size == 1:  # it has no rank to meet, so it needs no port. Lightning keeps a group that exists
+            device = None if self.root_device.type == "cpu" else self.root_device
+            arguments: dict[str, Any] = {"store": dist.HashStore(), "timeout": self._timeout, "device_id": device}
+            _init_dist_connection(self.cluster_environment, self._get_process_group_backend(), **arguments)
+        with store_on_loopback(self.cluster_environment):
+            super()._setup_distributed()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
         module, reference = cast(Any, self.lightning_module), checkpoint.pop("reference_weights")
