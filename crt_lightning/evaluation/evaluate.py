@@ -10,7 +10,6 @@ from typing import Any, Literal
 
 import torch
 from lightning import Fabric
-from lightning.fabric.strategies import DDPStrategy
 
 from crt_lightning.base.console import quieten_libraries, say
 from crt_lightning.base.devices import chosen_accelerator, named_dtype
@@ -44,6 +43,7 @@ from crt_lightning.models.source import ModelSource
 from crt_lightning.run.config import built_from, read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.launch import collective_timeout, require_rank_timeout, seeded, supervising
+from crt_lightning.run.rendezvous import LoopbackDDPStrategy
 from crt_lightning.sampling import Decoding, Sampler, SamplingSettings
 from crt_lightning.standards import check_graders, paid_calls
 
@@ -339,7 +339,7 @@ def _launch(accelerator: str, devices: int, rank_timeout: float) -> tuple[torch.
             is_on_gpu = chosen_accelerator(accelerator) == "cuda" and "nccl" in torch.distributed.get_backend()
             return torch.device("cuda", torch.cuda.current_device()) if is_on_gpu else torch.device("cpu"), None
     try:
-        strategy: Any = DDPStrategy(timeout=collective_timeout(rank_timeout)) if devices > 1 else "auto"
+        strategy: Any = LoopbackDDPStrategy(timeout=collective_timeout(rank_timeout)) if devices > 1 else "auto"
         fabric = Fabric(accelerator=chosen_accelerator(accelerator), strategy=strategy, devices=devices)
     except (ValueError, RuntimeError) as error:
         raise CRTError(f"--devices: {error}") from error
