@@ -12,12 +12,15 @@ from typing import Any
 import urllib3
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.routes import pool_for
 
 # Among the 500s are some servers' own codes, such as 529 for an overload and Cloudflare's 52x.
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
 # The server refuses this one request, most often as too long.
 REFUSED = (400, 413, 422)
 _LONGEST_PAUSE = 30
+# Quotas are counted by the minute. With pauses this many times as long, four retries outlast one.
+_SLOWDOWN_OVER_QUOTA = 8
 _CONNECT_TIMEOUT = 10.0
 
 
@@ -39,6 +42,10 @@ class _Retry(urllib3.Retry):
         except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
             return 0  # it then backs off as usual
 
+    def get_backoff_time(self) -> float:
+        is_over_quota = self.history and self.history[-1].status == 429
+        return min(super().get_backoff_time() * (_SLOWDOWN_OVER_QUOTA if is_over_quota else 1), _LONGEST_PAUSE)
+
 
 class JsonClient:
     """Any thread may use it. Every call must be safe to repeat."""
@@ -50,7 +57,8 @@ class JsonClient:
         require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
         self.url, self._retries = url.rstrip("/"), retries
         self._key = re.compile("".join(map(_spellings, key))) if key else None
-        self._pool = urllib3.PoolManager(
+        self._pool = pool_for(
+            self.url,
             maxsize=connections,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout),
@@ -59,7 +67,6 @@ class JsonClient:
                 allowed_methods=None,
                 status_forcelist=_WORTH_RETRYING,
                 backoff_factor=1,
-                backoff_max=_LONGEST_PAUSE,
                 retry_after_max=_LONGEST_PAUSE,
                 raise_on_status=False,
             ),

@@ -1,6 +1,8 @@
 """Failures that a real server will not produce on demand."""
 
+import base64
 import json
+import socket
 import threading
 from urllib.parse import quote
 
@@ -8,7 +10,7 @@ import pytest
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.base.http import JsonClient
+from crt_lightning.base.http import _LONGEST_PAUSE, JsonClient
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling import Request, SamplingSettings
 from crt_lightning.sampling.vllm.connection import Connection
@@ -63,6 +65,71 @@ def test_an_overload_is_retried_whatever_it_gives_as_retry_after(pause):
     replies = iter([(529, "busy", ("Retry-After", pause)), (429, "busy", ("Retry-After", pause)), (200, 1)])
     with toys.http_server(lambda request: next(replies)) as url:
         assert client(url).get("/x") == 1
+
+
+@pytest.mark.parametrize(("status", "least", "most"), [(429, 61, 90), (503, 10, 20)])
+def test_the_default_retries_outlast_a_quota_of_one_minute(status, least, most, monkeypatch):
+    pauses = []
+    monkeypatch.setattr("crt_lightning.base.http._LONGEST_PAUSE", _LONGEST_PAUSE)
+    monkeypatch.setattr("urllib3.util.retry.time.sleep", pauses.append)
+    with toys.http_server(lambda request: (status, "busy")) as url, pytest.raises(CRTError, match=str(status)):
+        JsonClient(url, None, 30, retries=4, connections=1).get("/x")
+    assert least <= sum(pauses) <= most
+
+
+@pytest.fixture
+def first_bytes(monkeypatch):
+    """Gives the host and port that a request to a url dials, and what it sends first. Nothing leaves this process."""
+    for name in ("https_proxy", "http_proxy", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+
+    def first_bytes(url):
+        ours, theirs = socket.socketpair()
+        dialled = []
+        monkeypatch.setattr(
+            "urllib3.util.connection.create_connection", lambda to, *_, **__: dialled.append(to) or theirs
+        )
+        with ours, theirs:
+            ours.shutdown(socket.SHUT_WR)
+            with pytest.raises(CRTError, match="no answer"):
+                JsonClient(url, "secret", 30, retries=0, connections=1).get("/x")
+            return dialled[0], ours.recv(4096)
+
+    return first_bytes
+
+
+@pytest.mark.parametrize("scheme", ["http://", ""])
+def test_https_goes_through_the_proxy_which_gets_its_own_password_and_not_the_key(scheme, first_bytes, monkeypatch):
+    monkeypatch.setenv("HTTPS_PROXY", f"{scheme}me:p%40ss@proxy.invalid:3128")
+    dialled, sent = first_bytes("https://api.invalid/v1")
+    assert dialled == ("proxy.invalid", 3128) and sent.startswith(b"CONNECT api.invalid:443 ")
+    assert base64.b64encode(b"me:p@ss") in sent and b"secret" not in sent
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://localhost:1",
+        "https://127.0.0.2:1",
+        "https://[::1]:1",
+        "https://a.own.invalid:1",
+        "http://gpu.invalid:1",
+    ],
+)
+def test_loopback_no_proxy_and_plain_http_are_reached_directly(url, first_bytes, monkeypatch):
+    for name in ("HTTPS_PROXY", "HTTP_PROXY"):
+        monkeypatch.setenv(name, "http://proxy.invalid:3128")
+    monkeypatch.setenv("NO_PROXY", "own.invalid")
+    (_, port), _ = first_bytes(url)
+    assert port == 1
+
+
+@pytest.mark.parametrize("proxy", ["socks5://me:hidden@proxy.invalid", "http://me:hidden@proxy.invalid:port"])
+def test_an_unusable_proxy_is_named_without_its_password(proxy, monkeypatch):
+    monkeypatch.setenv("https_proxy", proxy)
+    with pytest.raises(CRTError, match="HTTPS_PROXY must be") as failure:
+        client("https://api.invalid")
+    assert "hidden" not in str(failure.value)
 
 
 def test_the_key_is_hidden_however_it_is_escaped():

@@ -1,0 +1,33 @@
+"""How a request reaches its server: directly, or through the user's proxy."""
+
+from ipaddress import ip_address
+from typing import Any
+from urllib.parse import unquote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import urllib3
+
+from crt_lightning.base.errors import CRTError
+
+
+def pool_for(url: str, **settings: Any) -> urllib3.PoolManager:
+    """Only https:// goes through a proxy. A plain http:// server is on the user's own network, where none can reach."""
+    address, proxy = urlsplit(url), getproxies().get("https")
+    if not proxy or address.scheme != "https" or is_loopback(url) or proxy_bypass(address.netloc):
+        return urllib3.PoolManager(**settings)
+    try:
+        parts = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = urllib3.make_headers(proxy_basic_auth=parts.auth and unquote(parts.auth))
+        return urllib3.ProxyManager(parts._replace(auth=None).url, proxy_headers=login, **settings)
+    except ValueError:  # its text may hold the proxy's password
+        raise CRTError(
+            f"HTTPS_PROXY must be like http://HOST:PORT. To reach {address.hostname} directly, add it to NO_PROXY"
+        ) from None
+
+
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
