@@ -47,10 +47,19 @@ class _Retry(urllib3.Retry):
         return min(super().get_backoff_time() * (_SLOWDOWN_OVER_QUOTA if is_over_quota else 1), _LONGEST_PAUSE)
 
 
+class _RetryUnlessSlow(_Retry):
+    def increment(self, *args: Any, error: Exception | None = None, **kwargs: Any) -> Any:
+        if isinstance(error, urllib3.exceptions.ReadTimeoutError):
+            raise error
+        return super().increment(*args, **kwargs | {"error": error})
+
+
 class JsonClient:
     """Any thread may use it. Every call must be safe to repeat."""
 
-    def __init__(self, url: str, key: str | None, timeout: float, retries: int, connections: int) -> None:
+    def __init__(
+        self, url: str, key: str | None, timeout: float, retries: int, connections: int, retries_timeouts: bool = True
+    ) -> None:
         require(url.startswith(("http://", "https://")), f"the url {url!r} must begin with http:// or https://")
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
@@ -62,7 +71,7 @@ class JsonClient:
             maxsize=connections,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout),
-            retries=_Retry(
+            retries=(_Retry if retries_timeouts else _RetryUnlessSlow)(
                 retries,
                 allowed_methods=None,
                 status_forcelist=_WORTH_RETRYING,
@@ -106,7 +115,8 @@ class JsonClient:
             response = self._pool.request(method, url, json=body, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = self.without_key(str(getattr(error, "reason", error))).rpartition("): ")[2]
-            raise RequestFailed(f"no answer from {url} in {self._retries + 1} tries: {cause}") from error
+            tries = f" in {self._retries + 1} tries" if isinstance(error, urllib3.exceptions.MaxRetryError) else ""
+            raise RequestFailed(f"no answer from {url}{tries}: {cause}") from error
         if response.status != 200:
             raise RequestFailed(f"{url} answered {response.status}: {self._quoted(response)}", response.status)
         return response

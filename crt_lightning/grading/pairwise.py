@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from crt_lightning.base.chat import ChatModel
+from crt_lightning.base.chat import MAX_REPLY_TOKENS, ChatModel
 from crt_lightning.base.errors import CRTError, Outage, require
 from crt_lightning.base.files import cache_folder
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, key_from, request_threads
@@ -63,6 +63,9 @@ class Comparison:
         )
 
 
+_CONTROL = Comparison([{"role": "user", "content": "What is 2 + 2?"}], "It is 4.", "It is 5.", "A")
+
+
 class PairwiseJudge(Comparing, AfterReasoning):
     """Accepts a response whose final answer a judge finds at least as good as the original's. See docs/no-gold.md.
 
@@ -74,10 +77,12 @@ class PairwiseJudge(Comparing, AfterReasoning):
         key_env: The variable that holds any key.
         concurrency: Requests at once, from each rank.
         timeout: Seconds to wait for a reply.
-        retries: Further tries after a request fails.
+        retries: Further tries after a request fails. One that times out gets a single further try.
         cache: Keep verdicts for later runs: true for the user's cache folder, another folder's path, or false.
         max_error_share: A batch is not used if the judge gives no verdict on more than this share of it.
         reasoning_tags: What opens and what closes the model's reasoning, which the judge never sees.
+        max_reply_tokens: The cap on the judge's reply, its reasoning included. One that is cut off gives no verdict.
+        judge_temperature: 0 is greedy, at which some reasoning models repeat themselves without end.
     """
 
     measure = Measure("judged preference")
@@ -95,18 +100,25 @@ class PairwiseJudge(Comparing, AfterReasoning):
         cache: bool | str = True,
         max_error_share: float = 0.1,
         reasoning_tags: tuple[str, str] = THINK_TAGS,
+        max_reply_tokens: int = MAX_REPLY_TOKENS,
+        judge_temperature: float = 0.0,
     ) -> None:
         super().__init__(False, reasoning_tags)
         require(concurrency >= 1, "PairwiseJudge: concurrency must be at least 1")
+        require(max_reply_tokens >= 1, "PairwiseJudge: max_reply_tokens must be at least 1")
+        require(judge_temperature >= 0, "PairwiseJudge: judge_temperature must be 0, which is greedy, or more")
         require(0 <= max_error_share <= 1, "max_error_share must be from 0 to 1")
         require(
             "@" not in urlsplit(url).netloc, "PairwiseJudge: url is stored with the run. Give a key through key_env"
         )
-        self._judge = ChatModel(JsonClient(url, key_from(key_env), timeout, retries, concurrency), model)
+        client = JsonClient(url, key_from(key_env), timeout, retries, concurrency, retries_timeouts=False)
+        self._judge = ChatModel(client, model, max_reply_tokens, judge_temperature)
         self._instructions = _INSTRUCTIONS.format(criteria=criteria and f"{criteria}\n")
         self._concurrency, self.use_logged_reply, self.max_error_share = concurrency, use_logged_reply, max_error_share
         folder = cache_folder() / "judgements" if cache is True else Path(cache or "").expanduser()
-        self._file = folder / "v1" / digest(self._judge.client.url, model, self._instructions) if cache else None
+        # The cap only decides whether a verdict comes. Format version 1 has no temperature in a greedy judge's name.
+        name = digest(client.url, model, self._instructions, *([f"{judge_temperature:g}"] if judge_temperature else []))
+        self._file = folder / "v1" / name if cache else None
         self._counts: Counter[str] = Counter()
         self._lock = threading.Lock()
 
@@ -154,18 +166,41 @@ class PairwiseJudge(Comparing, AfterReasoning):
 
     def _ask(self, comparison: Comparison) -> bool | str:
         """Whether the answer passes, or else what came in place of a verdict."""
+        try:
+            reply = self._confirmed_reply(comparison)
+        except RequestFailed as error:
+            raise Outage(str(error)) from error
+        if found := _VERDICT.search(reply.rpartition(THINK_TAGS[1])[2][-200:]):
+            return found[1].upper() in (comparison.place, "TIE")
+        return repr(self._judge.client.without_key(reply)[-250:])
+
+    def _confirmed_reply(self, comparison: Comparison) -> str:
+        """A failure counts against this comparison only if it recurs just after the judge has answered an easy one."""
+        try:
+            return self._reply(comparison)
+        except RequestFailed as error:
+            if not _may_be_its_own_fault(error):
+                raise
+        self._reply(_CONTROL)
+        try:
+            return self._reply(comparison)
+        except RequestFailed as error:
+            if not _may_be_its_own_fault(error):
+                raise
+            return f"{error}."
+
+    def _reply(self, comparison: Comparison) -> str:
+        """The judge's text, or its refusal of this one request."""
         chat = [{"role": "system", "content": self._instructions}, {"role": "user", "content": comparison.material()}]
         try:
             reply, tokens = self._judge.reply(chat)
         except RequestFailed as error:
             if error.status not in (*REFUSED, 200):
-                raise Outage(str(error)) from error
+                raise
             reply, tokens = f"{error}.", 0
         with self._lock:
             self._counts.update(calls=1, tokens=tokens)
-        if found := _VERDICT.search(reply.rpartition(THINK_TAGS[1])[2][-200:]):
-            return found[1].upper() in (comparison.place, "TIE")
-        return repr(self._judge.client.without_key(reply)[-250:])
+        return reply
 
     def _settle(self, comparison: Comparison) -> str | None:
         """A verdict is kept at once, since it is paid for even if the batch fails. Returns any failure."""
@@ -184,3 +219,8 @@ class PairwiseJudge(Comparing, AfterReasoning):
         """Several ranks and runs append to one file, so a line that is torn is passed over."""
         lines = self._file.read_bytes() if self._file and self._file.is_file() else b""
         return {found[1].decode(): found[2] == b"1" for found in _CACHED.finditer(lines)}
+
+
+def _may_be_its_own_fault(error: RequestFailed) -> bool:
+    """One request can cause a timeout or a server's error, but not a wrong key or a spent quota."""
+    return error.status is None or error.status == 408 or error.status >= 500
