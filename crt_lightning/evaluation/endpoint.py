@@ -12,6 +12,7 @@ from itertools import chain, product
 from typing import Any
 from urllib.parse import urlsplit
 
+from crt_lightning.base.chat import text_of
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import append, keep_whole_groups, read_log
@@ -208,8 +209,8 @@ def read_reply(completion: Mapping[str, Any], tags: tuple[str, str]) -> Reply:
     # Some servers leave the reasoning out of completion_tokens, although they bill it.
     length = max(int(usage["completion_tokens"]), int(usage.get("total_tokens") or 0) - prompt_tokens)
     calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or [])
-    text = "\n".join(filter(None, [_text_of(message.get("content")), *calls]))
-    if thought := _text_of(message.get("reasoning") or message.get("reasoning_content")):
+    text = "\n".join(filter(None, [text_of(message.get("content")), *calls]))
+    if thought := text_of(message.get("reasoning") or message.get("reasoning_content")):
         text = f"{tags[0]}{thought}{tags[1]}{text}" if text else f"{tags[0]}{thought}"
     reply = {"text": text, "length": length, "truncated": choice.get("finish_reason") == "length"}
     reply["prompt_tokens"] = prompt_tokens
@@ -219,12 +220,6 @@ def read_reply(completion: Mapping[str, Any], tags: tuple[str, str]) -> Reply:
     if thought and not reply["reasoning_tokens"]:
         reply |= {"reasoning_tokens": round(length * len(thought) / len(text)), "reasoning_is_estimated": True}
     return reply
-
-
-def _text_of(content: str | list[dict[str, Any]] | None) -> str:
-    if isinstance(content, str):
-        return content
-    return "".join(part["text"] for part in content or [] if part["type"] == "text")
 
 
 def _refused(message: str) -> CRTError:
