@@ -44,7 +44,12 @@ from crt_lightning.sampling import Decoding, SamplingSettings
 DEFAULT_MAX_TOKENS = 32_768
 HELD_OUT = "held_out"
 # By class, the arguments that change no verdict.
-_PLUMBING = {"Verifier": ("concurrency",), "PairwiseJudge": ("url", "key_env", "concurrency", "retries", "cache")}
+_PLUMBING = {
+    "Verifier": ("concurrency",),
+    "PairwiseJudge": ("url", "key_env", "concurrency", "retries", "cache", "max_reply_tokens"),
+}
+# Results leave these out while they have these values, as do those that were stored before the arguments existed.
+_UNSTATED = {"PairwiseJudge": {"judge_temperature": 0}}
 # What a benchmark's own grader takes over from the run's.
 _READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
 
@@ -263,8 +268,9 @@ def _without_plumbing(value: Any) -> Any:
     """Also of the graders inside another."""
     if not isinstance(value, dict):
         return value
-    dropped = _PLUMBING.get(str(value.get("class_path")).removeprefix("crt_lightning.grading."), ())
-    if dropped:
+    name = str(value.get("class_path")).removeprefix("crt_lightning.grading.")
+    if dropped := _PLUMBING.get(name, ()):
+        dropped += tuple(key for key, each in _UNSTATED.get(name, {}).items() if value["init_args"][key] == each)
         return value | {"init_args": {key: each for key, each in value["init_args"].items() if key not in dropped}}
     return {key: _without_plumbing(each) for key, each in value.items()}
 

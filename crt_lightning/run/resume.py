@@ -27,7 +27,9 @@ _CHANGEABLE = (
     "trainer.callbacks.StageSwitch.at_latest", "trainer.callbacks.StageSwitch.wait_for_accuracy",
 )  # fmt: skip
 # So do these arguments of the grader, or of any grader inside it.
-_CHANGEABLE_IN_GRADERS = ("timeout", "max_error_share", "workers", "concurrency", "url", "retries", "key_env", "cache")
+_CHANGEABLE_IN_GRADERS = (
+    "timeout", "max_error_share", "workers", "concurrency", "url", "retries", "key_env", "cache", "max_reply_tokens",
+)  # fmt: skip
 
 _PRESENT = "present"
 _Settings = dict[str, Any]

@@ -1,3 +1,4 @@
+import itertools
 import json
 import re
 import threading
@@ -9,6 +10,7 @@ from judges import completion, sound
 import toys
 from crt_lightning import CRTError
 from crt_lightning.base.errors import Outage
+from crt_lightning.evaluation.tasks import _described
 from crt_lightning.grading import (
     Attempt,
     BySource,
@@ -116,6 +118,117 @@ def test_a_refused_request_fails_one_response_and_a_server_that_is_down_fails_th
         assert grader.grade([Attempt("a", "b")]) == [Verdict.ERROR]
     with judge(lambda _: (503, {})) as grader, pytest.raises(Outage):
         grader.grade([Attempt("a", "b")])
+
+
+def answers_of(request):
+    material = json.loads(request.body["messages"][1]["content"])
+    return material["reply_A"], material["reply_B"]
+
+
+@pytest.mark.parametrize("fault", ["hangs", "500"])
+def test_a_comparison_that_always_fails_costs_one_verdict_and_few_tries(fault):
+    released, tries = threading.Event(), []
+
+    def answer(request):
+        if "awkward" not in answers_of(request):
+            return sound(request)
+        tries.append(fault)
+        if fault == "hangs":
+            released.wait(60)
+        return 500, {}
+
+    attempts = [Attempt("it is 2", text) for text in ("3", "awkward", "1")]
+    with toys.http_server(answer) as url:
+        grader = PairwiseJudge(url, "j", timeout=1, retries=1)
+        try:
+            for _ in range(2):  # the second time, as after a resume, it is the only one that is not cached
+                assert grader.grade(attempts) == [Verdict.CORRECT, Verdict.ERROR, Verdict.WRONG]
+        finally:
+            released.set()
+    assert len(tries) == 2 * (2 if fault == "hangs" else 4)
+
+
+def test_an_outage_in_the_middle_of_a_batch_loses_no_verdict():
+    attempts = [Attempt("it is 2", f"{n} is 3") for n in range(20)]
+    calls = itertools.count()
+    with judge(lambda request: (503, {}) if next(calls) == 19 else sound(request), concurrency=1) as grader:
+        assert grader.grade(attempts) == [Verdict.CORRECT] * 20
+    calls = itertools.count()
+    lasting = judge(lambda request: (503, {}) if next(calls) >= 19 else sound(request), concurrency=1, cache=False)
+    with lasting as grader, pytest.raises(Outage):
+        grader.grade(attempts)
+
+
+def test_a_reply_is_capped_and_one_that_is_cut_off_gives_no_verdict(capsys):
+    caps = []
+
+    def loops(request):
+        caps.append(request.body.get("max_tokens"))
+        return 200, {"choices": [{"message": {"content": "Verdict: tie\n" * 9}, "finish_reason": "length"}]}
+
+    for settings in ({}, {"max_reply_tokens": 27}):
+        with judge(loops, **settings) as grader:
+            assert grader.grade([Attempt("a", "b")]) == [Verdict.ERROR]
+    assert caps == [8192, 27] and "cut off by max_reply_tokens (27)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("refusals", "accepted"),
+    [
+        (
+            {
+                "max_tokens": "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.",
+                "temperature": "Unsupported value: 'temperature' does not support 0 with this model.",
+            },
+            {"max_completion_tokens": 8192},
+        ),
+        ({"max_tokens": "'max_tokens' or 'max_completion_tokens' is too large: 8192"}, {"temperature": 0}),
+    ],
+)
+def test_a_judge_that_refuses_the_cap_as_it_is_sent_still_gives_verdicts(refusals, accepted):
+    bodies = []
+
+    def answer(request):
+        bodies.append({name: value for name, value in request.body.items() if name not in ("model", "messages")})
+        return next(((400, text) for name, text in refusals.items() if name in request.body), sound(request))
+
+    with judge(answer) as grader:
+        assert grader.grade([Attempt("2", "3")]) == [Verdict.CORRECT]
+    assert bodies[-1] == accepted
+
+
+def test_content_in_parts_is_read_as_its_text():
+    parts = [{"type": "thinking", "thinking": []}, {"type": "text", "text": "Alike.\nVerdict: tie"}]
+    with judge(lambda _: completion(parts)) as grader:
+        assert grader.grade([Attempt("a", "b")]) == [Verdict.CORRECT]
+
+
+def test_verdicts_are_cached_by_temperature_and_not_by_cap():
+    temperatures = []
+    with toys.http_server(lambda request: temperatures.append(request.body["temperature"]) or sound(request)) as url:
+        for settings in ({}, {"max_reply_tokens": 99}, *[{"judge_temperature": 0.6}] * 2):
+            assert PairwiseJudge(url, "j", **settings).grade([Attempt("2", "3")]) == [Verdict.CORRECT]
+    assert temperatures == [0, 0.6]
+
+
+def test_the_judges_cache_and_settings_are_as_80a561a_stored_them(tmp_path):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1" / "1d15195cac30f425").write_text("7dbaec638dd83f8b80b4d01a2aab1e10 1\n")
+    with toys.http_server(sound) as url:
+        grader = PairwiseJudge("http://judge.invalid/v1", "j", cache=str(tmp_path))
+        grader._judge.client.url = url
+        assert grader.grade([Attempt("3", "2")]) == [Verdict.CORRECT]
+    stored = {
+        "class": "PairwiseJudge",
+        "model": "j",
+        "criteria": "",
+        "use_logged_reply": False,
+        "timeout": 300.0,
+        "max_error_share": 0.1,
+        "reasoning_tags": ["<think>", "</think>"],
+    }
+    assert json.loads(json.dumps(_described(grader))) == stored
+    assert _described(PairwiseJudge(url, "j", judge_temperature=0.6))["judge_temperature"] == 0.6
 
 
 def fooled_by(pattern):
