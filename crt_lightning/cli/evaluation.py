@@ -145,6 +145,7 @@ def judge(args: list[str]) -> None:
     add("--limit", type=int, default=200, help="questions of each benchmark, the same for every model (default: 200)")
     add("--samples", type=int, default=1, help="responses to each question (default: 1)")
     add("--concurrency", type=int, default=8, help="requests at once (default: 8)")
+    add("--max_reply_tokens", type=int, default=8192, help="the cap on a reply, with its reasoning (default: 8192)")
     add("--timeout", type=float, default=300, help="seconds to wait for a reply (default: 300)")
     add("--retries", type=int, default=4, help="further tries after a request fails (default: 4)")
     given = parser.parse_args(args)
@@ -156,7 +157,7 @@ def judge(args: list[str]) -> None:
             print(printable(f"{folder}: {done}/{wanted}"), file=sys.stderr)
 
     client = JsonClient(given.url, key_from(given.key_env), given.timeout, given.retries, given.concurrency)
-    sizes = given.limit, given.samples, given.concurrency
+    sizes = given.limit, given.samples, given.concurrency, given.max_reply_tokens
     for judged in judge_results(client, given.model, given.folders, given.benchmarks, *sizes, show):
         print(printable(f"{judged.path}: {judged.scored:,} responses scored, {judged.unusable:,} unusable replies"))
         if judged.unusable:

@@ -112,10 +112,11 @@ class Judge:
     client: JsonClient
     model: str
     concurrency: int
+    max_reply_tokens: int
     _failures_in_a_row: int = 0
 
     def __post_init__(self) -> None:
-        self._chat = ChatModel(self.client, self.model)
+        self._chat = ChatModel(self.client, self.model, self.max_reply_tokens)
 
     def score(self, folder: BenchmarkFolder, questions: int, samples: int) -> Generator[tuple[int, int], None, None]:
         """Ask about each response that has no scores yet. Yields how many are done, and of how many."""
@@ -183,12 +184,15 @@ def judge_results(
     limit: int,
     samples: int,
     concurrency: int,
+    max_reply_tokens: int,
     progress: Callable[[Path, int, int], None],
 ) -> Iterator[Judged]:
     """Score each model's responses to each benchmark. `progress` is told how many are done, and of how many."""
-    for name, count in {"limit": limit, "samples": samples, "concurrency": concurrency}.items():
+    counts = {"limit": limit, "samples": samples, "concurrency": concurrency, "max_reply_tokens": max_reply_tokens}
+    for name, count in counts.items():
         require(count >= 1, f"--{name} must be at least 1")
-    scorer, models = Judge(client, model, concurrency), [each for path in results for each in model_folders(path)]
+    scorer = Judge(client, model, concurrency, max_reply_tokens)
+    models = [each for path in results for each in model_folders(path)]
     folders = [each.benchmark(name) for each in models for name in benchmarks or each.benchmarks()]
     for folder in folders:
         folder.require_complete(sum(1 for _ in folder.responses()))

@@ -71,6 +71,12 @@ def test_a_model_that_refuses_a_temperature_is_asked_without_one(judge):
     assert temperatures == [0, *[None] * 8]
 
 
+def test_replies_are_capped(judge):
+    caps = set()
+    judge(lambda request: caps.add(request.body.get("max_tokens")) or chat(json.dumps(SCORES)), "--max_reply_tokens=99")
+    assert caps == {99}
+
+
 def test_it_retries_counts_unusable_replies_and_resumes(judge, folder):
     asked = []
 
