@@ -12,7 +12,7 @@ from typing import Any
 import urllib3
 
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.routes import pool_for
+from crt_lightning.base.routes import UNIX, pool_for
 
 # Among the 500s are some servers' own codes, such as 529 for an overload and Cloudflare's 52x.
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
@@ -60,7 +60,7 @@ class JsonClient:
     def __init__(
         self, url: str, key: str | None, timeout: float, retries: int, connections: int, retries_timeouts: bool = True
     ) -> None:
-        require(url.startswith(("http://", "https://")), f"the url {url!r} must begin with http:// or https://")
+        require(url.startswith(("http://", "https://", UNIX)), f"the url {url!r} must begin with http:// or https://")
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
         require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
@@ -83,6 +83,10 @@ class JsonClient:
 
     def get(self, path: str) -> Any:
         return self._request("GET", path, None)[0]
+
+    def text(self, path: str) -> str:
+        """A GET whose reply need not be JSON."""
+        return self._answer("GET", path, None).data.decode(errors="replace")
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return self._request("POST", path, body)[0]

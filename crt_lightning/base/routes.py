@@ -1,17 +1,23 @@
-"""How a request reaches its server: directly, or through the user's proxy."""
+"""How a request reaches its server: directly, through the user's proxy, or through a Unix socket."""
 
+import socket
 from ipaddress import ip_address
 from typing import Any
 from urllib.parse import unquote, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
+from urllib3.connection import HTTPConnection
 
 from crt_lightning.base.errors import CRTError
+
+UNIX = "unix://"  # followed by a socket's path
 
 
 def pool_for(url: str, **settings: Any) -> urllib3.PoolManager:
     """Only https:// goes through a proxy. A plain http:// server is on the user's own network, where none can reach."""
+    if url.startswith(UNIX):
+        return _UnixSocketPool(url, **settings)
     address, proxy = urlsplit(url), getproxies().get("https")
     if not proxy or address.scheme != "https" or is_loopback(url) or proxy_bypass(address.netloc):
         return urllib3.PoolManager(**settings)
@@ -31,3 +37,25 @@ def is_loopback(url: str) -> bool:
         return ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+class _UnixSocketPool(urllib3.PoolManager):
+    """A request's url is the socket's, followed by the path to ask for."""
+
+    def __init__(self, url: str, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._url = url
+
+        class Connection(HTTPConnection):
+            def connect(self) -> None:
+                self.sock = socket.socket(socket.AF_UNIX)
+                self.sock.settimeout(self.timeout)
+                self.sock.connect(url.removeprefix(UNIX))
+
+        class Pool(urllib3.HTTPConnectionPool):
+            ConnectionCls = Connection
+
+        self.pool_classes_by_scheme = {"http": Pool}
+
+    def urlopen(self, method: str, url: str, *args: Any, **kwargs: Any) -> urllib3.BaseHTTPResponse:
+        return super().urlopen(method, f"http://localhost{url.removeprefix(self._url)}", *args, **kwargs)

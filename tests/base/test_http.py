@@ -4,6 +4,9 @@ import base64
 import json
 import socket
 import threading
+from http.server import BaseHTTPRequestHandler
+from socketserver import UnixStreamServer
+from tempfile import TemporaryDirectory
 from urllib.parse import quote
 
 import pytest
@@ -130,6 +133,20 @@ def test_an_unusable_proxy_is_named_without_its_password(proxy, monkeypatch):
     with pytest.raises(CRTError, match="HTTPS_PROXY must be") as failure:
         client("https://api.invalid")
     assert "hidden" not in str(failure.value)
+
+
+def test_a_unix_socket_is_reached_and_its_absence_is_one_message():
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.wfile.write(f'HTTP/1.0 200 OK\r\n\r\n"{self.path}"'.encode())
+
+    with TemporaryDirectory() as folder:  # pytest's folders are too long for a socket's name
+        url = f"unix://{folder}/a Socket"
+        with pytest.raises(CRTError, match=f"no answer from {url}/x in 3 tries"):
+            client(url).get("/x")
+        with UnixStreamServer(f"{folder}/a Socket", Handler) as server:
+            threading.Thread(target=server.handle_request, daemon=True).start()
+            assert client(url).get("/x?y=1") == "/x?y=1"
 
 
 def test_the_key_is_hidden_however_it_is_escaped():

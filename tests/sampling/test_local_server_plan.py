@@ -23,8 +23,8 @@ def launched(sampler, tmp_path, monkeypatch, gpu=0):
     seen = []
 
     class Process:
-        def __init__(self, port, gpus, flags):
-            self.url = f"http://127.0.0.1:{port}"
+        def __init__(self, gpus, flags):
+            self.url = f"unix://{tmp_path}/{len(seen)}"
             seen.append((gpus, flags))
 
         ask_to_stop = clean_up = lambda self: None
@@ -60,6 +60,7 @@ def test_a_gpu_that_is_taken_or_missing_is_refused(devices, cause, tmp_path, mon
         (lambda: LocalVLLMServers([1, 1]), "must list"),
         (lambda: LocalVLLMServers([1, 2, 3], 2), "cannot be split"),
         (lambda: LocalVLLMServers([1], server_args=["--host", "0.0.0.0"]), "cannot set --host"),
+        (lambda: LocalVLLMServers([1], server_args=["--uds=/tmp/open"]), "cannot set --uds"),
         (lambda: GRPOModule("x", sampler=LocalVLLMServers([1, 2]), reference_sampler=LocalVLLMServers([2])), "twice"),
     ],
 )
@@ -78,7 +79,7 @@ def test_a_server_is_asked_to_stop_even_if_a_forked_process_holds_its_pipe(tmp_p
     (server := tmp_path / "server").write_text("#!/bin/sh\nexec sleep 60\n")
     server.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(server))
-    process = _ServerProcess(0, "", [])
+    process = _ServerProcess("", [])
     with os.fdopen(os.dup(process._process.stdin.fileno())):
         process.ask_to_stop()
         assert process._process.wait(30) == -signal.SIGTERM

@@ -86,6 +86,16 @@ def test_an_only_server_that_dies_between_steps_is_waited_for_and_close_stops_it
     assert not second.is_running()
 
 
+def test_only_its_user_can_reach_a_server(folder):
+    with closing(LocalVLLMServers([0], server_args=SMALL)) as sampler:
+        sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
+        (server,) = servers_of(psutil.Process())
+        assert not server.net_connections("inet")
+        family = [server, *server.children(recursive=True)]
+        sockets = {Path(each.laddr) for process in family for each in process.net_connections("unix") if each.laddr}
+        assert len(sockets) > 1 and not any(each.stat().st_mode & 0o077 for each in sockets)
+
+
 def test_a_server_that_cannot_start_is_quoted(folder):
     sampler = LocalVLLMServers([0], server_args=["--no-such-flag"])
     with closing(sampler), pytest.raises(CRTError, match=r"(?s)did not start.*arguments: --no-such-flag"):

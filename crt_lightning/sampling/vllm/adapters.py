@@ -20,7 +20,7 @@ from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.models.lora import Adapter
 from crt_lightning.sampling.interface import BaseRequest, Request
-from crt_lightning.sampling.vllm.terms import probe_log_probs
+from crt_lightning.sampling.vllm.terms import open_to_servers, probe_log_probs
 
 BASE, ON_TOP = "base", "on top"  # the two uses of an adapter: the blank one, and the one last loaded
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # that vLLM can make room for
@@ -35,8 +35,7 @@ class AdapterFolder:
         self._folder = TemporaryDirectory(prefix="crt-adapter-", dir=parent)
         self.path, self.name = self._folder.name, Path(self._folder.name).name
         adapter.save(Path(self.path))
-        for path in (Path(self.path), *Path(self.path).iterdir()):  # a server may run as another user
-            path.chmod(0o755)
+        open_to_servers(Path(self.path), parent)
 
     def remove(self) -> None:
         self._folder.cleanup()

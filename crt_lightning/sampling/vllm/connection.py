@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from urllib.parse import urlsplit
 
 import torch
 from torch import Tensor
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.http import JsonClient, RequestFailed
+from crt_lightning.base.routes import UNIX, is_loopback
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
 from crt_lightning.sampling.vllm.nccl import NcclGroup, can_use_nccl
@@ -37,7 +37,7 @@ class Connection:
         self._once = JsonClient(url, key, timeout, 0, 1)
         self._impatient = JsonClient(url, key, _SECONDS_TO_SHOW_LIFE, 0, 1)
         self.url, self._timeout, self._tolerance = self._client.url, timeout, tolerance
-        self.is_local = urlsplit(self.url).hostname in ("localhost", "127.0.0.1", "::1")
+        self.is_local = self.url.startswith(UNIX) or is_loopback(self.url)
         self.nccl: NcclGroup | None = None
 
     def check(self, model: ModelSource) -> None:

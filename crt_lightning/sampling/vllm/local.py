@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,6 +18,7 @@ import torch
 from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.base.routes import UNIX
 from crt_lightning.base.text import printable
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import CPU_CACHE_BYTES
@@ -33,7 +34,7 @@ _UNTIL_THE_PIPE_CLOSES = (
 )
 # A server would take these for its own place in a distributed job.
 _OF_THE_TRAINERS_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_", "TORCHELASTIC_")
-_FIXED_FLAGS = ("--model", "--host", "--port", "--dtype", "--logprobs-mode", "--tensor-parallel-size", "-tp")
+_FIXED_FLAGS = ("--model", "--host", "--port", "--uds", "--dtype", "--logprobs-mode", "--tensor-parallel-size", "-tp")
 _SECONDS_TO_START, _SECONDS_TO_STOP, _RESTARTS, _LOG_LINES = 3600, 10, 3, 12
 
 
@@ -81,9 +82,7 @@ class LocalVLLMServers(ServerPool):
             require(len(set(hosts)) == 1, "LocalVLLMServers serves one machine. For several, use VLLMServer")
             shares = self._gpus(set(taken)) if device.type == "cuda" else [""] * (len(self._devices) // self._each)
             flags = [*self._own_flags(model, dtype, device), *self._flags]
-            self._processes = [
-                _ServerProcess(*each, flags) for each in zip(_free_ports(len(shares)), shares, strict=True)
-            ]
+            self._processes = [_ServerProcess(gpus, flags) for gpus in shares]
             return [process.url for process in self._processes]
 
         self.close()
@@ -150,12 +149,18 @@ class LocalVLLMServers(ServerPool):
 
 
 class _ServerProcess:
-    """Its log is kept only if it has failed."""
+    """Its log is kept only if it has failed.
 
-    def __init__(self, port: int, gpus: str, flags: list[str]) -> None:
-        self.url, self.log = f"http://127.0.0.1:{port}", Path(mkdtemp(prefix="crt-vllm-"), "server.log")
+    Whoever can connect to it can run its workers' methods, and an API key does not cover those routes. So it listens on
+    a Unix socket, in a folder that only this user can enter.
+    """
+
+    def __init__(self, gpus: str, flags: list[str]) -> None:
+        folder = Path(mkdtemp(prefix="crt-vllm-"))
+        self._socket, self.log = folder / "http", folder / "server.log"
+        self.url = f"{UNIX}{self._socket}"
         server = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", *flags]
-        self._command = ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *server, "--host=127.0.0.1", f"--port={port}"]
+        self._command = ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *server, f"--uds={self._socket}"]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_TRAINERS_JOB)}
         needed = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "CUDA_VISIBLE_DEVICES": gpus}
         self._environment, self._restarts, self._keeps_log = ENVIRONMENT | inherited | needed, 0, False
@@ -200,6 +205,7 @@ class _ServerProcess:
             os.killpg(self._process.pid, number)
 
     def _launch(self) -> None:
+        self._socket.unlink(missing_ok=True)  # a server that was killed leaves it, and the next could not bind
         # In a session of its own, Ctrl-C does not reach it, and the trainer can finish its step.
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
@@ -209,6 +215,7 @@ class _ServerProcess:
                 stderr=log,
                 env=self._environment,
                 start_new_session=True,
+                umask=0o077,  # its processes talk through further sockets, in the shared temporary folder
             )
 
 
@@ -216,8 +223,3 @@ def _flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     return f"--{name}={value}"
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

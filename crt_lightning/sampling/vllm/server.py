@@ -33,7 +33,7 @@ from crt_lightning.sampling.vllm.adapters import (
 )
 from crt_lightning.sampling.vllm.connection import Connection, Expected, explaining_failed_delivery
 from crt_lightning.sampling.vllm.roster import Roster
-from crt_lightning.sampling.vllm.terms import PROBE, PROBE_TOLERANCE, probe_log_probs, require_room
+from crt_lightning.sampling.vllm.terms import PROBE, PROBE_TOLERANCE, open_to_servers, probe_log_probs, require_room
 
 _Result = TypeVar("_Result")
 
@@ -227,8 +227,7 @@ class ServerPool(Sampler):
             file = Path(folder, "model.safetensors")
             # Copies, since a tied head and each expert's weight share their memory with other tensors.
             save_file({name: each.clone(memory_format=torch.contiguous_format) for name, each in stored.items()}, file)
-            for path in (file, file.parent):  # a server may run as another user
-                path.chmod(0o755)
+            open_to_servers(Path(folder), self._folder)
             yield folder
 
     def _expect(self, model: PreTrainedModel) -> Expected:
@@ -240,9 +239,9 @@ class VLLMServer(ServerPool):
     """Samples on vLLM servers that this run has to itself. Any key comes from $VLLM_API_KEY.
 
     Args:
-        url: A server's address, such as http://127.0.0.1:8000, or a list of them.
+        url: A server's address, such as http://127.0.0.1:8000 or unix:///PATH/TO/SOCKET, or a list of them.
         weights_dir: A folder that the servers see under the same path, through which they get weights.
-            null is the temporary folder, for servers on this machine.
+            null is a private temporary folder, for servers that you run on this machine.
         timeout: Seconds to wait for one problem's responses, the server's queue included.
         retries: Further tries after a request fails.
         tolerance: The mean difference in log-probability that rounding may explain.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +57,13 @@ def with_tied_copies(weights: Weights, tied: Mapping[str, str]) -> Iterator[tupl
         yield name, weight
     for name, first in tied.items():
         yield name, originals[first].clone()
+
+
+def open_to_servers(folder: Path, weights_dir: Path | None) -> None:
+    """A temporary folder stays private. In a weights_dir a server may run as another user, and its permissions rule."""
+    if weights_dir:
+        for path in (folder, *folder.iterdir()):
+            path.chmod(0o755)
 
 
 def shared_arguments(model: ModelSource, device: torch.device) -> dict[str, Any]:
