@@ -1,13 +1,17 @@
 """What the samplers on servers make of a server's replies. tests/vllm_engine has real ones."""
 
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from fake_vllm import FakeServer, sampler_on
 
 import toys
+from crt_lightning import CRTError
 from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights
 from crt_lightning.sampling.vllm.adapters import AdapterFolder
+from crt_lightning.sampling.vllm.nccl import NcclGroup
 
 
 @pytest.mark.parametrize(("is_given", "mode"), [(False, 0o700), (True, 0o755)])
@@ -21,3 +25,50 @@ def test_weights_and_adapters_are_private_unless_they_go_through_a_weights_dir(i
     folder = AdapterFolder(adapter, weights_dir)
     assert Path(folder.path).stat().st_mode & 0o777 == mode
     folder.remove()
+
+
+@pytest.mark.parametrize("reported", [-2.3, 0.7])  # raw log-probabilities, and logits
+def test_a_server_that_reports_other_values_than_it_samples_from_is_refused(reported, tmp_path):
+    server = FakeServer()
+    server.forced_log_prob = reported
+    with pytest.raises(CRTError, match="--logprobs-mode processed_logprobs"), sampler_on(server, tmp_path):
+        pass
+    assert not server.folder_modes
+
+
+def test_so_is_one_that_has_restarted_in_that_mode(tmp_path):
+    with sampler_on(server := FakeServer(), tmp_path) as sampler:
+        server.label, server.forced_log_prob = "default", -2.3
+        with pytest.raises(CRTError, match="--logprobs-mode processed_logprobs"):
+            sampler.load_weights(toys.model(seed=1).named_parameters())
+
+
+@pytest.fixture
+def sent_by_nccl(monkeypatch):
+    """The trainer seems to have a GPU and vLLM 0.32.0."""
+    sent = []
+    monkeypatch.setitem(sys.modules, "vllm", SimpleNamespace(__version__="0.32.0"))
+    monkeypatch.setattr("crt_lightning.sampling.vllm.connection.can_use_nccl", lambda device: True)
+    monkeypatch.setattr(NcclGroup, "send", lambda self, weights: sent.append(weights))
+    return sent
+
+
+@pytest.mark.parametrize(
+    ("replies", "cause"),
+    [
+        ({"version": (200, {"version": "0.35.0"})}, "it runs vLLM 0.35.0, and the trainer has 0.32.0"),
+        ({"server_info": (500, "no pip")}, "answered 500"),
+    ],
+)
+def test_a_server_of_another_release_or_with_no_config_reads_a_folder(replies, cause, sent_by_nccl, tmp_path, capsys):
+    with sampler_on(server := FakeServer(**replies), tmp_path):
+        assert (len(sent_by_nccl), len(server.folder_modes)) == (0, 1)
+    assert cause in capsys.readouterr().err
+
+
+def test_a_server_that_restarts_in_another_release_leaves_nccl(sent_by_nccl, tmp_path):
+    with sampler_on(server := FakeServer(), tmp_path) as sampler:
+        assert (len(sent_by_nccl), len(server.folder_modes)) == (1, 0)
+        server.label, server.replies["/version"] = "default", (200, {"version": "0.35.0"})
+        sampler.load_weights(toys.model(seed=1).named_parameters())
+        assert (len(sent_by_nccl), len(server.folder_modes)) == (1, 1)

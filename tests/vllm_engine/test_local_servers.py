@@ -6,6 +6,7 @@ import signal
 import time
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -84,6 +85,21 @@ def test_an_only_server_that_dies_between_steps_is_waited_for_and_close_stops_it
         engines.assert_holds(sampler, engines.model(seed=1), engines.model())
         (second,) = servers_of(psutil.Process())
     assert not second.is_running()
+
+
+def test_a_server_that_a_failed_transfer_leaves_stuck_is_started_again(folder):
+    def freeze_and_fail(weights):
+        for worker in first.children(recursive=True):
+            worker.suspend()
+        raise CRTError("the transfer has failed")
+
+    with closing(LocalVLLMServers([0], server_args=SMALL, timeout=120, retries=0)) as sampler:
+        sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
+        (first,) = servers_of(psutil.Process())
+        sampler._roster.servers[0].nccl = SimpleNamespace(send=freeze_and_fail, leave=lambda: None)
+        sampler.load_weights(engines.model(seed=1).named_parameters())
+        engines.assert_holds(sampler, engines.model(seed=1), engines.model())
+        assert not first.is_running()
 
 
 def test_only_its_user_can_reach_a_server(folder):

@@ -75,6 +75,15 @@ def test_a_server_started_with_another_model_is_refused(url, folder, tmp_path):
         started(url, engines.save(tmp_path, seed=1))
 
 
+def test_a_server_in_vllms_default_logprobs_mode_is_refused(serve, folder):
+    raw = serve(folder, "float32", "--logprobs-mode=raw_logprobs")
+    try:
+        with pytest.raises(CRTError, match="Start it with --logprobs-mode processed_logprobs"):
+            started(raw, folder)
+    finally:
+        os.killpg(serve.processes[raw].pid, signal.SIGKILL)
+
+
 def test_weights_that_change_under_the_same_label_are_detected(url, folder, tmp_path):
     sampler = started(url, folder)
     save_file({name: w.clone() for name, w in engines.model(1).state_dict().items()}, tmp_path / "model.safetensors")

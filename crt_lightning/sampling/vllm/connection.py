@@ -12,16 +12,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.http import JsonClient, RequestFailed
 from crt_lightning.base.routes import UNIX, is_loopback
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
-from crt_lightning.sampling.vllm.nccl import NcclGroup, can_use_nccl
+from crt_lightning.sampling.vllm.nccl import NcclGroup, can_use_nccl, own_version
 from crt_lightning.sampling.vllm.terms import PROBE, completion, sampling_arguments
 
 CONNECTIONS = 128
 _SECONDS_TO_SHOW_LIFE = 2.0
+_ROUNDING_OF_ZERO = 1e-4
 
 
 @dataclass(frozen=True)
@@ -42,24 +44,62 @@ class Connection:
 
     def check(self, model: ModelSource) -> None:
         self._source, self._probe_ids = model, model.tokenizer.encode(PROBE)
-        with self._reading("its version and model"):
-            self.version = self._client.get("/version")["version"]
+        self._read_version()
+        with self._reading("its model"):
             served = self._client.get("/v1/models")["data"][0]
             self._name, self.context = served["id"], int(served["max_model_len"])
         try:
             self.label()
         except RequestFailed as error:
             raise CRTError(f"{error}. Start the server with VLLM_SERVER_DEV_MODE=1, so that it takes weights") from None
+        self._require_processed_log_probs()
+
+    def check_again(self, device: torch.device) -> None:
+        """After it may have restarted, with other flags or another release, and outside any NCCL group."""
+        self._read_version()
+        self._require_processed_log_probs()
+        self.choose_transfer(device)
 
     def choose_transfer(self, device: torch.device) -> None:
-        """NCCL, if it was started for that and the trainer has a GPU."""
+        """NCCL, if it was started for that and the trainer has a GPU and the same release of vLLM."""
         self.leave_nccl()
         if can_use_nccl(device):
-            with self._reading("its config"):
-                config = self._client.get("/server_info?config_format=json")["vllm_config"]
-                if (config["weight_transfer_config"] or {}).get("backend") == "nccl":
-                    workers = self._client.get("/get_world_size")["world_size"]
-                    self.nccl = NcclGroup(self._once, workers, device, self._timeout, self.is_local)
+            try:
+                self.nccl = self._nccl_group(device)
+            except CRTError as error:
+                warn(f"the server at {self.url} will read its weights from a folder, and not by NCCL: {error}")
+
+    def _nccl_group(self, device: torch.device) -> NcclGroup | None:
+        with self._reading("its config"):
+            # This route also lists the server's packages, and fails in an environment that has no pip.
+            config = self._once.get("/server_info?config_format=json")["vllm_config"]
+            if (config["weight_transfer_config"] or {}).get("backend") != "nccl":
+                return None
+            workers = self._client.get("/get_world_size")["world_size"]
+        # Releases cut the weights into different chunks, so the two ends would hang or load garbage.
+        require(self.version == own_version(), f"it runs vLLM {self.version}, and the trainer has {own_version()}")
+        return NcclGroup(self._once, workers, device, self._timeout, self.is_local)
+
+    def _read_version(self) -> None:
+        with self._reading("its version"):
+            self.version = self._client.get("/version")["version"]
+
+    def _require_processed_log_probs(self) -> None:
+        """By default vLLM reports log-probabilities from before temperature, which would skew the importance weights.
+
+        The probe cannot tell, since a prompt's are always raw. But a token that is the only one allowed has a
+        processed log-probability of 0, whatever the model.
+        """
+        body = {"model": self._name, "prompt": self._probe_ids, "max_tokens": 1, "temperature": 1.0, "logprobs": 0}
+        body["allowed_token_ids"] = self._probe_ids[:1]
+        with self._reading("the log-probability of a sampled token"):
+            (found,) = self._client.post("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
+            is_processed = abs(found) < _ROUNDING_OF_ZERO
+        require(
+            is_processed,
+            f"the server at {self.url} does not report the log-probabilities that it samples from. "
+            "Start it with --logprobs-mode processed_logprobs",
+        )
 
     def leave_nccl(self) -> None:
         if self.nccl:

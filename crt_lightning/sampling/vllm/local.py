@@ -115,6 +115,10 @@ class LocalVLLMServers(ServerPool):
             self._wait_for(restarted)
         super()._welcome_back()
 
+    def _restart(self, server: Connection) -> None:
+        self._processes[self._roster.servers.index(server)].restart("may be stuck in a failed transfer")
+        self._wait_for([server])
+
     def _wait_for(self, servers: list[Connection]) -> None:
         deadline = time.monotonic() + _SECONDS_TO_START
         for process, server in zip(self._processes, self._roster.servers, strict=True):
@@ -180,12 +184,17 @@ class _ServerProcess:
 
     def restart_if_dead(self) -> bool:
         if restarts := self.has_died and self._restarts < _RESTARTS:
-            self._restarts, self._keeps_log = self._restarts + 1, True
-            warn(f"the server at {self.url} has died, and is being started again. Its log is {self.log}")
-            self.ask_to_stop()
-            self._signal(signal.SIGKILL)  # its workers may have outlived it
-            self._launch()
+            self._restarts += 1
+            self.restart("has died")
         return restarts
+
+    def restart(self, reason: str) -> None:
+        self._keeps_log = True
+        warn(f"the server at {self.url} {reason}, and is being started again. Its log is {self.log}")
+        self.ask_to_stop()
+        self._signal(signal.SIGKILL)  # its workers may be stuck, or have outlived it
+        self._process.wait()
+        self._launch()
 
     def ask_to_stop(self) -> None:
         self._keeps_log |= self.has_died

@@ -106,3 +106,10 @@ class NcclGroup:
 
 def can_use_nccl(device: torch.device) -> bool:
     return device.type == "cuda" and find_spec("vllm") is not None
+
+
+def own_version() -> str:
+    """As a server's /version would give it."""
+    import vllm
+
+    return str(vllm.__version__)

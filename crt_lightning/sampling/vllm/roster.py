@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import suppress
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.text import warn_on_any_rank
@@ -29,8 +28,11 @@ class Roster:
     def welcome_back(self, prepare: Callable[[Connection], None]) -> None:
         for server in self.servers:
             if server not in self.live and server.is_back():
-                with suppress(CRTError):
+                try:
                     prepare(server)
+                except CRTError as error:
+                    warn_on_any_rank(f"going on without {server.url}: {error}")
+                else:
                     self.set_live([*self.live_urls, server.url])
 
     def on_each(self, work: Callable[[Connection], None]) -> None:

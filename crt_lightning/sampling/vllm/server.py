@@ -178,8 +178,10 @@ class ServerPool(Sampler):
             folder.remove()
 
     def _welcome_back(self) -> None:
-        # Whatever NCCL group a server had may have failed with it.
-        self._roster.welcome_back(lambda server: server.choose_transfer(self._device))
+        self._roster.welcome_back(lambda server: server.check_again(self._device))
+
+    def _restart(self, server: Connection) -> None:
+        """A failed transfer can leave its workers waiting for the rest. Only a server of our own can be restarted."""
 
     def _behind(self) -> list[Connection]:
         """The live servers that lack the expected weights."""
@@ -187,8 +189,8 @@ class ServerPool(Sampler):
 
         def note(server: Connection) -> None:
             if (label := server.label()) != self._expected.label:
-                if not label.startswith(self._family):  # it has restarted, and left any NCCL group
-                    server.choose_transfer(self._device)
+                if not label.startswith(self._family):  # it has restarted
+                    server.check_again(self._device)
                 behind.append(server)
 
         self._roster.on_each(note)
@@ -205,6 +207,13 @@ class ServerPool(Sampler):
             server.load(transfer, self._expected, meanwhile=f"{self._family}loading")
             server.verify(self._expected)
 
+        def load_from(folder: str, server: Connection) -> None:
+            if server in failed:
+                self._restart(server)
+            if server in readers:
+                load(server, partial(server.read_weights, folder))
+
+        failed = []
         for server in behind:
             if server.nccl:
                 try:
@@ -212,11 +221,10 @@ class ServerPool(Sampler):
                 except CRTError as error:
                     warn(f"{error}. From now on it will read its weights from a folder")
                     server.leave_nccl()
+                    failed.append(server)
         if readers := [server for server in behind if not server.nccl]:
             with self._written(stored) as folder:
-                self._roster.on_each(
-                    lambda each: load(each, partial(each.read_weights, folder)) if each in readers else None
-                )
+                self._roster.on_each(partial(load_from, folder))
 
     @contextmanager
     def _written(self, stored: dict[str, Tensor]) -> Iterator[str]:
