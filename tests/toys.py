@@ -218,7 +218,7 @@ def free_port():
 def http_server(answer):
     """A local server's address. `answer` takes a request, with its JSON in `body`, and gives a status and JSON.
 
-    Any headers follow as pairs.
+    Bytes are sent as they are. Any headers follow as pairs.
     """
 
     class Handler(BaseHTTPRequestHandler):
@@ -230,7 +230,7 @@ def http_server(answer):
                 for header in headers:
                     self.send_header(*header)
                 self.end_headers()
-                self.wfile.write(json.dumps(reply).encode())
+                self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(reply).encode())
 
         do_POST = do_GET
 
