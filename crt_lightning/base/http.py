@@ -48,10 +48,10 @@ class _Retry(urllib3.Retry):
 
 
 class _RetryUnlessSlow(_Retry):
-    def increment(self, *args: Any, error: Exception | None = None, **kwargs: Any) -> Any:
-        if isinstance(error, urllib3.exceptions.ReadTimeoutError):
+    def increment(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(error := kwargs.get("error"), urllib3.exceptions.ReadTimeoutError):
             raise error
-        return super().increment(*args, **kwargs | {"error": error})
+        return super().increment(*args, **kwargs)
 
 
 class JsonClient:

@@ -15,7 +15,7 @@ UNIX = "unix://"  # followed by a socket's path
 
 
 def pool_for(url: str, **settings: Any) -> urllib3.PoolManager:
-    """Only https:// goes through a proxy. A plain http:// server is on the user's own network, where none can reach."""
+    """Only https:// goes through a proxy. An http:// server is on the user's own network, out of a proxy's reach."""
     if url.startswith(UNIX):
         return _UnixSocketPool(url, **settings)
     address, proxy = urlsplit(url), getproxies().get("https")
