@@ -47,6 +47,12 @@ def test_devices_are_counted_among_the_visible_ones(tmp_path, monkeypatch):
     assert {"--tensor-parallel-size=2", "--dtype=bfloat16", "--max-num-seqs=8"} < set(first[1])
 
 
+@pytest.mark.parametrize(("flags", "most"), [([], 512), (["--max-num-seqs=8"], 8), (["--max_num_seqs", "900"], 900)])
+def test_the_run_and_its_servers_agree_on_the_most_sequences(flags, most, tmp_path, monkeypatch):
+    ((_, given),) = launched(sampler := LocalVLLMServers([1], server_args=flags), tmp_path, monkeypatch)
+    assert f"--max-num-seqs={most}" in given and sampler._max_num_seqs == most
+
+
 @pytest.mark.parametrize(("devices", "cause"), [([1, 2], "both the trainer's and the sampler's"), ([5], "GPUs 0 to 4")])
 def test_a_gpu_that_is_taken_or_missing_is_refused(devices, cause, tmp_path, monkeypatch):
     with pytest.raises(CRTError, match=cause):

@@ -1,6 +1,8 @@
 """What the samplers on servers make of a server's replies. tests/vllm_engine has real ones."""
 
 import sys
+import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +12,7 @@ from fake_vllm import FakeServer, sampler_on
 import toys
 from crt_lightning import CRTError
 from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights
+from crt_lightning.sampling import Request, SamplingSettings
 from crt_lightning.sampling.vllm.adapters import AdapterFolder
 from crt_lightning.sampling.vllm.nccl import NcclGroup
 
@@ -72,3 +75,52 @@ def test_a_server_that_restarts_in_another_release_leaves_nccl(sent_by_nccl, tmp
         server.label, server.replies["/version"] = "default", (200, {"version": "0.35.0"})
         sampler.load_weights(toys.model(seed=1).named_parameters())
         assert (len(sent_by_nccl), len(server.folder_modes)) == (1, 1)
+
+
+class Counting(FakeServer):
+    """Holds its replies until as many responses as `expected` are asked for, and a little longer to see any more."""
+
+    def __init__(self, expected, **replies):
+        super().__init__(**replies)
+        self.expected, self.awaited, self.most = expected, 0, 0
+        self.lock, self.is_full = threading.Lock(), threading.Event()
+
+    def responses(self, body):
+        with self.lock:
+            self.awaited += body["n"]
+            self.most = max(self.most, self.awaited)
+            if self.awaited >= self.expected:
+                self.is_full.set()
+        assert self.is_full.wait(30)
+        time.sleep(0.05)
+        with self.lock:
+            self.awaited -= body["n"]
+        return super().responses(body)
+
+
+def cache_of(tokens):
+    return {"metrics": (200, f'vllm:cache_config_info{{block_size="16",kv_cache_size_tokens="{tokens}"}} 1.0'.encode())}
+
+
+@pytest.mark.parametrize(
+    ("replies", "max_num_seqs", "max_tokens", "ranks", "expected"),
+    [
+        (cache_of(8 * 4096), 512, 32_768, 1, 16),
+        (cache_of(8 * 4096), 512, 2047, 1, 32),
+        (cache_of(8 * 4096), 512, 2047, 4, 8),
+        (cache_of(10**9), 6, 100, 1, 12),
+        ({"metrics": (404, None)}, 6, 100, 1, 12),
+        (cache_of(1), 512, 100, 1, 4),
+    ],
+)
+def test_a_server_is_asked_for_twice_what_it_runs_at_once(
+    replies, max_num_seqs, max_tokens, ranks, expected, tmp_path, monkeypatch
+):
+    requests = [Request([place % 10], 4, place) for place in range(20)]
+    with sampler_on(server := Counting(expected, **replies), tmp_path, max_num_seqs=max_num_seqs) as sampler:
+        monkeypatch.setattr("crt_lightning.sampling.vllm.server.world_size", lambda: ranks)
+        groups = sampler.sample(requests, SamplingSettings(max_tokens), lambda *_: None)
+    assert [[each.token_ids.tolist() for each in group] for group in groups] == [
+        [request.prompt_ids] * 4 for request in requests
+    ]
+    assert server.most == expected

@@ -68,6 +68,12 @@ def test_seeds_end_tokens_and_the_cap(url, folder):
     engines.assert_samples_as_asked(started(url, folder), ModelSource(folder))
 
 
+def test_the_size_of_a_servers_cache_is_read(url, folder):
+    (server,) = started(url, folder)._roster.servers
+    tokens = 2**29 // (2 * 2 * 64 * 4)  # two layers of keys and values, with one head of 64 float32 numbers
+    assert server.running_at_once(4096, 512) == tokens // 4096
+
+
 def test_a_server_started_with_another_model_is_refused(url, folder, tmp_path):
     started(url, folder)
     post(f"{url}/update_weight_version", new_version="default")

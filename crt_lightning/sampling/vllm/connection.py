@@ -5,6 +5,7 @@ whose log-probabilities we work out ourselves, catches weights that never arrive
 """
 
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -19,7 +20,7 @@ from crt_lightning.base.routes import UNIX, is_loopback
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
 from crt_lightning.sampling.vllm.nccl import NcclGroup, can_use_nccl, own_version
-from crt_lightning.sampling.vllm.terms import PROBE, completion, sampling_arguments
+from crt_lightning.sampling.vllm.terms import PROBE, completion, sampling_arguments, sequences_that_fit
 
 CONNECTIONS = 128
 _SECONDS_TO_SHOW_LIFE = 2.0
@@ -53,6 +54,13 @@ class Connection:
         except RequestFailed as error:
             raise CRTError(f"{error}. Start the server with VLLM_SERVER_DEV_MODE=1, so that it takes weights") from None
         self._require_processed_log_probs()
+        self._cache_tokens = self._read_cache_tokens()
+
+    def running_at_once(self, longest: int, max_num_seqs: int) -> int:
+        """How many responses it works on while the others queue, if none is longer than this with its prompt."""
+        return (
+            min(sequences_that_fit(self._cache_tokens, longest), max_num_seqs) if self._cache_tokens else max_num_seqs
+        )
 
     def check_again(self, device: torch.device) -> None:
         """After it may have restarted, with other flags or another release, and outside any NCCL group."""
@@ -83,6 +91,13 @@ class Connection:
     def _read_version(self) -> None:
         with self._reading("its version"):
             self.version = self._client.get("/version")["version"]
+
+    def _read_cache_tokens(self) -> int | None:
+        """A server may have been started without metrics, or lie behind a gateway that hides them."""
+        with suppress(RequestFailed):
+            if found := re.search(r'kv_cache_size_tokens="(\d+)"', self._once.text("/metrics")):
+                return int(found[1])
+        return None
 
     def _require_processed_log_probs(self) -> None:
         """By default vLLM reports log-probabilities from before temperature, which would skew the importance weights.

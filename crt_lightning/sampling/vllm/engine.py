@@ -32,6 +32,7 @@ from crt_lightning.sampling.vllm.adapters import (
 )
 from crt_lightning.sampling.vllm.terms import (
     ENVIRONMENT,
+    MOST_SEQUENCES,
     PROBE,
     PROBE_TOLERANCE,
     arguments_to_run,
@@ -39,14 +40,12 @@ from crt_lightning.sampling.vllm.terms import (
     probe_log_probs,
     require_room,
     sampling_arguments,
+    sequences_that_fit,
     shared_arguments,
     with_tied_copies,
 )
 
 _PROBE_TOKENS = 64
-_MOST_SEQUENCES = 512  # vLLM captures CUDA graphs up to this size, and would run twice as many on an H100
-# A cap far above this, as in evaluation, says little about what most responses need.
-_LONGEST_TYPICAL_SEQUENCE = 4096
 _FIXED_ARGUMENTS = {
     "tensor_parallel_size": 1,
     "generation_config": "vllm",
@@ -245,10 +244,8 @@ class VLLMSampler(LocalSampler):
         if self.offered_adapter and self._engine_args.get("enable_lora"):
             arguments |= room_for(self.offered_adapter)
         if on_gpu:
-            # More than the cache holds would be preempted, and computed again.
-            typical = min(self._longest or _LONGEST_TYPICAL_SEQUENCE, _LONGEST_TYPICAL_SEQUENCE)
-            held = cache_bytes // (typical * bytes_per_position(model.config, dtype))
-            arguments["max_num_seqs"] = max(min(held, _MOST_SEQUENCES), 1)
+            cache_tokens = cache_bytes // bytes_per_position(model.config, dtype)
+            arguments["max_num_seqs"] = min(sequences_that_fit(cache_tokens, self._longest), MOST_SEQUENCES)
         return arguments | shared_arguments(model, device)
 
     def _remedy_for_length(self) -> str:

@@ -26,7 +26,13 @@ from crt_lightning.sampling.vllm.adapters import room_for
 from crt_lightning.sampling.vllm.connection import Connection
 from crt_lightning.sampling.vllm.roster import Roster
 from crt_lightning.sampling.vllm.server import ServerPool
-from crt_lightning.sampling.vllm.terms import ENVIRONMENT, PROBE_TOLERANCE, arguments_to_run, shared_arguments
+from crt_lightning.sampling.vllm.terms import (
+    ENVIRONMENT,
+    MOST_SEQUENCES,
+    PROBE_TOLERANCE,
+    arguments_to_run,
+    shared_arguments,
+)
 
 # The pipe closes when the trainer ends, even by SIGKILL. The shell then ends the server's whole process group.
 _UNTIL_THE_PIPE_CLOSES = (
@@ -36,6 +42,7 @@ _UNTIL_THE_PIPE_CLOSES = (
 _OF_THE_TRAINERS_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_", "TORCHELASTIC_")
 _FIXED_FLAGS = ("--model", "--host", "--port", "--uds", "--dtype", "--logprobs-mode", "--tensor-parallel-size", "-tp")
 _SECONDS_TO_START, _SECONDS_TO_STOP, _RESTARTS, _LOG_LINES = 3600, 10, 3, 12
+_MOST_SEQUENCES_ON_A_CPU = 128  # vLLM's own default there
 
 
 class LocalVLLMServers(ServerPool):
@@ -59,7 +66,7 @@ class LocalVLLMServers(ServerPool):
         retries: int = 1,
         tolerance: float = PROBE_TOLERANCE,
     ) -> None:
-        super().__init__(None, timeout, retries, tolerance)
+        super().__init__(None, timeout, retries, tolerance, MOST_SEQUENCES)
         are_gpus = devices and min(devices) >= 0 and len(set(devices)) == len(devices)
         require(are_gpus, "the sampler's devices must list the numbers of different GPUs, such as [2, 3]")
         require(
@@ -77,6 +84,8 @@ class LocalVLLMServers(ServerPool):
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         hosts, taken = zip(*on_every_rank(lambda: (socket.gethostname(), device.index or 0)), strict=True)
+        default = MOST_SEQUENCES if device.type == "cuda" else _MOST_SEQUENCES_ON_A_CPU
+        self._max_num_seqs = _max_num_seqs_in(self._flags) or default
 
         def launch() -> list[str]:
             require(len(set(hosts)) == 1, "LocalVLLMServers serves one machine. For several, use VLLMServer")
@@ -142,7 +151,7 @@ class LocalVLLMServers(ServerPool):
         arguments = shared_arguments(model, device) | arguments_to_run(model, device)
         arguments |= {"model": model.location_with_weights(), "dtype": str(dtype).removeprefix("torch.")}
         arguments |= {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
-        arguments["tensor_parallel_size"] = self._each
+        arguments |= {"tensor_parallel_size": self._each, "max_num_seqs": self._max_num_seqs}
         if device.type == "cuda":  # the rest of the card is room to take weights
             arguments |= {"gpu_memory_utilization": 0.85, "weight_transfer_config": '{"backend": "nccl"}'}
         else:
@@ -226,6 +235,12 @@ class _ServerProcess:
                 start_new_session=True,
                 umask=0o077,  # its processes talk through further sockets, in the shared temporary folder
             )
+
+
+def _max_num_seqs_in(flags: list[str]) -> int | None:
+    """As in vLLM, the last one counts, and its value may be the next word."""
+    values = re.findall(r"--max[-_]num[-_]seqs[= ](\d+)", " ".join(flags))
+    return int(values[-1]) if values else None
 
 
 def _flag(name: str, value: object) -> str:

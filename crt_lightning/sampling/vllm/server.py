@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.base.ranks import on_first_rank, world_size
 from crt_lightning.base.seeds import digest
 from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.files import Weights
@@ -33,9 +33,20 @@ from crt_lightning.sampling.vllm.adapters import (
 )
 from crt_lightning.sampling.vllm.connection import Connection, Expected, explaining_failed_delivery
 from crt_lightning.sampling.vllm.roster import Roster
-from crt_lightning.sampling.vllm.terms import PROBE, PROBE_TOLERANCE, open_to_servers, probe_log_probs, require_room
+from crt_lightning.sampling.vllm.terms import (
+    MOST_SEQUENCES,
+    PROBE,
+    PROBE_TOLERANCE,
+    longest_sequence,
+    open_to_servers,
+    probe_log_probs,
+    require_room,
+)
 
 _Result = TypeVar("_Result")
+# A server is asked for this many times the responses that it runs at once. A request's time in its queue counts
+# against the timeout. But a group keeps its places until its longest response ends, so fewer would leave it idle.
+_OVERBOOKING = 2
 
 
 class ServerPool(Sampler):
@@ -47,12 +58,15 @@ class ServerPool(Sampler):
     follows_decoding = is_remote = True
     places: list[str]
 
-    def __init__(self, weights_dir: str | None, timeout: float, retries: int, tolerance: float) -> None:
+    def __init__(
+        self, weights_dir: str | None, timeout: float, retries: int, tolerance: float, max_num_seqs: int
+    ) -> None:
         self._folder = Path(weights_dir).expanduser().absolute() if weights_dir else None
         require(tolerance > 0, "the server's tolerance must be above 0")
+        require(max_num_seqs >= 1, "the server's max_num_seqs must be at least 1")
         require(not self._folder or self._folder.is_dir(), f"the server's weights_dir {weights_dir} is not a folder")
         self._connect = partial(Connection, timeout=timeout, retries=retries, tolerance=tolerance)
-        self._tolerance = tolerance
+        self._tolerance, self._max_num_seqs = tolerance, max_num_seqs
         self._roster = Roster([])
         self._adapters: dict[str, str] = {}  # their names on the servers, by use
         self._adapter_folders: dict[str, AdapterFolder] = {}  # on the first rank
@@ -100,7 +114,12 @@ class ServerPool(Sampler):
 
         context = min(server.context for server in self._roster.servers)
         require_room(requests, settings, context, "raise the server's --max-model-len")
-        return self._roster.answers(requests, ask, verify, progress)
+        longest = longest_sequence(requests, settings)
+        limits = {
+            server: _OVERBOOKING * server.running_at_once(longest, self._max_num_seqs) // world_size()
+            for server in self._roster.servers
+        }
+        return self._roster.answers(requests, ask, verify, limits, progress)
 
     def sleep(self) -> None:
         """Their memory is not the trainer's."""
@@ -253,6 +272,7 @@ class VLLMServer(ServerPool):
         timeout: Seconds to wait for one problem's responses, the server's queue included.
         retries: Further tries after a request fails.
         tolerance: The mean difference in log-probability that rounding may explain.
+        max_num_seqs: The most responses that one server runs at once. Give its --max-num-seqs, if that is lower.
     """
 
     def __init__(
@@ -262,8 +282,9 @@ class VLLMServer(ServerPool):
         timeout: float = 1800.0,
         retries: int = 4,
         tolerance: float = PROBE_TOLERANCE,
+        max_num_seqs: int = MOST_SEQUENCES,
     ) -> None:
-        super().__init__(weights_dir, timeout, retries, tolerance)
+        super().__init__(weights_dir, timeout, retries, tolerance, max_num_seqs)
         servers = [self._connect(each) for each in ([url] if isinstance(url, str) else url)]
         self._roster, self.places = Roster(servers), [server.url for server in servers]
         require(servers, "give the url of at least one server")

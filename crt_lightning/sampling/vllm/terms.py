@@ -21,6 +21,9 @@ PROBE = (
     "In 5 hours it would go 5 * 60 = 300 km. The answer is \\boxed{300}."
 )
 PROBE_TOLERANCE = 0.15  # the mean difference that rounding may explain
+MOST_SEQUENCES = 512  # vLLM captures CUDA graphs up to this size, and would run twice as many on an H100
+# A cap far above this, as in evaluation, says little about what most responses need.
+_LONGEST_TYPICAL_SEQUENCE = 4096
 # A user's own values for these win.
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
@@ -44,8 +47,18 @@ def completion(token_ids: Sequence[int], log_probs: Sequence[float], end_tokens:
 
 def require_room(requests: Sequence[Request], settings: SamplingSettings, context: int, remedy: str) -> None:
     """vLLM would end the responses early, in silence."""
-    needed = max((len(request.prompt_ids) for request in requests), default=0) + settings.max_tokens
+    needed = longest_sequence(requests, settings)
     require(needed <= context, f"a prompt and its response need {needed} tokens, and vLLM allows {context}: {remedy}")
+
+
+def sequences_that_fit(cache_tokens: int, longest: int | None) -> int:
+    """More than the KV cache holds would be preempted, and computed again."""
+    typical = min(longest or _LONGEST_TYPICAL_SEQUENCE, _LONGEST_TYPICAL_SEQUENCE)
+    return max(cache_tokens // typical, 1)
+
+
+def longest_sequence(requests: Sequence[Request], settings: SamplingSettings) -> int:
+    return max((len(request.prompt_ids) for request in requests), default=0) + settings.max_tokens
 
 
 def with_tied_copies(weights: Weights, tied: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:
