@@ -12,12 +12,15 @@ from typing import Any
 import urllib3
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.routes import UNIX, pool_for
 
 # Among the 500s are some servers' own codes, such as 529 for an overload and Cloudflare's 52x.
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
 # The server refuses this one request, most often as too long.
 REFUSED = (400, 413, 422)
 _LONGEST_PAUSE = 30
+# Quotas are counted by the minute. With pauses this many times as long, four retries outlast one.
+_SLOWDOWN_OVER_QUOTA = 8
 _CONNECT_TIMEOUT = 10.0
 
 
@@ -39,27 +42,40 @@ class _Retry(urllib3.Retry):
         except (urllib3.exceptions.InvalidHeader, ValueError, OverflowError):
             return 0  # it then backs off as usual
 
+    def get_backoff_time(self) -> float:
+        is_over_quota = self.history and self.history[-1].status == 429
+        return min(super().get_backoff_time() * (_SLOWDOWN_OVER_QUOTA if is_over_quota else 1), _LONGEST_PAUSE)
+
+
+class _RetryUnlessSlow(_Retry):
+    def increment(self, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(error := kwargs.get("error"), urllib3.exceptions.ReadTimeoutError):
+            raise error
+        return super().increment(*args, **kwargs)
+
 
 class JsonClient:
     """Any thread may use it. Every call must be safe to repeat."""
 
-    def __init__(self, url: str, key: str | None, timeout: float, retries: int, connections: int) -> None:
-        require(url.startswith(("http://", "https://")), f"the url {url!r} must begin with http:// or https://")
+    def __init__(
+        self, url: str, key: str | None, timeout: float, retries: int, connections: int, retries_timeouts: bool = True
+    ) -> None:
+        require(url.startswith(("http://", "https://", UNIX)), f"the url {url!r} must begin with http:// or https://")
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
         require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
         self.url, self._retries = url.rstrip("/"), retries
         self._key = re.compile("".join(map(_spellings, key))) if key else None
-        self._pool = urllib3.PoolManager(
+        self._pool = pool_for(
+            self.url,
             maxsize=connections,
             headers={"Authorization": f"Bearer {key}"} if key else {},
             timeout=urllib3.Timeout(connect=min(timeout, _CONNECT_TIMEOUT), read=timeout),
-            retries=_Retry(
+            retries=(_Retry if retries_timeouts else _RetryUnlessSlow)(
                 retries,
                 allowed_methods=None,
                 status_forcelist=_WORTH_RETRYING,
                 backoff_factor=1,
-                backoff_max=_LONGEST_PAUSE,
                 retry_after_max=_LONGEST_PAUSE,
                 raise_on_status=False,
             ),
@@ -67,6 +83,10 @@ class JsonClient:
 
     def get(self, path: str) -> Any:
         return self._request("GET", path, None)[0]
+
+    def text(self, path: str) -> str:
+        """A GET whose reply need not be JSON."""
+        return self._answer("GET", path, None).data.decode(errors="replace")
 
     def post(self, path: str, body: dict[str, Any] | None = None) -> Any:
         return self._request("POST", path, body)[0]
@@ -99,7 +119,8 @@ class JsonClient:
             response = self._pool.request(method, url, json=body, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = self.without_key(str(getattr(error, "reason", error))).rpartition("): ")[2]
-            raise RequestFailed(f"no answer from {url} in {self._retries + 1} tries: {cause}") from error
+            tries = f" in {self._retries + 1} tries" if isinstance(error, urllib3.exceptions.MaxRetryError) else ""
+            raise RequestFailed(f"no answer from {url}{tries}: {cause}") from error
         if response.status != 200:
             raise RequestFailed(f"{url} answered {response.status}: {self._quoted(response)}", response.status)
         return response

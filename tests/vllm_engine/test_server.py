@@ -68,11 +68,26 @@ def test_seeds_end_tokens_and_the_cap(url, folder):
     engines.assert_samples_as_asked(started(url, folder), ModelSource(folder))
 
 
+def test_the_size_of_a_servers_cache_is_read(url, folder):
+    (server,) = started(url, folder)._roster.servers
+    tokens = 2**29 // (2 * 2 * 64 * 4)  # two layers of keys and values, with one head of 64 float32 numbers
+    assert server.running_at_once(4096, 512) == tokens // 4096
+
+
 def test_a_server_started_with_another_model_is_refused(url, folder, tmp_path):
     started(url, folder)
     post(f"{url}/update_weight_version", new_version="default")
     with pytest.raises(CRTError, match="Start it with that model"):
         started(url, engines.save(tmp_path, seed=1))
+
+
+def test_a_server_in_vllms_default_logprobs_mode_is_refused(serve, folder):
+    raw = serve(folder, "float32", "--logprobs-mode=raw_logprobs")
+    try:
+        with pytest.raises(CRTError, match="Start it with --logprobs-mode processed_logprobs"):
+            started(raw, folder)
+    finally:
+        os.killpg(serve.processes[raw].pid, signal.SIGKILL)
 
 
 def test_weights_that_change_under_the_same_label_are_detected(url, folder, tmp_path):

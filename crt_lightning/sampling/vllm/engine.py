@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from itertools import count, islice
 from typing import Any
@@ -31,6 +32,7 @@ from crt_lightning.sampling.vllm.adapters import (
 )
 from crt_lightning.sampling.vllm.terms import (
     ENVIRONMENT,
+    MOST_SEQUENCES,
     PROBE,
     PROBE_TOLERANCE,
     arguments_to_run,
@@ -38,14 +40,12 @@ from crt_lightning.sampling.vllm.terms import (
     probe_log_probs,
     require_room,
     sampling_arguments,
+    sequences_that_fit,
     shared_arguments,
     with_tied_copies,
 )
 
 _PROBE_TOKENS = 64
-_MOST_SEQUENCES = 512  # vLLM captures CUDA graphs up to this size, and would run twice as many on an H100
-# A cap far above this, as in evaluation, says little about what most responses need.
-_LONGEST_TYPICAL_SEQUENCE = 4096
 _FIXED_ARGUMENTS = {
     "tensor_parallel_size": 1,
     "generation_config": "vllm",
@@ -85,8 +85,6 @@ class VLLMSampler(LocalSampler):
         os.environ.update(
             ENVIRONMENT | {"VLLM_LOGGING_LEVEL": "ERROR"} | os.environ | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
         )
-        if dist.is_initialized():
-            os.environ.update(RANK=str(rank()), LOCAL_RANK=str(device.index or 0))
         import vllm
 
         plain, probe_ids = model.load(dtype), model.tokenizer.encode(PROBE)[:_PROBE_TOKENS]
@@ -95,7 +93,10 @@ class VLLMSampler(LocalSampler):
         torch.cuda.empty_cache()
         self._arguments = self._default_arguments(model, dtype, device) | self._engine_args | _FIXED_ARGUMENTS
         try:
-            with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):  # it reseeds torch
+            with (
+                torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),  # it reseeds torch
+                _rank_variables_for_vllm(device),
+            ):
                 self._llm = vllm.LLM(
                     model.location,
                     dtype=str(dtype).removeprefix("torch."),
@@ -243,10 +244,8 @@ class VLLMSampler(LocalSampler):
         if self.offered_adapter and self._engine_args.get("enable_lora"):
             arguments |= room_for(self.offered_adapter)
         if on_gpu:
-            # More than the cache holds would be preempted, and computed again.
-            typical = min(self._longest or _LONGEST_TYPICAL_SEQUENCE, _LONGEST_TYPICAL_SEQUENCE)
-            held = cache_bytes // (typical * bytes_per_position(model.config, dtype))
-            arguments["max_num_seqs"] = max(min(held, _MOST_SEQUENCES), 1)
+            cache_tokens = cache_bytes // bytes_per_position(model.config, dtype)
+            arguments["max_num_seqs"] = min(sequences_that_fit(cache_tokens, self._longest), MOST_SEQUENCES)
         return arguments | shared_arguments(model, device)
 
     def _remedy_for_length(self) -> str:
@@ -256,3 +255,17 @@ class VLLMSampler(LocalSampler):
                 "Lower max_tokens, use TorchSampler, or accept that by setting max_model_len in engine_args"
             )
         return "raise the sampler's cache_gib"
+
+
+@contextmanager
+def _rank_variables_for_vllm(device: torch.device) -> Iterator[None]:
+    """vLLM reads LOCAL_RANK once, as a GPU's number. Lightning keeps reading it, as an index into trainer.devices."""
+    variables = {"RANK": str(rank()), "LOCAL_RANK": str(device.index or 0)}
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(earlier)

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,6 +18,7 @@ import torch
 from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.base.routes import UNIX
 from crt_lightning.base.text import printable
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import CPU_CACHE_BYTES
@@ -25,7 +26,13 @@ from crt_lightning.sampling.vllm.adapters import room_for
 from crt_lightning.sampling.vllm.connection import Connection
 from crt_lightning.sampling.vllm.roster import Roster
 from crt_lightning.sampling.vllm.server import ServerPool
-from crt_lightning.sampling.vllm.terms import ENVIRONMENT, PROBE_TOLERANCE, arguments_to_run, shared_arguments
+from crt_lightning.sampling.vllm.terms import (
+    ENVIRONMENT,
+    MOST_SEQUENCES,
+    PROBE_TOLERANCE,
+    arguments_to_run,
+    shared_arguments,
+)
 
 # The pipe closes when the trainer ends, even by SIGKILL. The shell then ends the server's whole process group.
 _UNTIL_THE_PIPE_CLOSES = (
@@ -33,8 +40,9 @@ _UNTIL_THE_PIPE_CLOSES = (
 )
 # A server would take these for its own place in a distributed job.
 _OF_THE_TRAINERS_JOB = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NODE_RANK", "MASTER_", "TORCHELASTIC_")
-_FIXED_FLAGS = ("--model", "--host", "--port", "--dtype", "--logprobs-mode", "--tensor-parallel-size", "-tp")
+_FIXED_FLAGS = ("--model", "--host", "--port", "--uds", "--dtype", "--logprobs-mode", "--tensor-parallel-size", "-tp")
 _SECONDS_TO_START, _SECONDS_TO_STOP, _RESTARTS, _LOG_LINES = 3600, 10, 3, 12
+_MOST_SEQUENCES_ON_A_CPU = 128  # vLLM's own default there
 
 
 class LocalVLLMServers(ServerPool):
@@ -58,7 +66,7 @@ class LocalVLLMServers(ServerPool):
         retries: int = 1,
         tolerance: float = PROBE_TOLERANCE,
     ) -> None:
-        super().__init__(None, timeout, retries, tolerance)
+        super().__init__(None, timeout, retries, tolerance, MOST_SEQUENCES)
         are_gpus = devices and min(devices) >= 0 and len(set(devices)) == len(devices)
         require(are_gpus, "the sampler's devices must list the numbers of different GPUs, such as [2, 3]")
         require(
@@ -76,14 +84,14 @@ class LocalVLLMServers(ServerPool):
 
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None:
         hosts, taken = zip(*on_every_rank(lambda: (socket.gethostname(), device.index or 0)), strict=True)
+        default = MOST_SEQUENCES if device.type == "cuda" else _MOST_SEQUENCES_ON_A_CPU
+        self._max_num_seqs = _max_num_seqs_in(self._flags) or default
 
         def launch() -> list[str]:
             require(len(set(hosts)) == 1, "LocalVLLMServers serves one machine. For several, use VLLMServer")
             shares = self._gpus(set(taken)) if device.type == "cuda" else [""] * (len(self._devices) // self._each)
             flags = [*self._own_flags(model, dtype, device), *self._flags]
-            self._processes = [
-                _ServerProcess(*each, flags) for each in zip(_free_ports(len(shares)), shares, strict=True)
-            ]
+            self._processes = [_ServerProcess(gpus, flags) for gpus in shares]
             return [process.url for process in self._processes]
 
         self.close()
@@ -116,6 +124,10 @@ class LocalVLLMServers(ServerPool):
             self._wait_for(restarted)
         super()._welcome_back()
 
+    def _restart(self, server: Connection) -> None:
+        self._processes[self._roster.servers.index(server)].restart("may be stuck in a failed transfer")
+        self._wait_for([server])
+
     def _wait_for(self, servers: list[Connection]) -> None:
         deadline = time.monotonic() + _SECONDS_TO_START
         for process, server in zip(self._processes, self._roster.servers, strict=True):
@@ -139,7 +151,7 @@ class LocalVLLMServers(ServerPool):
         arguments = shared_arguments(model, device) | arguments_to_run(model, device)
         arguments |= {"model": model.location_with_weights(), "dtype": str(dtype).removeprefix("torch.")}
         arguments |= {"logprobs_mode": "processed_logprobs", "generation_config": "vllm"}
-        arguments["tensor_parallel_size"] = self._each
+        arguments |= {"tensor_parallel_size": self._each, "max_num_seqs": self._max_num_seqs}
         if device.type == "cuda":  # the rest of the card is room to take weights
             arguments |= {"gpu_memory_utilization": 0.85, "weight_transfer_config": '{"backend": "nccl"}'}
         else:
@@ -150,12 +162,18 @@ class LocalVLLMServers(ServerPool):
 
 
 class _ServerProcess:
-    """Its log is kept only if it has failed."""
+    """Its log is kept only if it has failed.
 
-    def __init__(self, port: int, gpus: str, flags: list[str]) -> None:
-        self.url, self.log = f"http://127.0.0.1:{port}", Path(mkdtemp(prefix="crt-vllm-"), "server.log")
+    Whoever can connect to it can run its workers' methods, and an API key does not cover those routes. So it listens on
+    a Unix socket, in a folder that only this user can enter.
+    """
+
+    def __init__(self, gpus: str, flags: list[str]) -> None:
+        folder = Path(mkdtemp(prefix="crt-vllm-"))
+        self._socket, self.log = folder / "http", folder / "server.log"
+        self.url = f"{UNIX}{self._socket}"
         server = [sys.executable, "-m", "vllm.entrypoints.launchers.api_server.entry", *flags]
-        self._command = ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *server, "--host=127.0.0.1", f"--port={port}"]
+        self._command = ["sh", "-c", _UNTIL_THE_PIPE_CLOSES, "sh", *server, f"--uds={self._socket}"]
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OF_THE_TRAINERS_JOB)}
         needed = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1", "CUDA_VISIBLE_DEVICES": gpus}
         self._environment, self._restarts, self._keeps_log = ENVIRONMENT | inherited | needed, 0, False
@@ -175,12 +193,17 @@ class _ServerProcess:
 
     def restart_if_dead(self) -> bool:
         if restarts := self.has_died and self._restarts < _RESTARTS:
-            self._restarts, self._keeps_log = self._restarts + 1, True
-            warn(f"the server at {self.url} has died, and is being started again. Its log is {self.log}")
-            self.ask_to_stop()
-            self._signal(signal.SIGKILL)  # its workers may have outlived it
-            self._launch()
+            self._restarts += 1
+            self.restart("has died")
         return restarts
+
+    def restart(self, reason: str) -> None:
+        self._keeps_log = True
+        warn(f"the server at {self.url} {reason}, and is being started again. Its log is {self.log}")
+        self.ask_to_stop()
+        self._signal(signal.SIGKILL)  # its workers may be stuck, or have outlived it
+        self._process.wait()
+        self._launch()
 
     def ask_to_stop(self) -> None:
         self._keeps_log |= self.has_died
@@ -200,6 +223,7 @@ class _ServerProcess:
             os.killpg(self._process.pid, number)
 
     def _launch(self) -> None:
+        self._socket.unlink(missing_ok=True)  # a server that was killed leaves it, and the next could not bind
         # In a session of its own, Ctrl-C does not reach it, and the trainer can finish its step.
         with self.log.open("a") as log:
             self._process = subprocess.Popen(
@@ -209,15 +233,17 @@ class _ServerProcess:
                 stderr=log,
                 env=self._environment,
                 start_new_session=True,
+                umask=0o077,  # its processes talk through further sockets, in the shared temporary folder
             )
+
+
+def _max_num_seqs_in(flags: list[str]) -> int | None:
+    """As in vLLM, the last one counts, and its value may be the next word."""
+    values = re.findall(r"--max[-_]num[-_]seqs[= ](\d+)", " ".join(flags))
+    return int(values[-1]) if values else None
 
 
 def _flag(name: str, value: object) -> str:
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     return f"--{name}={value}"
-
-
-def _free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]

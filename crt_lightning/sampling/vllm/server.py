@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from crt_lightning.base.console import status, warn
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.base.ranks import on_first_rank, world_size
 from crt_lightning.base.seeds import digest
 from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.files import Weights
@@ -33,9 +33,20 @@ from crt_lightning.sampling.vllm.adapters import (
 )
 from crt_lightning.sampling.vllm.connection import Connection, Expected, explaining_failed_delivery
 from crt_lightning.sampling.vllm.roster import Roster
-from crt_lightning.sampling.vllm.terms import PROBE, PROBE_TOLERANCE, probe_log_probs, require_room
+from crt_lightning.sampling.vllm.terms import (
+    MOST_SEQUENCES,
+    PROBE,
+    PROBE_TOLERANCE,
+    longest_sequence,
+    open_to_servers,
+    probe_log_probs,
+    require_room,
+)
 
 _Result = TypeVar("_Result")
+# A server is asked for this many times the responses that it runs at once. A request's time in its queue counts
+# against the timeout. But a group keeps its places until its longest response ends, so fewer would leave it idle.
+_OVERBOOKING = 2
 
 
 class ServerPool(Sampler):
@@ -47,12 +58,15 @@ class ServerPool(Sampler):
     follows_decoding = is_remote = True
     places: list[str]
 
-    def __init__(self, weights_dir: str | None, timeout: float, retries: int, tolerance: float) -> None:
+    def __init__(
+        self, weights_dir: str | None, timeout: float, retries: int, tolerance: float, max_num_seqs: int
+    ) -> None:
         self._folder = Path(weights_dir).expanduser().absolute() if weights_dir else None
         require(tolerance > 0, "the server's tolerance must be above 0")
+        require(max_num_seqs >= 1, "the server's max_num_seqs must be at least 1")
         require(not self._folder or self._folder.is_dir(), f"the server's weights_dir {weights_dir} is not a folder")
         self._connect = partial(Connection, timeout=timeout, retries=retries, tolerance=tolerance)
-        self._tolerance = tolerance
+        self._tolerance, self._max_num_seqs = tolerance, max_num_seqs
         self._roster = Roster([])
         self._adapters: dict[str, str] = {}  # their names on the servers, by use
         self._adapter_folders: dict[str, AdapterFolder] = {}  # on the first rank
@@ -100,7 +114,12 @@ class ServerPool(Sampler):
 
         context = min(server.context for server in self._roster.servers)
         require_room(requests, settings, context, "raise the server's --max-model-len")
-        return self._roster.answers(requests, ask, verify, progress)
+        longest = longest_sequence(requests, settings)
+        limits = {
+            server: _OVERBOOKING * server.running_at_once(longest, self._max_num_seqs) // world_size()
+            for server in self._roster.servers
+        }
+        return self._roster.answers(requests, ask, verify, limits, progress)
 
     def sleep(self) -> None:
         """Their memory is not the trainer's."""
@@ -178,8 +197,10 @@ class ServerPool(Sampler):
             folder.remove()
 
     def _welcome_back(self) -> None:
-        # Whatever NCCL group a server had may have failed with it.
-        self._roster.welcome_back(lambda server: server.choose_transfer(self._device))
+        self._roster.welcome_back(lambda server: server.check_again(self._device))
+
+    def _restart(self, server: Connection) -> None:
+        """A failed transfer can leave its workers waiting for the rest. Only a server of our own can be restarted."""
 
     def _behind(self) -> list[Connection]:
         """The live servers that lack the expected weights."""
@@ -187,8 +208,8 @@ class ServerPool(Sampler):
 
         def note(server: Connection) -> None:
             if (label := server.label()) != self._expected.label:
-                if not label.startswith(self._family):  # it has restarted, and left any NCCL group
-                    server.choose_transfer(self._device)
+                if not label.startswith(self._family):  # it has restarted
+                    server.check_again(self._device)
                 behind.append(server)
 
         self._roster.on_each(note)
@@ -205,6 +226,13 @@ class ServerPool(Sampler):
             server.load(transfer, self._expected, meanwhile=f"{self._family}loading")
             server.verify(self._expected)
 
+        def load_from(folder: str, server: Connection) -> None:
+            if server in failed:
+                self._restart(server)
+            if server in readers:
+                load(server, partial(server.read_weights, folder))
+
+        failed = []
         for server in behind:
             if server.nccl:
                 try:
@@ -212,11 +240,10 @@ class ServerPool(Sampler):
                 except CRTError as error:
                     warn(f"{error}. From now on it will read its weights from a folder")
                     server.leave_nccl()
+                    failed.append(server)
         if readers := [server for server in behind if not server.nccl]:
             with self._written(stored) as folder:
-                self._roster.on_each(
-                    lambda each: load(each, partial(each.read_weights, folder)) if each in readers else None
-                )
+                self._roster.on_each(partial(load_from, folder))
 
     @contextmanager
     def _written(self, stored: dict[str, Tensor]) -> Iterator[str]:
@@ -227,8 +254,7 @@ class ServerPool(Sampler):
             file = Path(folder, "model.safetensors")
             # Copies, since a tied head and each expert's weight share their memory with other tensors.
             save_file({name: each.clone(memory_format=torch.contiguous_format) for name, each in stored.items()}, file)
-            for path in (file, file.parent):  # a server may run as another user
-                path.chmod(0o755)
+            open_to_servers(Path(folder), self._folder)
             yield folder
 
     def _expect(self, model: PreTrainedModel) -> Expected:
@@ -240,12 +266,13 @@ class VLLMServer(ServerPool):
     """Samples on vLLM servers that this run has to itself. Any key comes from $VLLM_API_KEY.
 
     Args:
-        url: A server's address, such as http://127.0.0.1:8000, or a list of them.
+        url: A server's address, such as http://127.0.0.1:8000 or unix:///PATH/TO/SOCKET, or a list of them.
         weights_dir: A folder that the servers see under the same path, through which they get weights.
-            null is the temporary folder, for servers on this machine.
+            null is a private temporary folder, for servers that you run on this machine.
         timeout: Seconds to wait for one problem's responses, the server's queue included.
         retries: Further tries after a request fails.
         tolerance: The mean difference in log-probability that rounding may explain.
+        max_num_seqs: The most responses that one server runs at once. Give its --max-num-seqs, if that is lower.
     """
 
     def __init__(
@@ -255,8 +282,9 @@ class VLLMServer(ServerPool):
         timeout: float = 1800.0,
         retries: int = 4,
         tolerance: float = PROBE_TOLERANCE,
+        max_num_seqs: int = MOST_SEQUENCES,
     ) -> None:
-        super().__init__(weights_dir, timeout, retries, tolerance)
+        super().__init__(weights_dir, timeout, retries, tolerance, max_num_seqs)
         servers = [self._connect(each) for each in ([url] if isinstance(url, str) else url)]
         self._roster, self.places = Roster(servers), [server.url for server in servers]
         require(servers, "give the url of at least one server")
