@@ -1,0 +1,56 @@
+"""A chat template that can be tried on made-up chats, to see what it does with them."""
+
+import datetime
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from jinja2 import Environment, TemplateError
+from transformers import PreTrainedTokenizerBase
+
+# Words that no template holds, so that they can be found in what it prints.
+QUESTION, THOUGHT, ANSWER = "zq-question", "zq-thought", "zq-answer"
+ASKED = {"role": "user", "content": QUESTION}
+ANSWERED = {"role": "assistant", "content": ANSWER}
+# Two renderings must not differ because a template prints the time.
+_CLOCK = {"strftime_now": datetime.date(2025, 1, 31).strftime}
+
+
+@dataclass(frozen=True)
+class Template:
+    """`arguments` are the user's chat_template_kwargs, which may hold another template."""
+
+    tokenizer: PreTrainedTokenizerBase
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def text(self) -> str:
+        """Empty for a model that has none."""
+        try:
+            return self.tokenizer.get_chat_template(*map(self.arguments.get, ("chat_template", "tools"))) or ""
+        except ValueError:
+            return ""
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Every name in its code, in order. Its variables are among them."""
+        try:
+            return list(dict.fromkeys(word for _, kind, word in Environment().lex(self.text) if kind == "name"))
+        except TemplateError:
+            return []
+
+    def prompt(self, chat: Sequence[Mapping[str, Any]] = (ASKED,), /, **further: Any) -> str:
+        """What the model would continue. Empty if the template refuses the chat."""
+        return self._rendered(chat, further | {"add_generation_prompt": True})
+
+    def transcript(self, chat: Sequence[Mapping[str, Any]]) -> str:
+        """The chat as the model was trained on it. Empty if the template refuses it."""
+        return self._rendered(chat, {"add_generation_prompt": False})
+
+    def _rendered(self, chat: Sequence[Mapping[str, Any]], further: dict[str, Any]) -> str:
+        apply: Any = self.tokenizer.apply_chat_template
+        try:
+            return apply(list(chat), **{**_CLOCK, **self.arguments, **further, "tokenize": False})
+        except Exception:  # a template is a program, and may raise anything on a chat that it does not expect
+            return ""

@@ -1,0 +1,84 @@
+"""Puts a chat's earlier tool calls, and their results, into a form that the model's template shows."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Any
+
+from crt_lightning.models.template import ANSWER, ASKED, Template
+
+_Turn = dict[str, Any]
+
+_ARGUMENT = "zq-argument"
+_ID = "zq0000000"  # Mistral's templates want nine letters or digits
+CALL = {"id": _ID, "type": "function", "function": {"name": "lookup", "arguments": {"of": _ARGUMENT}}}
+_CHAT: list[_Turn] = [
+    ASKED,
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "tool_call_id": _ID, "content": ANSWER},
+]
+_PARAMETERS = {"type": "object", "properties": {"of": {"type": "string", "description": "What."}}, "required": ["of"]}
+# A model may keep a separate template for chats that have tools.
+_TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Looks up.", "parameters": _PARAMETERS}}]
+_CALL_TAGS = ("<tool_call>", "</tool_call>")
+
+
+@dataclass(frozen=True)
+class ToolForm:
+    """The default changes nothing. With `calls_between`, each call is written into its turn's text between these."""
+
+    arguments_as_text: bool = False
+    empty_content_as_null: bool = False
+    calls_between: tuple[str, str] | None = None
+    results_from_user: bool = False
+
+    @classmethod
+    def of(cls, template: Template) -> "ToolForm":
+        """The first form whose call the template shows. One that refuses every form is left to refuse such rows."""
+        forms = [cls(as_text, as_null) for as_null in (False, True) for as_text in (False, True)]
+        prompts = [template.prompt(form.applied_to(_CHAT), tools=_TOOLS) for form in forms]
+        if not any(prompts):
+            return cls()
+        # A template that expects text prints an object as Python does, which is not JSON.
+        as_python = str({"of": _ARGUMENT})
+        shown = (form for form, text in zip(forms, prompts, strict=True) if _ARGUMENT in text and as_python not in text)
+        opening, closing = _CALL_TAGS
+        between = (f"{opening}\n", f"\n{closing}") if opening in template.text else ("", "")
+        form = next(shown, cls(calls_between=between))
+        return replace(form, results_from_user=ANSWER not in template.prompt(form.applied_to(_CHAT), tools=_TOOLS))
+
+    @property
+    def rewrites_turns(self) -> bool:
+        """Whether the prompt shows what the template alone, as a server runs it, would leave out."""
+        return self.calls_between is not None or self.results_from_user
+
+    def applied_to(self, chat: list[_Turn]) -> list[_Turn]:
+        return [self._turn(turn) for turn in chat]
+
+    def _turn(self, turn: _Turn) -> _Turn:
+        if turn["role"] == "tool" and self.results_from_user:
+            return {"role": "user", "content": turn["content"]}
+        if not (calls := turn.get("tool_calls")):
+            return turn
+        if self.calls_between:
+            opening, closing = self.calls_between
+            texts = (opening + json.dumps(call["function"], ensure_ascii=False) + closing for call in calls)
+            return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *texts]))}
+        if self.empty_content_as_null:
+            turn = turn | {"content": turn["content"] or None}
+        return with_arguments_as_text(turn) if self.arguments_as_text else turn
+
+
+def uses_tools(chat: list[_Turn]) -> bool:
+    return any(turn.get("tool_calls") or turn["role"] == "tool" for turn in chat)
+
+
+def with_arguments_as_text(turn: _Turn) -> _Turn:
+    """OpenAI's API takes a call's arguments as JSON text, and most chat templates take them as an object."""
+
+    def call(each: dict[str, Any]) -> dict[str, Any]:
+        arguments = each.get("function", {}).get("arguments", "")
+        if isinstance(arguments, str):
+            return each
+        return each | {"function": each["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
+
+    return turn | ({"tool_calls": [*map(call, turn["tool_calls"])]} if turn.get("tool_calls") else {})
