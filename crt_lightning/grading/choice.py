@@ -24,7 +24,7 @@ class ChoiceGrader(AfterReasoning):
 
     Args:
         allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
-        reasoning_tags: What opens and what closes the model's reasoning.
+        reasoning_tags: What opens and what closes the reasoning. At the default, the model's own tags count too.
     """
 
     def __init__(self, allow_unclosed_reasoning: bool = False, reasoning_tags: tuple[str, str] = THINK_TAGS) -> None:

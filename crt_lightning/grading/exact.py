@@ -18,7 +18,7 @@ class ExactGrader(AfterReasoning):
     Args:
         ignore_case: Take capital and small letters as the same.
         allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
-        reasoning_tags: What opens and what closes the model's reasoning.
+        reasoning_tags: What opens and what closes the reasoning. At the default, the model's own tags count too.
     """
 
     gold_form = "text"

@@ -19,6 +19,7 @@ class Attempt:
     """One response to be judged. `prompt` is the rendered prompt, whose end may open the reasoning.
 
     `columns` is the problem's data row, and `messages` are the chat that the response continues.
+    `reasoning_tags` are the model's own, where its chat template shows them.
     """
 
     gold: str
@@ -29,6 +30,7 @@ class Attempt:
     columns: dict[str, Any] = field(default_factory=dict)
     token_ids: Iterable[int] = ()
     messages: Sequence[dict[str, Any]] = ()
+    reasoning_tags: tuple[str, str] | None = None
 
 
 class Verdict(StrEnum):
@@ -91,11 +93,30 @@ class AfterReasoning(Grader):
 
     def _final_part(self, attempt: Attempt) -> str:
         """What follows the last closing tag, or the whole of a response that has none."""
-        opening, closing = self.reasoning_tags
-        _, closed, conclusion = attempt.response.rpartition(closing)
-        # Only the prompt's end counts, since a system prompt may mention the tags.
-        is_open = opening in conclusion or (attempt.prompt.rstrip().endswith(opening) and not closed)
-        return "" if is_open and not self.allow_unclosed_reasoning else conclusion
+        chosen, text = chosen_tags(self), attempt.response
+        # A model with tags of its own still writes <think> when a prompt asks for it.
+        for opening, closing in (
+            [chosen] if chosen else dict.fromkeys([attempt.reasoning_tags or THINK_TAGS, THINK_TAGS])
+        ):
+            _, closed, text = text.rpartition(closing)
+            # Only the prompt's end counts, since a system prompt may mention the tags.
+            is_open = opening in text or (attempt.prompt.rstrip().endswith(opening) and not closed)
+            if is_open and not self.allow_unclosed_reasoning:
+                return ""
+            text = _without_header(text, closing)
+        return text
+
+
+def chosen_tags(grader: Grader) -> tuple[str, str] | None:
+    """Its reasoning_tags if the user has changed them. They then take the place of the model's own."""
+    opening, closing = getattr(grader, "reasoning_tags", THINK_TAGS)
+    return None if (opening, closing) == THINK_TAGS else (opening, closing)
+
+
+def _without_header(text: str, closing: str) -> str:
+    """A closing of several tags ends with the answer's header, which a response with no reasoning has too."""
+    endings = (closing[place:] for place in range(1, len(closing)) if closing[place] == "<")
+    return text.removeprefix(next(filter(text.startswith, endings), ""))
 
 
 def recent_failures(earlier: list[bool], failed: list[bool]) -> list[bool]:

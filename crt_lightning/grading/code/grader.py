@@ -30,7 +30,7 @@ class CodeGrader(AfterReasoning):
         timeout: Seconds that the code and its tests may take.
         memory_gib: Address space that they may use.
         workers: Programs to run at once. By default one per core, up to 16.
-        reasoning_tags: What opens and what closes the model's reasoning.
+        reasoning_tags: What opens and what closes the reasoning. At the default, the model's own tags count too.
     """
 
     gold_form = "text"

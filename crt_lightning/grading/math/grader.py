@@ -34,7 +34,7 @@ class MathGrader(AfterReasoning):
         allow_unclosed_reasoning: Look for an answer in reasoning that was opened and never closed.
         timeout: Seconds that one symbolic comparison may take.
         workers: Most processes to use for symbolic comparisons. By default one per core, up to four.
-        reasoning_tags: What opens and what closes the model's reasoning.
+        reasoning_tags: What opens and what closes the reasoning. At the default, the model's own tags count too.
     """
 
     failures = (Verdict.ERROR,)  # a timeout is the fault of the answer, such as a tower of powers
