@@ -168,7 +168,7 @@ def attempt_at(problem: Problem, response: str, token_ids: Tensor | None = None)
     """An endpoint gives no token ids."""
     ids = () if token_ids is None else token_ids.numpy()
     texts = problem.gold, response, problem.prompt, problem.question, problem.source
-    return Attempt(*texts, problem.columns, ids, problem.messages)
+    return Attempt(*texts, problem.columns, ids, problem.messages, problem.reasoning_tags)
 
 
 def _status_line(requests: Sequence[Request], title: str) -> Progress:

@@ -23,7 +23,7 @@ class Problem:
 
     The prompt was rendered from `messages` and `tools`, with any `instruction` after the last user message. A
     `variant`, such as a level of effort, has a prompt of its own. Where `gold` is the original model's answer,
-    `is_split` says that it had no clear one.
+    `is_split` says that it had no clear one. `reasoning_tags` are those of the model that the prompt is for.
     """
 
     id: str
@@ -38,6 +38,7 @@ class Problem:
     tools: list[dict[str, Any]] = field(default_factory=list, repr=False)
     instruction: str = ""
     is_split: bool = False
+    reasoning_tags: tuple[str, str] | None = None
 
     @property
     def chat(self) -> list[dict[str, Any]]:

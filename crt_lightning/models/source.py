@@ -31,6 +31,7 @@ from transformers.utils import cached_file
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.models.architecture import caps_attention, untied_state
+from crt_lightning.models.conventions import Conventions
 from crt_lightning.models.files import (
     INDEX,
     NOT_SIDE_FILES,
@@ -96,7 +97,8 @@ class ModelSource:
         holders = (generation, self.config.get_text_config(), self.config, self.tokenizer)
         named = [getattr(holder, "eos_token_id", None) for holder in holders]
         ids = [token for entry in named for token in (entry if isinstance(entry, list) else [entry])]
-        generation.eos_token_id = list(dict.fromkeys(token for token in ids if token is not None))
+        listed = dict.fromkeys(token for token in ids if token is not None)
+        generation.eos_token_id = Conventions(self.tokenizer).end_tokens(listed)
         require(generation.eos_token_id, f"model.name: {self.name} names no end token, so no response could finish")
         return generation
 
