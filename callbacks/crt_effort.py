@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from crt_lightning import effort
 from crt_lightning.base.console import warn
@@ -18,6 +19,7 @@ from crt_lightning.batches import Variants
 from crt_lightning.callbacks.crt_steady import Steering, TokenPrice
 from crt_lightning.callbacks.reward import Guard, has_evidence
 from crt_lightning.data import ProblemDataModule
+from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Problem, Response, Rollouts
 
@@ -26,6 +28,9 @@ _LEVELS: list[dict[str, str | float]] = [
     {"name": "medium", "max_loss": 0.0},
     {"name": "high", "length_ratio": 1.0},
 ]
+_MARKER = "\n\nReasoning effort: {level}"
+# vLLM builds this architecture's prompts itself, with no chat template, and takes only these levels.
+_UNTEMPLATED_IN_VLLM, _ITS_LEVELS = "gpt_oss", {"low", "medium", "high"}
 _FIRST_PRICES = 0.5, 0.08  # of the lowest level and of the highest
 # A level with tokens to spare still pays this much, or it would keep those that buy nothing.
 _LOWEST_PRICE_UNDER_A_BUDGET = 0.08
@@ -38,7 +43,8 @@ class EffortLevels(Guard, TokenPrice):
     Args:
         levels: From the least effort to the most. Each has a name and one of max_loss, the accuracy that it may give
             up; length_ratio, its mean length over the original model's; and mean_tokens. It may have its own marker.
-        marker: The text that is added to the last user message. {level} stands for the level's name.
+        marker: The text that is added to the last user message. {level} stands for the level's name. At the
+            default, a model whose own template tells the levels apart by reasoning_effort gets none.
         cold_start_steps: For this many of the run's first steps, each level imitates the original model's responses
             of the matching length.
         cold_start_rate: The learning rate in those steps, as a multiple of model.optimizer.lr.
@@ -47,7 +53,7 @@ class EffortLevels(Guard, TokenPrice):
     def __init__(
         self,
         levels: list[dict[str, str | float]] = _LEVELS,
-        marker: str = "\n\nReasoning effort: {level}",
+        marker: str = _MARKER,
         cold_start_steps: int = 40,
         cold_start_rate: float = 5.0,
     ) -> None:
@@ -63,16 +69,35 @@ class EffortLevels(Guard, TokenPrice):
     def attach(self, module: GRPOModule, data: ProblemDataModule) -> None:
         """The Trainer calls it, also where no method takes part, as in `validate`."""
         prompts, tokenizer = data.prompts, module.source.tokenizer
-        template = effort.chat_template(prompts.template(tokenizer), self.levels, prompts.chat_template_kwargs)
+        is_native, names = self._is_native(prompts, tokenizer), [level.name for level in self.levels]
+        arguments = prompts.chat_template_kwargs
+        template = effort.chat_template(prompts.template(tokenizer), self.levels, arguments, is_native)
+        if module.source.config.model_type == _UNTEMPLATED_IN_VLLM and not (is_native and set(names) <= _ITS_LEVELS):
+            warn(
+                "vLLM builds this model's prompts without its chat template, so it will not serve these levels. It "
+                "serves low, medium and high, if they have no markers of their own and data.adapt_prompts is true"
+            )
         module.source.export_with(template, {effort.LEVELS_FILE: effort.as_file(self.levels)})
 
         def render(problems: Sequence[Problem], name: str) -> list[Problem]:
             arguments = {"chat_template": template, effort.VARIABLE: name}
             return [replace(each, variant=name) for each in prompts.rendered_with(arguments, problems, tokenizer)]
 
-        names = [level.name for level in self.levels]
         module.variants = Variants(names, effort.default_level(self.levels).name, render, *self._cold_start)
         self._module, self._render = module, render
+
+    def _is_native(self, prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase) -> bool:
+        """Whether the model's own reasoning_effort can carry the levels. A marker or an effort that is given wins."""
+        if not prompts.adapts or effort.VARIABLE in prompts.chat_template_kwargs:
+            return False
+        if any(
+            each.name not in effort.API_NAMES or each.marker != _MARKER.format(level=each.name) for each in self.levels
+        ):
+            return False
+        template = prompts.conventions(tokenizer).template
+        rendered = {each.name: template.prompt(**{effort.VARIABLE: each.name}).lower() for each in self.levels}
+        # Some templates put another effort, such as their highest, in place of one that they do not know.
+        return len(set(rendered.values())) == len(rendered) and all(name in text for name, text in rendered.items())
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         data, steps = trainer.datamodule, self._cold_start[0]

@@ -21,12 +21,14 @@ _DEFAULT_NAME = "medium"
 _PINNED = ("enable_thinking", VARIABLE)
 _NOT_VARIABLES = ("chat_template", "tools", "documents")
 _PREAMBLE = """\
-{#- crt-lightning: this part adds the level of effort to the last user message. The model's own template follows. -#}
+{#- crt-lightning: this part passes the level of effort on. The model's own template follows. -#}
 {%- set crt_markers = MARKERS -%}
 {%- set crt_effort = reasoning_effort | default("medium", true) -%}
 {%- if crt_effort not in crt_markers -%}
   {{- raise_exception("reasoning_effort must be one of " ~ crt_markers | join(", ")) -}}
 {%- endif -%}
+"""
+_ADDING_THE_MARKER = """\
 {%- set crt_roles = messages | map(attribute="role") | list -%}
 {%- if "user" in crt_roles -%}
   {%- set crt_at = crt_roles | length - 1 - crt_roles[::-1].index("user") -%}
@@ -116,20 +118,24 @@ def default_level(levels: Sequence[Level]) -> Level:
     return nearest_levels(levels)[_DEFAULT_NAME]
 
 
-def chat_template(own: str, levels: Sequence[Level], arguments: Mapping[str, Any]) -> str:
-    """`own` is the model's, and `arguments` are those that training gave it. They become its defaults."""
+def chat_template(own: str, levels: Sequence[Level], arguments: Mapping[str, Any], is_native: bool = False) -> str:
+    """`own` is the model's, and `arguments` are those that training gave it. They become its defaults.
+
+    If `is_native`, the model's own template is told the level's name, and no marker is added.
+    """
     require(
         "crt_markers" not in own, "the model has levels of effort already. Name the original, and warm start from this"
     )
-    markers = {name: level.marker for name, level in nearest_levels(levels).items()}
-    lines = [
-        f"{{%- set {name} = {repr(arguments[name]) if name in arguments else 'crt_undefined'} -%}}\n"
-        for name in _PINNED
-    ]
+    markers = {name: level.name if is_native else level.marker for name, level in nearest_levels(levels).items()}
+    pinned = {name: repr(arguments[name]) if name in arguments else "crt_undefined" for name in _PINNED}
+    if is_native:
+        pinned[VARIABLE] = "crt_markers[crt_effort]"
+    lines = [f"{{%- set {name} = {value} -%}}\n" for name, value in pinned.items()]
     for name in sorted(arguments.keys() - {*_PINNED, *_NOT_VARIABLES}):
         lines.append(f"{{%- set {name} = {name} | default({arguments[name]!r}) -%}}\n")
     # The last tag must leave any space with which the model's own template begins.
-    return _PREAMBLE.replace("MARKERS", repr(markers)) + "".join(lines) + '{{- "" }}' + own
+    preamble = _PREAMBLE.replace("MARKERS", repr(markers)) + ("" if is_native else _ADDING_THE_MARKER)
+    return preamble + "".join(lines) + '{{- "" }}' + own
 
 
 def as_file(levels: Sequence[Level]) -> bytes:

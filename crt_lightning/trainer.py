@@ -247,7 +247,10 @@ class Trainer(Remembered, lightning.Trainer):
             "this Trainer takes a GRPOModule and a ProblemDataModule",
         )
         settings = with_inherited(self._config or self._settings_of(model, data, at_defaults=False), checkpoint)
-        data.read_as(settings["data"]["date"], settings["data"]["reading_version"])
+        inherited = settings["data"]
+        data.read_as(inherited["date"], inherited["reading_version"], inherited["adapt_prompts"], model.source)
+        # As it is sent, so that an evaluation and the model card have the same one.
+        settings["data"]["system_prompt"] = data.prompts.system_prompt
         model.variants = PLAIN
         model.source.export_with(None, {LEVELS_FILE: None})  # an earlier run's promises do not hold of this one
         for each in self._method:

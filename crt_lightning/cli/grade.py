@@ -24,7 +24,8 @@ def grade(args: list[str]) -> None:
     for_maths = {name: given[name] for name in _MATH_FLAGS if given[name] is not None}
     require(not (given.grader and for_maths), "with --grader, give its arguments as --grader.NAME")
     with closing(given.grader or MathGrader(**for_maths)) as grader:
-        graded = grade_files(given.files, grader, given.question_column, given.answer_column, given.response_column)
+        columns = given.question_column, given.answer_column, given.response_column
+        graded = grade_files(given.files, grader, *columns, _tags_of(given.model) if given.model else None)
     try:
         for record in graded.records:
             print(to_json(record))
@@ -38,6 +39,14 @@ def grade(args: list[str]) -> None:
     print(printable("\n".join(lines)), file=sys.stderr)
 
 
+def _tags_of(model: str) -> tuple[str, str] | None:
+    # These load torch, which grading does not otherwise need.
+    from crt_lightning.models.conventions import Conventions
+    from crt_lightning.models.source import ModelSource
+
+    return Conventions(ModelSource(model).tokenizer).reasoning_tags
+
+
 def _parse(args: list[str]) -> Namespace:
     parser = ArgumentParser(prog="crt-lightning grade", description=__doc__, exit_on_error=False)
     add = parser.add_argument
@@ -45,6 +54,7 @@ def _parse(args: list[str]) -> Namespace:
     add("--answer_column", type=str | None, help="If it is not answer, solution or ground_truth.")
     add("--question_column", type=str | None, help="For a verifier, if it is not question, problem or prompt.")
     add("--response_column", default="response", help="The column of responses.")
+    add("--model", type=str | None, help="The Hub id or folder of the model that responded, for its reasoning tags.")
     add("--grader", type=Grader | None, help="Another grader, such as ExactGrader or Verifier. The rest is for maths.")
     add("--answer_format", type=Literal["boxed", "last_number"] | None, help="last_number is for unboxed answers.")
     add("--allow_unclosed_reasoning", action="store_const", const=True, help="Look in reasoning that never closes.")

@@ -59,12 +59,14 @@ class ProblemDataModule(Remembered, LightningDataModule):
         val_size: The most held-out problems to score before and after training. 0 scores none.
         batch_size: Problems in each step.
         max_prompt_tokens: A row with a longer prompt is skipped and reported.
-        system_prompt: The system message. The default asks for <think> and <answer> tags, and null sends none.
+        system_prompt: The system message. The default asks for reasoning and <answer> tags, and null sends none.
         budget_prompt: Added to the system message in training alone. {budget} stands for the training cap.
         user_prompt: The user's message, in which {question} stands for the question.
         chat_template_kwargs: Passed to the chat template, such as enable_thinking.
         date: The day that a chat template prints, as 2025-01-31. null is the day on which the run began.
         reading_version: How rows become problems, 1 or 2. null is the checkpoint's on resuming, or else the newest.
+        adapt_prompts: Suit the default system prompt and logged tool calls to the model's chat template. null is the
+            checkpoint's on resuming, or else true.
     """
 
     def __init__(
@@ -85,6 +87,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         chat_template_kwargs: dict[str, Any] | None = None,
         date: str | None = None,
         reading_version: int | None = None,
+        adapt_prompts: bool | None = None,
     ) -> None:
         super().__init__()
         self._remember_all(locals())
@@ -106,9 +109,9 @@ class ProblemDataModule(Remembered, LightningDataModule):
         needs_default = self._train_files and val_size and not self._val_files
         self._val_fraction = val_fraction or (_DEFAULT_VAL_FRACTION if needs_default else None)
         self._val_size, self.batch_size, self._max_prompt_tokens = val_size, batch_size, max_prompt_tokens
-        self._prompts = PromptFormat(
-            system_prompt, user_prompt, chat_template_kwargs or {}, parse_date(date, "data.date")
-        )
+        day, adapts = parse_date(date, "data.date"), adapt_prompts is not False
+        self._prompts = PromptFormat(system_prompt, user_prompt, chat_template_kwargs or {}, day, adapts)
+        self._given_prompts = self._prompts
         self.budget_prompt = budget_prompt
         self._reader = reader_class(reading_version)(question_column, answer_column)
         self._check_datasets()
@@ -117,9 +120,10 @@ class ProblemDataModule(Remembered, LightningDataModule):
         self._held_out_questions: list[int] = []  # their hashes, where they are split from the training rows
         self.longest_prompt = 0  # in tokens
 
-    def read_as(self, date: str | None, reading_version: int | None) -> None:
-        """Before `setup`, for the Trainer: the run's own values of the two settings that a resume inherits."""
-        self._prompts = replace(self._prompts, date=parse_date(date, "data.date"))
+    def read_as(self, date: str | None, reading_version: int | None, adapt_prompts: bool, model: ModelSource) -> None:
+        """Before `setup`, for the Trainer: the run's own values of the settings that a resume inherits."""
+        prompts = replace(self._given_prompts, date=parse_date(date, "data.date"), adapts=adapt_prompts)
+        self._prompts = prompts.suited_to(model.tokenizer)
         self._reader = reader_class(reading_version)(self._reader.question, self._reader.answer)
 
     def held_out_rows(
@@ -184,6 +188,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
     def setup(self, stage: str) -> None:
         self._reader = replace(self._reader, grader=self._module.grader)
         self._training_prompts().warn_of_unused_parts(self._module.source.tokenizer)
+        self._training_prompts().describe_conventions(self._module.source.tokenizer)
         states = on_every_rank(self._read_all)
         require(all(state == states[0] for state in states), "the ranks have read different data")
 

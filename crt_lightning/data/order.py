@@ -15,8 +15,8 @@ from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
 _SAMPLED_ROWS = 2048
-_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns", "messages", "tools")
-_JSON_FIELDS = ("columns", "messages", "tools")
+_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns", "messages", "tools", "reasoning_tags")
+_JSON_FIELDS = ("columns", "messages", "tools", "reasoning_tags")
 _SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
 
 
@@ -46,7 +46,13 @@ class ProblemTable:
     def take(self, indices: Iterable[int]) -> list[Problem]:
         # Arrow's own `take` would first join all the chunks in memory.
         rows = (self._table.slice(index, 1).to_pylist()[0] for index in indices)
-        return [Problem(**row | {name: json.loads(row[name]) for name in _JSON_FIELDS}) for row in rows]
+        return [_problem(row) for row in rows]
+
+
+def _problem(row: dict[str, Any]) -> Problem:
+    fields = row | {name: json.loads(row[name]) for name in _JSON_FIELDS}
+    tags = fields.pop("reasoning_tags")
+    return Problem(**fields, reasoning_tags=(tags[0], tags[1]) if tags else None)
 
 
 class StepBatches:

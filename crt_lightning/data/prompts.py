@@ -3,38 +3,89 @@
 import datetime
 import inspect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from jinja2 import Environment, TemplateError
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from crt_lightning.base.console import warn
+from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, nearest, require
 from crt_lightning.data.readers.logs import Messages
 from crt_lightning.data.readers.rows import Row
+from crt_lightning.grading.interface import THINK_TAGS
+from crt_lightning.models.conventions import Conventions
+from crt_lightning.models.template import ANSWER, ASKED
+from crt_lightning.models.tool_calls import ToolForm, uses_tools
 from crt_lightning.rollouts import Problem
 
 QUESTION = "{question}"
-DEFAULT_SYSTEM_PROMPT = (
-    "Work the problem out before you answer it. Write your reasoning between <think> and </think>, "
+_ASKING_FOR_TAGS = (
+    "Work the problem out before you answer it. Write your reasoning between {} and {}, "
     "and then your answer between <answer> and </answer>."
 )
+_NAMING_NO_TAGS = "Work the problem out before you answer it. Write your answer between <answer> and </answer>."
+DEFAULT_SYSTEM_PROMPT = _ASKING_FOR_TAGS.format(*THINK_TAGS)
+_DEFAULT_IN_ANY_WORDING = re.compile(_ASKING_FOR_TAGS.format(r"\S+", r"\S+") + f"|{_NAMING_NO_TAGS}")
 DEFAULT_USER_PROMPT = QUESTION + "\n\nGo one step at a time, and put the final answer in \\boxed{}."
 # Braces after a command, another brace or a script sign are LaTeX, as in \boxed{answer} and \frac{a}{b}.
 _PLACEHOLDER = re.compile(r"(?<![\w\\}^])\{[A-Za-z_][\w.]*\}")
+_CLOSING_TAG = re.compile(r"[^\w\s]/[\w:]+[^\w\s]")
 
 
 @dataclass(frozen=True)
 class PromptFormat:
-    """A template that prints the date prints `date`, or today's if that is None."""
+    """A template that prints the date prints `date`, or today's if that is None.
+
+    One that `adapts` puts tool calls into the form that the template shows, and lets `suited_to` reword the default.
+    """
 
     system_prompt: str | None
     user_prompt: str
     chat_template_kwargs: Mapping[str, Any]
     date: datetime.date | None = None
+    adapts: bool = True
+
+    def conventions(self, tokenizer: PreTrainedTokenizerBase) -> Conventions:
+        return Conventions(tokenizer, self.chat_template_kwargs)
+
+    def suited_to(self, tokenizer: PreTrainedTokenizerBase) -> "PromptFormat":
+        """The default system prompt names the model's own tags, or none where naming them would do harm."""
+        if not self.adapts or self.system_prompt != DEFAULT_SYSTEM_PROMPT:
+            return self
+        conventions = self.conventions(tokenizer)
+        opening, closing = conventions.reasoning_tags or THINK_TAGS
+        named = _ASKING_FOR_TAGS.format(opening, closing)
+        # Other delimiters are the chat format's control tokens, which have no place inside a message.
+        are_plain = closing.replace("/", "") == opening
+        is_safe = are_plain and not _garbled_tags(named, conventions)
+        return replace(self, system_prompt=named if is_safe else _NAMING_NO_TAGS)
+
+    def tool_form(self, chats: Iterable[Messages], tokenizer: PreTrainedTokenizerBase | None) -> ToolForm:
+        is_needed = self.adapts and any(map(uses_tools, chats))
+        return self.conventions(tokenizer).tool_form if is_needed and tokenizer is not None else ToolForm()
+
+    def describe_conventions(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Says what a user might not expect of this model, and warns where its template defeats a setting."""
+        conventions = self.conventions(tokenizer)
+        if (tags := conventions.reasoning_tags) and tags != THINK_TAGS:
+            say(f"The model reasons between {tags[0]} and {tags[1]}")
+        system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
+        if garbled := _garbled_tags(self.system_prompt or "", conventions):
+            warn(
+                f"the model's chat template alters {', '.join(garbled)} in the system_prompt, and may take it for a "
+                "switch. Reword the system_prompt"
+            )
+        if not conventions.thinking_switch:
+            return
+        name, off = conventions.thinking_switch
+        if name not in self.chat_template_kwargs:
+            if conventions.template.prompt() == conventions.template.prompt(**{name: off}):
+                say(f"The chat template has thinking off. {name} in chat_template_kwargs is its switch")
+        elif conventions.template.prompt(chat := [*system, ASKED]) and not conventions.heeds_switch(chat):
+            warn(f"chat_template_kwargs: the system_prompt overrides {name}, so that has no effect")
 
     def prints_date(self, tokenizer: PreTrainedTokenizerBase) -> bool:
         return "strftime_now" in f"{tokenizer.chat_template} {self.chat_template_kwargs.get('chat_template')}"
@@ -51,7 +102,7 @@ class PromptFormat:
             self.chat_template_kwargs and (tokenizer.chat_template or "chat_template" in self.chat_template_kwargs)
         ):
             return
-        read = {word for _, kind, word in Environment().lex(self.template(tokenizer)) if kind == "name"}
+        read = set(self.conventions(tokenizer).template.names)
         read |= inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"tools", "documents"}
         for name in sorted(self.chat_template_kwargs.keys() - read):
             hint = f". Did you mean {near}?" if (near := nearest(name, sorted(read), ".")) else ""
@@ -60,7 +111,8 @@ class PromptFormat:
     def warn_if_ignored(self, chats: int) -> None:
         """`chats` is the number of rows that bring their own messages."""
         is_own = {
-            "system_prompt": self.system_prompt not in (None, "", DEFAULT_SYSTEM_PROMPT),
+            "system_prompt": bool(self.system_prompt)
+            and not _DEFAULT_IN_ANY_WORDING.fullmatch(self.system_prompt or ""),
             "user_prompt": self.user_prompt not in (QUESTION, DEFAULT_USER_PROMPT),
         }
         if chats and (ignored := " or ".join(setting for setting in is_own if is_own[setting])):
@@ -96,6 +148,7 @@ class PromptFormat:
         if tokenizer is None:
             return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
         self.template(tokenizer)
+        chats = list(map(self.tool_form(chats, tokenizer).applied_to, chats))
         # This hides the function of the same name that Transformers gives to templates.
         clock = {"strftime_now": self.date.strftime} if self.date and self.prints_date(tokenizer) else {}
         apply: Any = partial(
@@ -126,6 +179,14 @@ class PromptFormat:
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         # Not str.format: prompts hold braces of their own.
         return [*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, row.question)}]
+
+
+def _garbled_tags(system_prompt: str, conventions: Conventions) -> list[str]:
+    """The closing tags that a template breaks by taking a switch such as /think out of the system message."""
+    prompt = conventions.template.prompt([{"role": "system", "content": system_prompt}, ASKED])
+    plain = conventions.template.prompt([{"role": "system", "content": ANSWER}, ASKED])
+    tags = dict.fromkeys(_CLOSING_TAG.findall(system_prompt)) if prompt and ANSWER in plain else {}
+    return [tag for tag in tags if prompt.count(tag) <= plain.count(tag)]
 
 
 def parse_date(value: str | datetime.date | None, setting: str) -> datetime.date | None:

@@ -21,6 +21,7 @@ from crt_lightning.data.readers.rows import Row
 from crt_lightning.grading import GoldStatus, Grader
 from crt_lightning.grading.by_source import gold_statuses
 from crt_lightning.grading.comparing import LOGGED_REPLY
+from crt_lightning.models.tool_calls import uses_tools
 from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
@@ -50,10 +51,12 @@ class Screening:
 
     def problems(self, rows: Iterable[Row]) -> Iterator[Problem]:
         remaining = iter(rows)
+        tags = self._prompts.conventions(self._tokenizer).reasoning_tags if self._tokenizer else None
         while chunk := list(islice(remaining, _CHUNK_ROWS)):
             status(f"reading {chunk[-1].where}")
             chats = [self._prompts.messages(row) for row in chunk]
             prompts = self._rendered(chunk, chats)
+            rewrites_tool_turns = self._prompts.tool_form(chats, self._tokenizer).rewrites_turns
             golds = gold_statuses(self._grader, [(row.source, row.gold) for row in chunk])
             for row, messages, (prompt, prompt_ids), gold in zip(chunk, chats, prompts, golds, strict=True):
                 if not row.question:
@@ -70,6 +73,8 @@ class Screening:
                         self._note("kept, with a gold answer that is compared as text, not as maths", row)
                     if row.tools and self._tokenizer and "tools" not in self._prompts.template(self._tokenizer):
                         self._note("kept, with tools that the model's chat template never shows it", row)
+                    if rewrites_tool_turns and uses_tools(messages):
+                        self._note("kept, with tool turns written as text, since the chat template drops them", row)
                     if row.columns.get(LOGGED_REPLY) == "":
                         self._note("kept, with no logged reply to use, so that the original is asked", row)
                     if row.remark:
@@ -79,7 +84,7 @@ class Screening:
                     self.asked.append(question_hash(row))
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
                     texts = digest(row.asked, row.gold), row.source, row.question, row.gold, prompt
-                    yield Problem(*texts, prompt_ids, row.columns, messages, tools=row.tools)
+                    yield Problem(*texts, prompt_ids, row.columns, messages, tools=row.tools, reasoning_tags=tags)
 
     def _rendered(self, rows: list[Row], chats: list[Messages]) -> list[tuple[str, list[int]]]:
         """A log may hold a few chats that this model's template refuses. Their prompts come back empty."""

@@ -18,13 +18,14 @@ from crt_lightning.base.files import append, keep_whole_groups, read_log
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collector import attempt_at
-from crt_lightning.data.readers.logs import for_endpoint
 from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
-from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
+from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch
+from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import CheckedGrading, Patience
+from crt_lightning.models.tool_calls import with_arguments_as_text
 
 _UNSAVED = "unsaved.jsonl"
 _RESPONSES_BETWEEN_SAVES = 256
@@ -63,7 +64,7 @@ class EndpointEvaluator(Evaluator):
         """Servers ignore fields that they do not know, so only a trial can tell."""
         if shortcut.stops_at_recheck:
             return "a chat endpoint cannot go on from a part of a response"
-        field = TEMPLATE_SWITCH if shortcut.switches_thinking_off else "thinking_token_budget"
+        field = next(iter(shortcut.template_arguments), "thinking_token_budget")
         reply = self._trial(task, shortcut if shortcut.switches_thinking_off else Shortcut(thinking_budget=0), 0)
         if "refusal" in reply:
             return f"the server refuses {field}. {reply['refusal']}"
@@ -79,12 +80,17 @@ class EndpointEvaluator(Evaluator):
             return
         for question in range(min(len(task.problems), 3)):
             if "refusal" not in (reply := self._trial(task, Shortcut(), question)):
+                body = self._body(task, Shortcut(), (question, 0))
+                warn_of_ignored_fields(self._client, body)
+                warn_of_ignored_switch(body, has_reasoned=reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT)
                 return super().try_out(subject, task)
         raise _refused(reply["refusal"])
 
     def _trial(self, task: Task, shortcut: Shortcut, question: int) -> Reply:
         body = self._body(task.under(shortcut), shortcut, (question, 0))
-        return self._ask(body | {"max_tokens": min(body["max_tokens"] or _TRIAL_TOKENS, _TRIAL_TOKENS)}, task)
+        return self._ask(
+            body | {"max_tokens": min(body["max_tokens"] or _TRIAL_TOKENS, _TRIAL_TOKENS)}, task.tags_of(question)
+        )
 
     def _begin(self, subject: Subject, tasks: Sequence[Task]) -> list[int]:
         weights = f"served {digest(self._client.url, self._model, repr(sorted(self._fields.items())))}"
@@ -105,7 +111,7 @@ class EndpointEvaluator(Evaluator):
             if failures:  # the server is down, and each further request would wait out its own retries
                 raise failures[0]
             try:
-                reply = self._ask(self._body(task, subject.shortcut, place), task)
+                reply = self._ask(self._body(task, subject.shortcut, place), task.tags_of(place[0]))
             except CRTError as error:
                 failures.append(error)
                 raise
@@ -133,16 +139,18 @@ class EndpointEvaluator(Evaluator):
             return
         saved = (((row["question"], row["sample"]), row) for row in subject.folder.benchmark(task.name).responses())
         control = next((place for place, reply in chain(replies.items(), saved) if "refusal" not in reply), None)
-        if control is None or "refusal" in self._ask(self._body(task, subject.shortcut, control), task):
+        if control is None or "refusal" in self._ask(
+            self._body(task, subject.shortcut, control), task.tags_of(control[0])
+        ):
             raise _refused(refusals[0])
 
     def _graded(self, task: Task, replies: dict[tuple[int, int], Reply], grading: CheckedGrading) -> list[Reply]:
-        opening, closing = task.reasoning_tags
+        tagged = [(reply, *task.tags_of(question)) for (question, _), reply in replies.items()]
         # A template that opens the reasoning shows only in replies that close it. A cut-off one is then no answer.
         self._opens_reasoning |= any(
-            closing in each["text"] and opening not in each["text"] for each in replies.values()
+            closing in each["text"] and opening not in each["text"] for each, opening, closing in tagged
         )
-        for reply in replies.values():
+        for reply, opening, closing in tagged:
             if (
                 self._opens_reasoning
                 and reply["truncated"]
@@ -163,7 +171,7 @@ class EndpointEvaluator(Evaluator):
         problem = task.problems[place[0]]
         body: dict[str, Any] = {
             "model": self._model,
-            "messages": for_endpoint(problem.chat),
+            "messages": [*map(with_arguments_as_text, problem.chat)],
             "tools": problem.tools or None,
         }
         body |= task.decoding
@@ -178,7 +186,7 @@ class EndpointEvaluator(Evaluator):
             body[VARIABLE] = arguments.pop(VARIABLE)
         return body | {"chat_template_kwargs": arguments or None}
 
-    def _ask(self, body: dict[str, Any], task: Task) -> Reply:
+    def _ask(self, body: dict[str, Any], tags: tuple[str, str]) -> Reply:
         cap_name = self._cap_name
         sent = {cap_name if name == "max_tokens" else name: value for name, value in body.items() if value is not None}
         try:
@@ -192,10 +200,10 @@ class EndpointEvaluator(Evaluator):
             # OpenAI's reasoning models know only the newer name, and many servers only the older.
             if cap_name == "max_tokens" and "max_completion_tokens" in str(error):
                 self._cap_name = "max_completion_tokens"
-                return self._ask(body, task)
+                return self._ask(body, tags)
             return {"text": "", "length": 0, "truncated": False, "refusal": str(error)}
         try:
-            return read_reply(completion, task.reasoning_tags) | {"seconds": seconds, "concurrency": self._concurrency}
+            return read_reply(completion, tags) | {"seconds": seconds, "concurrency": self._concurrency}
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             shown = self._client.without_key(str(completion))
             raise CRTError(f"{self._client.url} gave no chat completion with a `usage`: {shown:.300}") from error

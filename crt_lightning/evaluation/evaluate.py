@@ -24,6 +24,7 @@ from crt_lightning.evaluation.evaluator import Evaluator, Score
 from crt_lightning.evaluation.local import LocalEvaluator
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.origin import (
+    adapts_prompts,
     at_levels,
     carried_settings,
     decoding_of,
@@ -205,6 +206,7 @@ def evaluate(
         own("system_prompt", system_prompt),
         own("user_prompt", user_prompt),
         own("chat_template_kwargs", chat_template_kwargs) or {},
+        adapts=adapts_prompts(model, as_trained),
     )
     require(QUESTION in prompts.user_prompt, f"--user_prompt must hold {QUESTION}, where the question goes")
     grader = built_from(carried["grader"], Grader, "grader") if grader is ... else as_grader(grader)
@@ -246,8 +248,10 @@ def evaluate(
     def work(evaluator: Evaluator, stack: ExitStack) -> Evaluation:
         tasks: list[Task] = []
         on_every_rank(lambda: tasks.extend(reader.task(name, rows[name], first, samples, decoding) for name in rows))
-        ending = tasks[0].reasoning_tags[1]
-        require(ending in (thinking_end or ending), f"--thinking_end must hold {ending}, which closes the reasoning")
+        for _, end in (tags for task in tasks for tags in task.reasoning_tags.values()):
+            require(end in (thinking_end or end), f"--thinking_end must hold {end}, which closes the reasoning")
+        if first:
+            tasks[0].prompts.describe_conventions(first.tokenizer)
         say(tasks[0].measure.worded(_decoding_notice(of_run, decoding)))
         on_first_rank(lambda: evaluator.try_out(subjects[0], tasks[0]))
         on_first_rank(lambda: stack.enter_context(locked_folder(folder, "--out")))

@@ -123,7 +123,8 @@ class Evaluator(ABC):
         lengths, rechecks = [], False
         for task in tasks:
             for row in base.folder.benchmark(task.name).responses():
-                thought, closed, _ = row["response"].rpartition(task.reasoning_tags[1])
+                closing = task.tags_of(row["question"])[1]
+                thought, closed, _ = row["response"].rpartition(closing)
                 # The first release did not count them.
                 lengths.append(row.get("reasoning_tokens", row["length"] * bool(closed)))
                 rechecks = rechecks or bool(lengths[-1] and RECHECK.search(thought if closed else row["response"]))
@@ -132,14 +133,15 @@ class Evaluator(ABC):
             budgets = budgets or typical_budgets(lengths, out / FREE_BASELINES / "budgets.json")
             shortcuts += self._limits_on_thinking(tasks[0], budgets, rechecks, end)
         else:
-            say(f"No response has reasoning between {' and '.join(tasks[0].reasoning_tags)}, so none can be cut short.")
+            say(f"No response has reasoning between {' and '.join(tasks[0].tags_of(0))}, so none can be cut short.")
         folders = (ModelFolder(out / FREE_BASELINES / each.name.replace(" ", "-")) for each in shortcuts)
         return [replace(base, folder=folder, shortcut=each) for folder, each in zip(folders, shortcuts, strict=True)]
 
     def _limits_on_thinking(
         self, task: Task, budgets: Sequence[int], rechecks: bool, end: str | None
     ) -> Iterator[Shortcut]:
-        switch = Shortcut(switches_thinking_off=True)
+        conventions = task.model and task.prompts.conventions(task.model.tokenizer)
+        switch = Shortcut.no_thinking(conventions.thinking_switch if conventions else None)
         if has_switch := not self.obstacle_to(switch, task):
             yield switch
         if obstacle := self.obstacle_to(Shortcut(thinking_budget=0), task):
@@ -189,7 +191,7 @@ def _announce(subject: Subject, task: Task, reused: int) -> Score:
     )
     _warn_of_failures(folder)
     if subject.shortcut.thinking_budget and not outcomes.reasoning_lengths.any():
-        warn("none of those responses has reasoning between the grader's reasoning_tags, so the budget did nothing")
+        warn("none of those responses has reasoning between the model's tags, so the budget did nothing")
     shortcut = subject.shortcut.name if subject.shortcut else None
     return Score(
         subject.name, subject.step, task.name, len(outcomes.correct), accuracy, length, cut, shortcut, str(task.measure)

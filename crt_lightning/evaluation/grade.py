@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from crt_lightning.base.errors import require
 from crt_lightning.data.readers.columns import cell_text, find_column
@@ -25,11 +25,17 @@ class Graded:
 
 
 def grade_files(
-    files: Sequence[str], grader: Grader, question_column: str | None, answer_column: str | None, response_column: str
+    files: Sequence[str],
+    grader: Grader,
+    question_column: str | None,
+    answer_column: str | None,
+    response_column: str,
+    reasoning_tags: tuple[str, str] | None = None,
 ) -> Graded:
+    """`reasoning_tags` are those of the model that gave the responses."""
     reader = RowReader(question_column, answer_column, grader, needs_question=False)
     rows = [row for entry in files for row in _read(entry, reader, response_column.lower())]
-    attempts = [attempt for *_, attempt in rows]
+    attempts = [replace(attempt, reasoning_tags=reasoning_tags) for *_, attempt in rows]
     require(
         any(each.gold or not isinstance(grader.for_source(each.source), Comparing) for each in attempts),
         "`grade` runs no model, so this grader needs the original's answers in the answer column, as a run's "
@@ -38,7 +44,7 @@ def grade_files(
     statuses = gold_statuses(grader, [(attempt.source, attempt.gold) for attempt in attempts])
     records = [
         record | {"correct": verdict is Verdict.CORRECT, "verdict": verdict, "extracted": grader.extract(attempt)}
-        for (_, record, attempt), verdict in zip(rows, grader.grade(attempts), strict=True)
+        for (_, record, _), attempt, verdict in zip(rows, attempts, grader.grade(attempts), strict=True)
     ]
     notices = [notice for entry in files if (notice := left_out_of(entry, "test"))]
     return Graded(records, notices, _warnings([row for row, *_ in rows], statuses))

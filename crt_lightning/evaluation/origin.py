@@ -35,9 +35,19 @@ def carried_settings(model: str | Path, as_trained: bool) -> dict[str, Any]:
         "data": {"system_prompt": DEFAULT_SYSTEM_PROMPT, "user_prompt": DEFAULT_USER_PROMPT}
         | dict.fromkeys(("chat_template_kwargs", "question_column", "answer_column")),
     }
-    run = run_at(model) or (RunFolder.of_export(str(model)) if as_trained else None)
+    run = _carried_run(model, as_trained)
     config = read_config(run) if run else defaults
     return {key: config[group][key] for group in defaults for key in defaults[group]}
+
+
+def adapts_prompts(model: str | Path, as_trained: bool) -> bool:
+    """A run is evaluated with the prompts that it was trained on."""
+    run = _carried_run(model, as_trained)
+    return run is None or read_config(run)["data"]["adapt_prompts"] is not False
+
+
+def _carried_run(model: str | Path, as_trained: bool) -> RunFolder | None:
+    return run_at(model) or (RunFolder.of_export(str(model)) if as_trained else None)
 
 
 def run_data(run: RunFolder, train_files: Any, val_files: Any, data_root: str | Path | None) -> dict[str, Any]:

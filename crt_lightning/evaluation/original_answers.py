@@ -16,7 +16,6 @@ from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
-from crt_lightning.grading.interface import THINK_TAGS
 from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.rollouts import Problem
 from crt_lightning.standards import with_standards
@@ -25,9 +24,6 @@ _IN_PLACE_OF_GREEDY = 0.6
 
 
 class _Ungraded(Grader):
-    def __init__(self, reasoning_tags: tuple[str, str] = THINK_TAGS) -> None:
-        self.reasoning_tags = reasoning_tags
-
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         return [Verdict.NO_ANSWER] * len(attempts)
 
@@ -66,7 +62,7 @@ class OriginalAnswers:
             problems=[replace(each, id=digest(ORIGINAL_ANSWERS, each.id)) for each in problems],
             samples=max(counts),
             decoding=task.decoding | ({"temperature": temperature} if temperature else {}),
-            grader=_Ungraded(task.reasoning_tags),
+            grader=_Ungraded(),
             recipe={key: value for key, value in task.recipe.items() if key != FINGERPRINTS} | {"grader": {}},
         )
         if self.original:

@@ -12,7 +12,7 @@ from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.store import FORMAT_VERSION, read_json, write_json
 
 CONCISE_PROMPT = "Be concise: reason in as few words as you can, and do not check your work again."
-TEMPLATE_SWITCH = "enable_thinking"
+_USUAL_SWITCH = ("enable_thinking", False)
 RECHECK = re.compile(
     r"\s*\b(?:but )?(?:wait|hmm+|alternatively|let(?: me|'s) (?:double.check|re.?check|check|verify))\b", re.IGNORECASE
 )
@@ -22,7 +22,10 @@ _SHARES_KEPT = (0.25, 0.5, 0.75, 0.9)
 
 @dataclass(frozen=True)
 class Shortcut:
-    """At most one of the first five is set. `thinking_end` is the text that is forced, if not the closing tag alone."""
+    """At most one of the first five is set. `thinking_end` is the text that is forced, if not the closing tag alone.
+
+    `switch` is the template's variable and value that switch thinking off, if not enable_thinking false.
+    """
 
     instruction: str | None = None
     switches_thinking_off: bool = False
@@ -30,24 +33,30 @@ class Shortcut:
     stops_at_recheck: bool = False
     effort: str | None = None
     thinking_end: str | None = None
+    switch: tuple[str, bool | int] | None = None
+
+    @classmethod
+    def no_thinking(cls, switch: tuple[str, bool | int] | None) -> "Shortcut":
+        return cls(switches_thinking_off=True, switch=None if switch == _USUAL_SWITCH else switch)
 
     @classmethod
     def of(cls, description: Mapping[str, Any]) -> "Shortcut":
         """That of a stored model."""
-        return cls(**description.get("shortcut", {}))
+        fields = description.get("shortcut", {})
+        return cls(**fields | {"switch": tuple(fields.get("switch") or ()) or None})
 
     def __bool__(self) -> bool:
         return self != Shortcut()
 
     @property
     def description(self) -> dict[str, Any]:
-        return {"shortcut": asdict(self)} if self else {}
+        return {"shortcut": asdict(self) | {"switch": self.switch and list(self.switch)}} if self else {}
 
     @property
     def template_arguments(self) -> dict[str, Any]:
         if self.effort:
             return {VARIABLE: self.effort}
-        return {TEMPLATE_SWITCH: False} if self.switches_thinking_off else {}
+        return dict([self.switch or _USUAL_SWITCH]) if self.switches_thinking_off else {}
 
     @property
     def cuts_thinking(self) -> bool:
@@ -74,7 +83,8 @@ class Shortcut:
         if self.effort:
             return f"send {VARIABLE} {self.effort}" + " in chat_template_kwargs" * (self.effort not in API_NAMES)
         if self.switches_thinking_off:
-            return f"send chat_template_kwargs with {TEMPLATE_SWITCH} false"
+            name, off = self.switch or _USUAL_SWITCH
+            return f"send chat_template_kwargs with {name} {str(off).lower()}"
         ending = f'with "{self.thinking_end}"' if self.thinking_end else "with its closing tag"
         if self.stops_at_recheck:
             return (

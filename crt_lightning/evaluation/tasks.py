@@ -15,7 +15,7 @@ from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
 from crt_lightning.collector import attempt_at
 from crt_lightning.data import ProblemDataModule
-from crt_lightning.data.prompts import PromptFormat, parse_date
+from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, PromptFormat, parse_date
 from crt_lightning.data.readers.columns import short_columns
 from crt_lightning.data.readers.repeats import Repeats
 from crt_lightning.data.readers.rows import Row, RowReader
@@ -29,13 +29,14 @@ from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USE
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
-from crt_lightning.grading.by_source import measure_of
+from crt_lightning.grading.by_source import graders_within, measure_of
 from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.fingerprint import grading_fingerprints
 from crt_lightning.grading.functions import without_pickle_files
-from crt_lightning.grading.interface import THINK_TAGS
+from crt_lightning.grading.interface import THINK_TAGS, chosen_tags
 from crt_lightning.grading.measure import ACCURACY, Measure
 from crt_lightning.models.source import ModelSource
+from crt_lightning.models.tool_calls import ToolForm
 from crt_lightning.rollouts import Problem
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.folder import RunFolder
@@ -47,13 +48,15 @@ HELD_OUT = "held_out"
 _PLUMBING = {"Verifier": ("concurrency",), "PairwiseJudge": ("url", "key_env", "concurrency", "retries", "cache")}
 # What a benchmark's own grader takes over from the run's.
 _READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
+# In the settings of a benchmark whose prompts have tool calls in a form that is suited to the template.
+_ADAPTED_TOOL_CALLS = "adapted_tool_calls"
 
 
 @dataclass(frozen=True)
 class Task:
     """`model` is None for an endpoint, where any value of `decoding` may be too.
 
-    `recipe` is the prompts and the grader's settings, as plain data.
+    `recipe` is the prompts and the grader's settings, as plain data. `reasoning_tags` are by source.
     """
 
     name: str
@@ -64,6 +67,7 @@ class Task:
     decoding: dict[str, Any]
     grader: Grader
     recipe: dict[str, Any]
+    reasoning_tags: dict[str, tuple[str, str]]
 
     @property
     def longest_prompt(self) -> int:
@@ -77,10 +81,8 @@ class Task:
         require(cap > 0, f"the prompts of {self.name} leave no room for a response in the model's context")
         return Decoding(**self.decoding | {"max_tokens": cap}).simplest()
 
-    @property
-    def reasoning_tags(self) -> tuple[str, str]:
-        opening, closing = getattr(self.grader, "reasoning_tags", THINK_TAGS)
-        return opening, closing
+    def tags_of(self, question: int) -> tuple[str, str]:
+        return self.reasoning_tags[self.problems[question].source]
 
     def under(self, shortcut: Shortcut) -> "Task":
         """The same questions and settings, with the prompts that this shortcut sends."""
@@ -170,16 +172,19 @@ class TaskReader:
         decoding: dict[str, Any],
     ) -> Task:
         benchmark, grader = BENCHMARKS.get(name), self.grader
-        prompts, described = replace(self.prompts, date=self._date(name)), _described(grader)
+        prompts, described = self._prompts(name, model), _described(grader)
         if benchmark and benchmark.kind in USER_PROMPTS:
             prompts = replace(prompts, user_prompt=USER_PROMPTS[benchmark.kind])
-            reading = {name: getattr(grader, name) for name in _READING_SETTINGS if hasattr(grader, name)}
+            reading = _reading_settings(grader)
             grader = ChoiceGrader(**reading) if benchmark.kind == "choice" else CodeGrader(True, **reading)
             described = {"class": type(grader).__name__} | reading
         problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding["max_tokens"])
         measure = Measure.of_all(measure_of(grader.for_source(source)) for source in {each.source for each in problems})
         described |= {"measure": str(measure)} if measure != ACCURACY else {}
         recipe = vars(prompts) | {"grader": described, "date": str(prompts.date)}
+        del recipe["adapts"]
+        if model and prompts.tool_form((each.messages for each in problems), model.tokenizer) != ToolForm():
+            recipe[_ADAPTED_TOOL_CALLS] = True
         # Results are added to only under equal settings, and those of the first reading may have neither of these keys.
         if not (model and prompts.prints_date(model.tokenizer)) or "date" not in self.stored.get(name, recipe):
             del recipe["date"]
@@ -192,7 +197,15 @@ class TaskReader:
             1 if decoding["temperature"] == 0 else benchmark.samples if benchmark else DEFAULT_SAMPLES
         )
         decoding = decoding | {"max_tokens": max_tokens}
-        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe)
+        tags = {each.source: _reasoning_tags(each, prompts, grader) for each in problems}
+        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags)
+
+    def _prompts(self, benchmark: str, model: ModelSource | None) -> PromptFormat:
+        """Results that are there already keep their prompts, so that they can be added to."""
+        prompts, stored = replace(self.prompts, date=self._date(benchmark)), self.stored.get(benchmark)
+        if model and not (stored and stored.get("system_prompt") == DEFAULT_SYSTEM_PROMPT):
+            prompts = prompts.suited_to(model.tokenizer)
+        return replace(prompts, adapts=_ADAPTED_TOOL_CALLS in stored) if stored else prompts
 
     def _reader(self, benchmark: str) -> RowReader:
         """Reads as the results that are there already were read, so that they can be added to."""
@@ -233,6 +246,20 @@ class TaskReader:
         if notice := left_out_of(entry, "test"):
             say(notice)
         return repeats.filter(own_rows(entry, "test", reader))
+
+
+def _reasoning_tags(problem: Problem, prompts: PromptFormat, grader: Grader) -> tuple[str, str]:
+    """Those that the user gave the grader or asked for in a prompt, or else the model's own."""
+    is_asked_for = THINK_TAGS[0] in f"{prompts.system_prompt} {prompts.user_prompt}"
+    own = None if is_asked_for else problem.reasoning_tags
+    return chosen_tags(grader.for_source(problem.source)) or own or THINK_TAGS
+
+
+def _reading_settings(grader: Grader) -> dict[str, Any]:
+    """A BySource has none itself, so it gives the tags that the graders inside it were given, if they agree."""
+    reading = {name: getattr(grader, name) for name in _READING_SETTINGS if hasattr(grader, name)}
+    inner = set(filter(None, map(chosen_tags, graders_within(grader))))
+    return reading or ({"reasoning_tags": inner.pop()} if len(inner) == 1 else {})
 
 
 def _name_of(entry: str) -> str:

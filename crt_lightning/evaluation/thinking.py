@@ -1,7 +1,7 @@
 """Finds the reasoning among a response's tokens, and ends it early. It needs nothing special of a sampler."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -55,7 +55,9 @@ class Reasoning:
             return None
         if shortcut.thinking_budget is not None:
             kept = start + shortcut.thinking_budget
-            return (kept, 0) if len(ids) > kept and self.tags[1] not in self.decode(ids[start:kept]) else None
+            # A closing of several tokens that has begun within the budget may finish.
+            reach = kept + len(self.encode(self.tags[1])) - 1
+            return (kept, 0) if len(ids) > kept and self.tags[1] not in self.decode(ids[start:reach]) else None
         thought = ids[start:]
         if not (found := RECHECK.search(self.decode(thought).partition(self.tags[1])[0])):
             return None
@@ -77,6 +79,14 @@ class Reasoning:
 
     def _tokens_covering(self, ids: list[int], characters: int) -> int:
         return _fewest(len(ids), lambda count: len(self.decode(ids[:count])) >= characters)
+
+
+def reasoning_by_source(
+    tokenizer: PreTrainedTokenizerBase, tags: Mapping[str, tuple[str, str]]
+) -> dict[str, Reasoning]:
+    """Sources with the same tags share one, since each reads the whole vocabulary."""
+    shared = {pair: Reasoning(tokenizer, pair) for pair in tags.values()}
+    return {source: shared[pair] for source, pair in tags.items()}
 
 
 def _fewest(most: int, is_enough: Callable[[int], bool]) -> int:
@@ -112,7 +122,7 @@ def draw_steered(
     requests: Sequence[Request],
     settings: SamplingSettings,
     shortcut: Shortcut,
-    reasoning: Reasoning,
+    reasoning: Mapping[str, Reasoning],
 ) -> list[list[Steered]]:
     """The first pass has the seeds of a plain evaluation, so that both begin alike and differ only by the cut."""
     cap, budget = settings.max_tokens, shortcut.thinking_budget
@@ -121,7 +131,6 @@ def draw_steered(
     groups = [[Steered(problem, completion) for completion in group] for problem, group in drawn]
     if not shortcut.cuts_thinking:
         return groups
-    ending = reasoning.encode(shortcut.thinking_end or reasoning.tags[1])
     going = {
         (request.seed, place): response
         for request, group in zip(requests, groups, strict=True)
@@ -129,9 +138,9 @@ def draw_steered(
     }
     while True:
         for each in going.values():
-            ids = each.completion.token_ids.tolist()
-            if not each.forced and (cut := reasoning.cut(shortcut, each.problem.prompt, ids)):
-                each.end_reasoning(*cut, ending, cap)
+            ids, own = each.completion.token_ids.tolist(), reasoning[each.problem.source]
+            if not each.forced and (cut := own.cut(shortcut, each.problem.prompt, ids)):
+                each.end_reasoning(*cut, own.encode(shortcut.thinking_end or own.tags[1]), cap)
         so_far = {key: each.completion.token_ids.tolist() for key, each in going.items() if each.completion.truncated}
         going = {key: going[key] for key, ids in so_far.items() if len(ids) < cap}
         if not going:

@@ -73,6 +73,7 @@ def read_config(run: RunFolder) -> dict[str, Any]:
     groups = [config.get(key) for key in ("model", "data", "trainer")] if isinstance(config, dict) else [None]
     require(all(isinstance(group, dict) for group in groups), f"{run.config} is not the config of a run")
     config["data"].setdefault("reading_version", FIRST_READING)
+    config["data"].setdefault("adapt_prompts", False)
     return relocated(config, run.path)
 
 

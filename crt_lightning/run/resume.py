@@ -48,6 +48,7 @@ class Inherited:
 INHERITED: dict[str, Inherited] = {
     "data.date": Inherited(fresh=lambda: date.today().isoformat(), released=None),
     "data.reading_version": Inherited(fresh=lambda: NEWEST_READING, released=FIRST_READING),
+    "data.adapt_prompts": Inherited(fresh=lambda: True, released=False),
 }
 
 

@@ -7,8 +7,8 @@ import pytest
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.data.readers.logs import for_endpoint
 from crt_lightning.grading import ChoiceGrader, ReferenceVote
+from crt_lightning.models.tool_calls import with_arguments_as_text
 
 TEMPLATE = (
     "{% for t in tools or [] %}<{{ t.function.name }}>{% endfor %}{% for m in messages %}"
@@ -76,7 +76,7 @@ def test_tools_and_earlier_calls_are_part_of_the_prompt(tmp_path, ending):
         pq.write_table(pa.Table.from_pylist(rows), path) if ending == "parquet" else toys.write_rows(path, rows)
     first, second = read(path)
     assert (first.prompt, second.prompt) == ("<f>[system s][user a\nb][assistant 1.5][tool 2]", "[user a\nb]")
-    assert for_endpoint(first.messages)[2] == {"role": "assistant", "content": "", "tool_calls": [CALL]}
+    assert with_arguments_as_text(first.messages[2]) == {"role": "assistant", "content": "", "tool_calls": [CALL]}
 
 
 def test_rows_that_cannot_be_used_are_skipped_and_counted(capsys):

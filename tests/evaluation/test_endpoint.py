@@ -29,12 +29,12 @@ def completion(content="\\boxed{1}", reasoning="So.", finish="stop", tokens=10, 
 def server():
     def answer(request):
         if request.path == "/v1/models":
-            return 200, {"data": [{"id": "the-only-one"}]}
+            return 200, {"data": [{"id": "the-only-one", "owned_by": state.owner}]}
         state.requests.append(request.body)
         state.key = request.headers.get("Authorization")
         return state.answer(request.body)
 
-    state = SimpleNamespace(requests=[], answer=lambda body: (200, completion()))
+    state = SimpleNamespace(owner="vllm", requests=[], answer=lambda body: (200, completion()))
     with toys.http_server(answer) as url:
         state.url = f"{url}/v1"
         yield state
@@ -186,3 +186,28 @@ def test_the_ways_in_which_servers_reply(reply, expected):
 )
 def test_bad_flags_send_nothing(evaluate, server, flag, message):
     assert message in evaluate(flag, status=1) and not server.requests
+
+
+@pytest.mark.parametrize(
+    ("owner", "flags", "warning"),
+    [
+        ("vllm", ["--top_k=5", "--repetition_penalty=1.1"], ""),
+        ("library", [], ""),
+        ("library", ["--top_k=5", '--chat_template_kwargs={"a": 1}'], "Ollama ignores top_k and chat_template_kwargs."),
+        ("llamacpp", ["--top_k=5", "--repetition_penalty=1.1"], "llama.cpp ignores repetition_penalty."),
+        ("llamacpp", ["--top_k=5", '--extra_body={"repeat_penalty": 1.1}'], ""),
+        ("vllm", ['--chat_template_kwargs={"enable_thinking": false}'], "reasons although enable_thinking is false"),
+        ("someone", ["--min_p=0.1"], "has no min_p, and a server may ignore"),
+    ],
+)
+def test_a_field_that_the_server_ignores_is_warned_about(owner, flags, warning, evaluate, server):
+    server.owner = owner
+    output = evaluate(*flags)
+    assert warning in output and ("warning" in output) == bool(warning)
+
+
+def test_a_thought_goes_back_between_the_tags_of_its_sources_grader(evaluate, server, tmp_path):
+    server.answer = lambda body: (200, completion(None, "Perhaps \\boxed{0}", "length"))
+    inner = {"class_path": "MathGrader", "init_args": {"reasoning_tags": ["[T]", "[/T]"]}}
+    evaluate("--grader=" + json.dumps({"class_path": "BySource", "init_args": {"graders": {"*": inner}}}))
+    assert {(row["verdict"], row["response"][:3]) for row in rows(tmp_path)} == {("no_answer", "[T]")}

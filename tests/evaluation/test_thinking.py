@@ -34,7 +34,9 @@ def steered(response, shortcut, tags=THINK, prompt="Q", cap=99):
         return [go_on(request, settings) for request in requests]
 
     problem = Problem("", "", "", "", prompt, asked)
-    ((found,),) = draw_steered(draw, [problem], [Request(asked, 1, 0)], SamplingSettings(cap), shortcut, reasoning)
+    ((found,),) = draw_steered(
+        draw, [problem], [Request(asked, 1, 0)], SamplingSettings(cap), shortcut, {"": reasoning}
+    )
     text = WORDS.decode(found.completion.token_ids).removesuffix("<|end|>")
     return text, reasoning.length(prompt, found.completion), found.forced, found.discarded
 
@@ -57,6 +59,7 @@ def test_a_budget_ends_only_the_reasoning(response, budget, expected):
 def test_tags_of_several_tokens_an_open_prompt_a_handover_and_the_cap():
     budget, long = Shortcut(thinking_budget=3), "<think>123456</think>7"
     assert steered("[T]123456[/T]7", budget, SPELT) == ("[T]123[/T]forced!", 3, 4, 0)
+    assert steered("[T]12[/T]7", budget, SPELT) == ("[T]12[/T]7", 2, 0, 0)
     assert steered("123456</think>7", budget, prompt="Q<think>\n") == ("123</think>forced!", 3, 1, 0)
     handover = Shortcut(thinking_budget=3, thinking_end="So</think>")
     assert steered(long, handover) == ("<think>123So</think>forced!", 5, 3, 0)

@@ -220,7 +220,8 @@ def test_a_judge_inside_another_grader_may_move_but_not_change():
 
     def changes(**arguments):
         saved, current = (
-            each | {"data": {"date": "", "reading_version": 1}} for each in (settings(), settings(**arguments))
+            each | {"data": {"date": "", "reading_version": 1, "adapt_prompts": False}}
+            for each in (settings(), settings(**arguments))
         )
         return allowed_changes(saved, current, current, regrade=False)
 

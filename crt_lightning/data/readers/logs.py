@@ -91,20 +91,6 @@ def logged_reply(record: Mapping[str, Any], where: str) -> str:
         return ""
 
 
-def for_endpoint(messages: Messages) -> Messages:
-    """The API takes a tool call's arguments as JSON text, and chat templates take them as an object."""
-
-    def call(each: dict[str, Any]) -> dict[str, Any]:
-        arguments = each.get("function", {}).get("arguments", "")
-        if isinstance(arguments, str):
-            return each
-        return each | {"function": each["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
-
-    return [
-        turn | ({"tool_calls": [*map(call, turn["tool_calls"])]} if turn.get("tool_calls") else {}) for turn in messages
-    ]
-
-
 def _is_whole(part: Mapping[str, Any]) -> bool:
     statuses = (str(part.get(name) or "").lower() for name in ("status", "status_code"))
     has_failed = part.get("error") or part.get("object") == "error" or any(map(_FAILED.fullmatch, statuses))
