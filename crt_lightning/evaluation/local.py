@@ -1,6 +1,6 @@
 """Evaluates models from their weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,9 +13,9 @@ from crt_lightning.base.seeds import derive_seed
 from crt_lightning.collector import Collector
 from crt_lightning.effort import LEVELS_FILE, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
-from crt_lightning.evaluation.shortcuts import TEMPLATE_SWITCH, Shortcut
+from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.tasks import Task
-from crt_lightning.evaluation.thinking import Reasoning, Steered, draw_steered
+from crt_lightning.evaluation.thinking import Reasoning, Steered, draw_steered, reasoning_by_source
 from crt_lightning.grading.outages import Patience
 from crt_lightning.models.architecture import fingerprint, untied_state
 from crt_lightning.models.source import ModelSource
@@ -48,7 +48,7 @@ class LocalEvaluator(Evaluator):
 
     def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
         is_ignored = shortcut.switches_thinking_off and task.under(shortcut).problems == task.problems
-        return f"the chat template ignores {TEMPLATE_SWITCH}" if is_ignored else None
+        return "the chat template has no switch for thinking" if is_ignored else None
 
     def _task_for(self, subject: Subject, task: Task) -> Task:
         """An export with levels has its own chat template, which stands in for any that training was given."""
@@ -83,7 +83,7 @@ class LocalEvaluator(Evaluator):
     def _draw(self, subject: Subject, task: Task, done: int) -> int:
         size = max(_RESPONSES_BETWEEN_SAVES[self._device.type] // task.samples, 1) * world_size()
         collector = Collector(self._sampler, self._source.tokenizer, task.grader, self._patience)
-        reasoning, settings = Reasoning(self._source.tokenizer, task.reasoning_tags), task.sampling
+        reasoning, settings = reasoning_by_source(self._source.tokenizer, task.reasoning_tags), task.sampling
         drawn_anew: set[int] = set()
 
         def draw(start: int, requests: Sequence[Request], settings: SamplingSettings) -> list[list[Completion]]:
@@ -107,10 +107,11 @@ class LocalEvaluator(Evaluator):
 
 
 def _rows(
-    task: Task, rollouts: Rollouts, groups: list[list[Steered]], start: int, reasoning: Reasoning
+    task: Task, rollouts: Rollouts, groups: list[list[Steered]], start: int, reasoning: Mapping[str, Reasoning]
 ) -> Iterator[dict[str, Any]]:
     for index, (responses, group) in enumerate(zip(rollouts.responses, groups, strict=True), start):
         for sample, (response, drawn) in enumerate(zip(responses, group, strict=True)):
+            thought = reasoning[drawn.problem.source].length(drawn.problem.prompt, drawn.completion)
             steering = {"forced_tokens": drawn.forced, "discarded_tokens": drawn.discarded} if drawn.forced else {}
             yield stored_row(
                 (index, sample),
@@ -120,7 +121,7 @@ def _rows(
                 length=len(response.token_ids) + drawn.discarded,
                 truncated=response.truncated,
                 prompt_tokens=len(drawn.problem.prompt_ids),
-                reasoning_tokens=reasoning.length(drawn.problem.prompt, drawn.completion) + drawn.discarded,
+                reasoning_tokens=thought + drawn.discarded,
                 **steering,
                 **task.extracted(rollouts.problems[index - start], response.text),
             )
