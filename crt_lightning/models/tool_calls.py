@@ -43,7 +43,8 @@ class ToolForm:
         shown = (form for form, text in zip(forms, prompts, strict=True) if _ARGUMENT in text and as_python not in text)
         opening, closing = _CALL_TAGS
         between = (f"{opening}\n", f"\n{closing}") if opening in template.text else ("", "")
-        form = next(shown, cls(calls_between=between))
+        # One that reads `arguments` may print only those of the tools that it knows.
+        form = next(shown, cls() if "arguments" in template.names else cls(calls_between=between))
         return replace(form, results_from_user=ANSWER not in template.prompt(form.applied_to(_CHAT), tools=_TOOLS))
 
     @property

@@ -134,6 +134,7 @@ def showing(call, condition="true"):
         (showing("'(' + c.function.arguments"), '[assistant ({"of": "nuts"}][tool 12]'),
         (showing("c.function.arguments"), '[assistant {"of": "nuts"}][tool 12]'),
         (showing("c.function.arguments.of", "m.content is none"), "[assistant nuts][tool 12]"),
+        (showing("c.function.arguments.where"), "[assistant ][tool 12]"),
         (showing("''"), f"[assistant {AS_JSON}][tool 12]"),
         (showing("''") + "{# <tool_call> #}", f"[assistant <tool_call>\n{AS_JSON}\n</tool_call>][tool 12]"),
         (showing("''").replace("messages", "messages if m.role != 'tool'"), f"[assistant {AS_JSON}][user 12]"),
