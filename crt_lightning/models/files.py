@@ -222,7 +222,7 @@ def _write_tensors(folder: Path, entries: Mapping[str, _Stored], tensors: Weight
                 header[each] = {"dtype": entries[each].dtype, "shape": entries[each].shape, "data_offsets": span}
             text = json.dumps(header).encode()
             text += b" " * (-len(text) % 8)
-            file = opened.enter_context((folder / name).open("wb"))
+            file: BinaryIO = opened.enter_context((folder / name).open("wb"))
             start = file.write(len(text).to_bytes(8, "little") + text)
             places |= {each: (file, start + begins) for each, begins in zip(own, ends, strict=False)}
         for name, tensor in tensors:

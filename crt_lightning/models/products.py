@@ -15,21 +15,32 @@ aten = torch.ops.aten
 
 _FEWEST_WEIGHTS = 2**16  # under this, calling oneDNN costs more than it saves
 _ROWS_WORTH_SWAPPING = range(12, 257)
-# A few rows read each widened value a few times, so a slice must stay in the processor's cache.
-_WIDENED_AT_ONCE = {"few rows": 2**18, "many rows": 2**22, "cuda": 2**27}
+# A few rows read each widened value a few times, so a slice must stay in the processor's last cache.
+_WIDENED_AT_ONCE = {"few rows": 2**20, "many rows": 2**22, "cuda": 2**27}
 _MANY_ROWS = 256
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
     """`rows @ weight.T`, with no gradient and no copy of the weight."""
     if isinstance(weight, Widened):
-        return torch.cat([product(rows, part) for _, part in weight.slices(len(rows))], 1)
+        return _widened_product(rows, weight)
     if not (weight.is_cpu and weight.numel() >= _FEWEST_WEIGHTS and _onednn_serves(weight.dtype)):
         return linear(rows, weight)
     # oneDNN rearranges its second operand in every call, so that should be the small one.
     if len(rows) in _ROWS_WORTH_SWAPPING:
         return _onednn_product(weight, rows.contiguous()).T.contiguous()
     return _onednn_product(rows, weight)
+
+
+def _widened_product(rows: Tensor, weight: "Widened") -> Tensor:
+    if len(rows) >= _MANY_ROWS:
+        return torch.cat([product(rows, part) for _, part in weight.slices(len(rows))], 1)
+    # With the weight on the left, each slice fills a block of the result, and nothing has to be joined.
+    columns = rows.T.contiguous() if len(rows) in _ROWS_WORTH_SWAPPING else rows.T
+    result = rows.new_empty(len(weight), len(rows))
+    for start, part in weight.slices(len(rows)):
+        torch.mm(part, columns, out=result[start : start + len(part)])
+    return result.T.contiguous()
 
 
 def _onednn_product(left: Tensor, right: Tensor) -> Tensor:
