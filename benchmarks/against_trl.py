@@ -16,17 +16,24 @@ from tempfile import TemporaryDirectory, mkdtemp
 
 import torch
 
-from crt_lightning.base.devices import named_dtype
+from crt_lightning.base.devices import fastest_dtype, named_dtype
 from crt_lightning.models.source import ModelSource
 from workloads import WORKLOADS, model_name
 
 _QUIET_ENGINE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "HF_HUB_DISABLE_TELEMETRY": "1"}
 # "steady" is the method that we recommend, with its reference. "stale" is plain GRPO with model.staleness 1.
-_SIDES = {"overlap": ["grpo", "stale"], "race": ["trl", "steady"]}
+# "sample" has TorchSampler, the same at _BEFORE, Transformers' continuous batching and vLLM.
+_SIDES = {
+    "lora": ["trl", "steady"],
+    "sample": ["ours", "before", "hf", "vllm"],
+    "overlap": ["grpo", "stale"],
+    "race": ["trl", "steady"],
+}
+_BEFORE = "80a561a"
 _USUAL_SIDES = ["trl", "grpo", "steady"]
 _TRL_ON_THE_RACE = {"price": 0.16, "micro_batch": 128}  # the best that were found on seed 1
 _COLUMNS = {
-    "tokens_per_second": ("tokens/s", ".0f"),
+    "tokens_per_second": ("tokens/s", ".1f"),
     "seconds": ("step, s", ".1f"),
     "sampling": ("sampling", ".1f"),
     "reference": ("reference", ".1f"),
@@ -63,18 +70,29 @@ def run(script, job, scratch, **variables):
     return json.loads((folder / "result.json").read_text())
 
 
+def checked_out(commit, scratch):
+    folder = mkdtemp(dir=scratch)
+    archive = subprocess.check_output(["git", "archive", commit], cwd=Path(__file__).parents[1])
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    return folder
+
+
 def time_steps(name, side, given, precision, rate, scratch):
     workload = replace(WORKLOADS[name], **given.change)
     model = model_name(workload, Path(scratch))
-    job = {"workload": asdict(workload), "model": model, "precision": precision, "steps": given.steps, "method": side}
-    threads = {"OMP_NUM_THREADS": "1"} if workload.a_core_each else {}
-    every = run("run_trl.py" if side == "trl" else "run_crt.py", job, scratch, **threads)
+    job = {"workload": asdict(workload), "model": model, "precision": precision, "method": side}
+    variables = {"OMP_NUM_THREADS": "1"} if workload.a_core_each else {}
+    if side == "before":
+        variables["PYTHONPATH"] = checked_out(_BEFORE, scratch)
+    script = "run_sampling.py" if name == "sample" else "run_trl.py" if side == "trl" else "run_crt.py"
+    every = run(script, job | {"steps": given.steps or workload.steps}, scratch, **variables)
     steps = every[1:] or every  # the first one warms up
-    figures = {key: fmean(step.get(key, 0) for step in steps) for key in ("tokens", *_COLUMNS)}
+    figures = {key: fmean(step.get(key, 0) for step in steps) for key in {*_COLUMNS, *steps[0]}}
     figures |= {"peak_gib": every[-1]["peak_gib"], "peak_gib_at_a_tenth": every[len(every) // 10]["peak_gib"]}
     figures["tokens_per_second"] = figures["tokens"] / figures["seconds"]
-    # For each weight and response token of the policy: 2 FLOP to sample it, and 6 to train on it.
-    figures["share_of_matmul"] = 8 * multiplied_weights(model) * figures["tokens_per_second"] / rate
+    # For each weight and response token of the policy: 2 FLOP to sample it, and 6 to train on it, or 4 if it is frozen.
+    flop = 2 if name == "sample" else 6 if workload.lora_rank else 8
+    figures["share_of_matmul"] = flop * multiplied_weights(model) * figures["tokens_per_second"] / rate
     print(f"{name:8}{side:7}" + "".join(f"{figures[key]:>11{form}}" for key, (_, form) in _COLUMNS.items()), flush=True)
     return figures
 
@@ -108,6 +126,11 @@ def targets(results, precision):
     yield "(b), a long tail", speedup("b"), 4, True
     yield "(c), vLLM on both sides", speedup("c"), 2, True
     yield "(d), the paper's proportions", speedup("d"), None, True
+    yield "(lora), a step of SmolLM3-3B against TRL's with PEFT", speedup("lora"), 2, True
+    yield f"(sample), against {_BEFORE}", ratio("sample", "tokens_per_second", "ours", "before"), 4, True
+    yield "  once the prompts have been read", ratio("sample", "decoding_rate", "ours", "before"), 4, True
+    for side, peer in (("hf", "Transformers' continuous batching"), ("vllm", "vLLM")):
+        yield f"(sample), against {peer}", ratio("sample", "tokens_per_second", "ours", side), 1, True
     yield "(gpu), the paper's model", speedup("gpu"), None, True
     for name in (each for each in WORKLOADS if each != "overlap"):
         yield f"Peak memory on ({name}), over TRL's", ratio(name, "peak_gib", "steady", "trl"), 1, False
@@ -144,10 +167,12 @@ def print_targets(rows):
 def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--workloads", nargs="+", choices=[*WORKLOADS, "race"], default=["a", "b", "c", "d", "overlap", "race"])
-    add("--sides", nargs="+", choices=[*_USUAL_SIDES, "crt", "stale"], help="By default those that the targets need.")
+    every = [*WORKLOADS, "race"]
+    add("--workloads", nargs="+", choices=every, default=[name for name in every if name != "gpu"])
+    sides = [*_USUAL_SIDES, "crt", "stale", *_SIDES["sample"]]
+    add("--sides", nargs="+", choices=sides, help="By default those that the targets need.")
     add("--precision", choices=["auto", "bfloat16", "float32"], default="auto")
-    add("--steps", type=int, default=3, help="The first is not counted, unless it is the only one.")
+    add("--steps", type=int, help="The first is not counted, unless it is the only one.")
     add("--seeds", nargs="+", type=int, default=[31, 32, 33], help="For the race.")
     add("--change", type=json.loads, default={}, help='Fields of the workloads, as {"problems": 40}.')
     return parser.parse_args()
@@ -158,12 +183,15 @@ def main():
     dtype = named_dtype(given.precision, device)
     precision, rate = str(dtype).removeprefix("torch."), matmul_rate(dtype, device)
     hardware = torch.cuda.get_device_name() if device.type == "cuda" else f"{torch.get_num_threads()} CPU threads"
-    print(f"{hardware}, {precision}: matrix products run at {rate / 1e9:,.0f} GFLOP/s")
+    hardware += f" {'with' if fastest_dtype(device) == torch.bfloat16 else 'without'} native bfloat16"
+    print(f"{hardware}, in {precision}: matrix products run at {rate / 1e9:,.0f} GFLOP/s")
     print(" " * 15 + "".join(f"{title:>11}" for title, _ in _COLUMNS.values()), flush=True)
     results = {name: {} for name in given.workloads}
     with TemporaryDirectory() as scratch:
         for name, sides in results.items():
             for side in given.sides or _SIDES.get(name, _USUAL_SIDES):
+                if (name == "sample") != (side in _SIDES["sample"]):
+                    continue
                 if name != "race":
                     sides[side] = time_steps(name, side, given, precision, rate, scratch)
                 elif side in _SIDES["race"]:

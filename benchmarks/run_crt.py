@@ -44,12 +44,13 @@ class Clock(Callback):
         metrics, seconds, self.began = batch.metrics, time.perf_counter() - self.began, time.perf_counter()
         phases = {"sampling": metrics["time/policy"], "update": metrics["time/update"]}
         reference = metrics.get("time/reference", 0) + metrics.get("time/served_reference", 0)
-        is_beside = pl_module.sampler.holds_adapters or getattr(pl_module.reference_sampler, "is_remote", False)
+        serves_both = pl_module.sampler.holds_adapters and not pl_module.sampler.shares_base
+        is_beside = serves_both or getattr(pl_module.reference_sampler, "is_remote", False)
         sharing = 1 if is_beside else pl_module.reference_steps
         if (trainer.global_step - 1) % sharing == 0:
             self.share, seconds, reference = reference / sharing, seconds - reference, 0
         step = {"seconds": seconds + self.share, "reference": reference + self.share, "peak_gib": peak_gib(), **phases}
-        self.steps.append(step | {"tokens": metrics["policy/tokens"], "longest": batch.lengths.max().item()})
+        self.steps.append(step | {"tokens": metrics["policy/tokens"], "skipped": metrics["train/no_signal"]})
         if trainer.global_step == given["steps"]:
             Path(given["result"]).write_text(json.dumps(self.steps))
             sys.exit()  # a checkpoint and an export are no part of a step
@@ -64,6 +65,7 @@ if __name__ == "__main__":
         "model.optimizer.lr": LEARNING_RATE,
         "model.update.token_budget": workload.token_budget,
         "model.update.activation_checkpointing": workload.activation_checkpointing,
+        "model.lora.rank": workload.lora_rank,
         "model.sampler": "VLLMSampler" if workload.vllm else "TorchSampler",
         "model.grader": "run_crt.Coin",
         "model.reference_cache": False,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -46,7 +47,7 @@ settings = {
     // workload.trl["per_device_train_batch_size"],
     "gradient_checkpointing": workload.activation_checkpointing,
     "bf16": given["precision"] == "bfloat16",
-    "model_init_kwargs": {"dtype": "float32"},
+    "model_init_kwargs": {"dtype": given["precision"] if workload.lora_rank else "float32"},
     "optim": "adamw_torch_fused",
     "use_cpu": not torch.cuda.is_available(),
     "use_vllm": workload.vllm,
@@ -72,5 +73,6 @@ if workload.vllm:
 
 problems = Dataset.from_dict({"prompt": chats(workload.problems * given["steps"], workload.user_prompt)})
 config = GRPOConfig(given["folder"], **settings | workload.trl)
-GRPOTrainer(given["model"], reward, config, problems, callbacks=[Clock()]).train()
+lora = LoraConfig(r=workload.lora_rank, lora_alpha=32, target_modules="all-linear") if workload.lora_rank else None
+GRPOTrainer(given["model"], reward, config, problems, callbacks=[Clock()], peft_config=lora).train()
 Path(given["result"]).write_text(json.dumps(steps))

@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 TEMPERATURE, LEARNING_RATE = 0.6, 1e-6
 _SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
 _TEMPLATE = "{% for message in messages %}{{ message.content }} {% endfor %}"
 
 
@@ -37,6 +38,9 @@ class Workload:
     user_prompt: str | None = None
     a_core_each: bool = False  # for the trainer and for its servers
     ours: dict[str, Any] = field(default_factory=dict)
+    lora_rank: int | None = None
+    steps: int = 3
+    continuous_batching: dict[str, Any] = field(default_factory=dict)  # Transformers' settings, where it only samples
 
 
 def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, heads: int, shared: int) -> dict[str, Any]:
@@ -66,6 +70,19 @@ WORKLOADS = {
         mean_length=310,
         user_prompt="Reason step by step, and put the final answer at the end of it. {question}",
     ),
+    # A step takes minutes on a CPU, which leaves nothing for a warm-up to hide.
+    "lora": Workload(
+        _SMOLLM3, 64, 1024, {"per_device_train_batch_size": 1}, problems=2, group_size=4, lora_rank=8, steps=1
+    ),
+    "sample": Workload(
+        _SMOLLM3,
+        32,
+        0,
+        problems=12,
+        group_size=4,
+        steps=1,
+        continuous_batching={"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256},
+    ),
     "overlap": Workload(_SMOL, 64, 1280, ours=_ONE_SERVER, a_core_each=True),
     "gpu": Workload(
         _shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
@@ -79,14 +96,18 @@ WORKLOADS = {
 }
 
 
+def questions(count: int) -> list[str]:
+    from crt_lightning.testbed.word_problems import rows
+
+    return list(islice(cycle(row["question"] for row in rows("train")), count))
+
+
 def chats(count: int, user_prompt: str | None = None) -> list[list[dict[str, str]]]:
     """Word problems, in the shipped prompts."""
     from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION
-    from crt_lightning.testbed.word_problems import rows
 
-    questions = [row["question"] for row in rows("train")]
     system = [] if user_prompt else [{"role": "system", "content": DEFAULT_SYSTEM_PROMPT}]
-    asked = ((user_prompt or DEFAULT_USER_PROMPT).replace(QUESTION, each) for each in islice(cycle(questions), count))
+    asked = ((user_prompt or DEFAULT_USER_PROMPT).replace(QUESTION, each) for each in questions(count))
     return [[*system, {"role": "user", "content": text}] for text in asked]
 
 
