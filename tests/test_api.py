@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import threading
+import weakref
 from contextlib import closing
 
 import datasets
@@ -29,6 +30,7 @@ from crt_lightning.callbacks import (
 from crt_lightning.grading import Attempt, BySource, MathGrader, Verdict, Verifier
 from crt_lightning.module import OptimizerSettings, UpdateSettings
 from crt_lightning.sampling import SamplingSettings
+from crt_lightning.sampling.memory_budget import plan_memory
 
 pytestmark = pytest.mark.slow
 
@@ -91,6 +93,21 @@ def test_python_leaves_the_run_that_the_command_does_even_after_a_check(trainer,
     toys.assert_same_run(run, unbroken)
     assert config_of(run) == config_of(unbroken)
     assert files_of(run) == files_of(unbroken)
+
+
+def test_the_last_model_and_its_optimiser_state_are_gone_before_memory_is_planned(trainer, model, data, monkeypatch):
+    fitting, module, alive = trainer(max_steps=1), model(), []
+    fitting.fit(module, datamodule=(problems := data()))
+    moments = next(iter(fitting.optimizers[0].state.values()))["exp_avg"]
+    held, moments = [weakref.ref(module.policy), weakref.ref(moments)], None
+
+    def planning(*given, **named):
+        alive.extend(each() is not None for each in held)
+        return plan_memory(*given, **named)
+
+    monkeypatch.setattr("crt_lightning.module.plan_memory", planning)
+    fitting.validate(module, datamodule=problems)
+    assert alive == [False, False]
 
 
 def test_python_and_the_command_resume_each_other(trainer, model, data, command, run, unbroken):

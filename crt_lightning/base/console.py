@@ -3,6 +3,7 @@
 Only the first rank speaks.
 """
 
+import io
 import logging
 import shutil
 import sys
@@ -11,10 +12,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import transformers
 from lightning.pytorch.utilities import rank_zero_only
+from tqdm import tqdm
 
 from crt_lightning.base.text import printable
 
@@ -69,6 +71,18 @@ def tracked(items: Sequence[_Item], title: str, size: Callable[[_Item], float] =
         status(title + left)
         yield item
         done += size(item)
+
+
+class DownloadStatus(tqdm):
+    """The Hub's progress bar, shown as the status."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments | {"file": io.StringIO(), "disable": False})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.total and (rate := self.format_dict["rate"]):
+            left = time_left(max(self.total - self.n, 0) / rate)
+            status(f"downloading {self.desc}: {self.n / self.total:.0%}, {left}")
 
 
 def time_left(seconds: float) -> str:

@@ -28,7 +28,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from crt_lightning.base.console import warn
+from crt_lightning.base.console import DownloadStatus, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.models.architecture import assign, caps_attention, untied_state
 from crt_lightning.models.conventions import Conventions
@@ -234,7 +234,7 @@ class ModelSource:
     def _fetch(self, file: str) -> Path | None:
         if not Path(self._own_location).is_dir():
             with suppress(EntryNotFoundError):
-                hf_hub_download(self.name, file, revision=self._folder.name)
+                hf_hub_download(self.name, file, revision=self._folder.name, tqdm_class=DownloadStatus)
         return self._folder / file if self.has_file(file) else None
 
     @cached_property

@@ -1,6 +1,9 @@
 from types import SimpleNamespace
 
+import pytest
+
 from crt_lightning.base import console
+from crt_lightning.collector import tokens_left
 
 
 def test_a_log_gets_a_status_line_only_after_a_silence(monkeypatch, capsys):
@@ -21,3 +24,15 @@ def test_tracked_work_shows_its_share_and_the_time_left(monkeypatch):
     for size in console.tracked([1, 1, 2], "loading", lambda size: size):
         now += 30 * size
     assert shown == ["loading", "loading: 25%, about 0:01:30 left", "loading: 50%, about 0:01:00 left"]
+
+
+def test_a_download_shows_its_share_as_the_status(monkeypatch, capsys):
+    monkeypatch.setattr(console, "status", (shown := []).append)
+    with console.DownloadStatus(desc="model.safetensors", total=200, unit="B", mininterval=0) as bar:
+        bar.update(50)
+    assert shown[0].startswith("downloading model.safetensors: 25%, about 0:00:0") and capsys.readouterr() == ("", "")
+
+
+@pytest.mark.parametrize(("finished", "tokens", "left"), [(0, 40, 360), (2, 100, 100), (1, 390, 10), (4, 400, 0)])
+def test_the_tokens_left_follow_finished_responses_and_never_pass_the_cap(finished, tokens, left):
+    assert tokens_left(4, finished, tokens, cap=100) == left

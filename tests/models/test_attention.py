@@ -7,6 +7,7 @@ import families
 import toys
 from crt_lightning.models.attention import takes_layouts, use_own_attention
 from crt_lightning.models.lean_layers import has_plain_head, use_lean_layers
+from crt_lightning.models.source import ModelSource
 
 
 def is_standard(model):
@@ -47,3 +48,14 @@ def test_only_layers_that_compute_the_same_are_made_lean(kind, replaced):
     use_lean_layers(model := families.model(kind))  # Gemma's norm adds 1 to its weight, and its gate is a GELU
     assert sorted({type(layer).__name__ for layer in model.modules() if "forward" in vars(layer)}) == replaced
     assert has_plain_head(model) == bool(replaced)  # and it caps its logits
+
+
+@pytest.mark.parametrize("load", ["load", "load_compact"])
+def test_no_kernel_from_the_hub_takes_the_place_of_a_layer(load, tmp_path):
+    """Transformers 5.25 applies them in `train` unless it is told not to. tests/wheel runs this with the newest."""
+    model = getattr(ModelSource(str(toys.save(tmp_path / "model"))), load)(torch.float32)
+    use_lean_layers(model)
+    lean = {name: layer.forward for name, layer in model.named_modules() if "forward" in vars(layer)}
+    model.eval().train()
+    assert lean and not model.use_kernels
+    assert {name: vars(model.get_submodule(name)).get("forward") for name in lean} == lean

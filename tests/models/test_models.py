@@ -34,7 +34,7 @@ def exported(folder, out, dtype=torch.float32):
     weights = {name: weight + 1 for name, weight in untied_state(source.load(torch.float32)).items()}
     source.save_description(out / "description")
     (out / "export").mkdir()
-    ModelSource(str(out / "description")).save(out / "export", weights, dtype)
+    ModelSource(str(out / "description")).save(out / "export", weights.items(), dtype)
     return out / "export"
 
 

@@ -21,6 +21,8 @@ class Remote(TorchSampler):
 class HoldsAdapters(TorchSampler):
     """As a vLLM engine with LoRA does. It notes how many of each batch's requests were for the base."""
 
+    shares_base = False
+
     def start(self, model, dtype, device):
         super().start(model, dtype, device)
         self.base, self.holds_adapters, HoldsAdapters.batches = model.load(dtype).state_dict(), True, []
