@@ -1,28 +1,30 @@
 """Evaluates a model through an OpenAI-compatible chat endpoint.
 
 Replies are paid for and come in any order. So each goes into unsaved.jsonl as it arrives, and waits there until its
-turn to be graded and saved. A rerun asks only for those that are in neither place.
+turn to be graded and saved. A rerun asks only for those that are in neither place, and for those that failed.
 """
 
-import json
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
 from itertools import chain, product
 from typing import Any
 from urllib.parse import urlsplit
 
-from crt_lightning.base.chat import text_of
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import append, keep_whole_groups, read_log
-from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
+from crt_lightning.base.http import JsonClient, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collector import attempt_at
 from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
-from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch
+from crt_lightning.evaluation.replies import Reply, is_the_models
+from crt_lightning.evaluation.served import Body, ServedModel
+from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch, with_cap_of_at_most
 from crt_lightning.evaluation.shortcuts import Shortcut
+from crt_lightning.evaluation.store import BenchmarkFolder
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import CheckedGrading, Patience
@@ -32,8 +34,10 @@ _UNSAVED = "unsaved.jsonl"
 _RESPONSES_BETWEEN_SAVES = 256
 _OWN_FIELDS = {"model", "messages", "n", "stream"}
 _TRIAL_TOKENS, _TOKENS_OF_AN_EMPTY_THOUGHT = 32, 4
+_CONTROLS = 3
+_AS_IT_IS = Shortcut()
 
-Reply = dict[str, Any]
+Place = tuple[int, int]  # the question and the sample
 
 
 def only_model(client: JsonClient) -> str:
@@ -59,19 +63,19 @@ class EndpointEvaluator(Evaluator):
             {"seed": seed, "sampler": "endpoint"} | ({"request": dict(fields)} if fields else {}), patience
         )
         self._client, self._model, self._fields, self._concurrency = client, model, fields, concurrency
-        self._cap_name, self._opens_reasoning = "max_tokens", False
+        self._served = ServedModel(client)
 
     def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
         """Servers ignore fields that they do not know, so only a trial can tell."""
         if shortcut.stops_at_recheck:
             return "a chat endpoint cannot go on from a part of a response"
         field = next(iter(shortcut.template_arguments), "thinking_token_budget")
-        reply = self._trial(task, shortcut if shortcut.switches_thinking_off else Shortcut(thinking_budget=0), 0)
+        reply = self._trial(task, shortcut if shortcut.switches_thinking_off else Shortcut(thinking_budget=0))
         if "refusal" in reply:
             return f"the server refuses {field}. {reply['refusal']}"
         if reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT:
             return f"the server ignores {field}"
-        if reply["truncated"] and not self._trial(task, Shortcut(), 0).get("reasoning_tokens"):
+        if reply["truncated"] and not self._trial(task, _AS_IT_IS).get("reasoning_tokens"):
             return "the server does not mark where reasoning begins. vLLM does with --reasoning-parser"
         return None
 
@@ -79,95 +83,105 @@ class EndpointEvaluator(Evaluator):
         """A few short requests find a wrong name or field. Results that are there already need no server."""
         if (subject.folder.path / "model.json").exists():
             return
-        for question in range(min(len(task.problems), 3)):
-            if "refusal" not in (reply := self._trial(task, Shortcut(), question)):
-                body = self._body(task, Shortcut(), (question, 0))
-                warn_of_ignored_fields(self._client, body)
-                warn_of_ignored_switch(body, has_reasoned=reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT)
-                return super().try_out(subject, task)
-        raise _refused(reply["refusal"])
-
-    def _trial(self, task: Task, shortcut: Shortcut, question: int) -> Reply:
-        body = self._body(task.under(shortcut), shortcut, (question, 0))
-        return self._ask(
-            body | {"max_tokens": min(body["max_tokens"] or _TRIAL_TOKENS, _TRIAL_TOKENS)}, task.tags_of(question)
+        reply = self._served.first_answer(controls := self._controls(task), task.tags_of(0))
+        if "refusal" in reply:
+            raise _refused(reply["refusal"])
+        require(
+            reply["length"] or not reply["text"],
+            f"{self._client.url} counts no tokens in its replies' `usage`, so no saving can be measured",
         )
+        warn_of_ignored_fields(self._client, controls[0])
+        warn_of_ignored_switch(controls[0], has_reasoned=reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT)
+        super().try_out(subject, task)
+
+    def _trial(self, task: Task, shortcut: Shortcut) -> Reply:
+        return self._served.first_answer(self._controls(task, shortcut), task.tags_of(0))
+
+    def _controls(self, task: Task, shortcut: Shortcut = _AS_IT_IS) -> list[Body]:
+        """Short requests, of which a working server should answer one."""
+        task = replace(task, problems=task.problems[:_CONTROLS]).under(shortcut)
+        bodies = (self._body(task, shortcut, (question, 0)) for question in range(len(task.problems)))
+        return [with_cap_of_at_most(_TRIAL_TOKENS, body) for body in bodies]
 
     def _begin(self, subject: Subject, tasks: Sequence[Task]) -> list[int]:
         weights = f"served {digest(self._client.url, self._model, repr(sorted(self._fields.items())))}"
-        return self._claim(subject, {"weights": weights, "location": self._client.url, "dtype": None}, tasks)
+        done = self._claim(subject, {"weights": weights, "location": self._client.url, "dtype": None}, tasks)
+        folders = [subject.folder.benchmark(name) for name in subject.folder.benchmarks()]
+        earlier = chain.from_iterable(chain(each.responses(), _unsaved(each).values()) for each in folders)
+        self._served.name = next((row["served_by"] for row in earlier if "served_by" in row), self._served.name)
+        return done
 
     def _draw(self, subject: Subject, task: Task, done: int) -> int:
         folder, grading = subject.folder.benchmark(task.name), CheckedGrading(task.grader)
-        unsaved, writing = folder.path / _UNSAVED, threading.Lock()
-        keep_whole_groups(unsaved, 1)
-        arrived = {
-            (row["question"], row["sample"]): row["reply"] for row in read_log(unsaved) if row["question"] >= done
-        }
+        missing, reasons_first = [], False
+        for row in folder.responses():
+            missing += [(row["question"], row["sample"])] * ("failure" in row)
+            reasons_first |= task.tags_of(row["question"])[1] in row["response"]
         places = list(product(range(done, len(task.problems)), range(task.samples)))
-        wanted = [place for place in places if place not in arrived]
-        failures: list[Exception] = []
+        arrived, writing = _unsaved(folder), threading.Lock()
+        wanted = [place for place in (*missing, *places) if place not in arrived]
+        outages: list[Exception] = []
 
-        def ask_and_keep(place: tuple[int, int]) -> Reply:
-            if failures:  # the server is down, and each further request would wait out its own retries
-                raise failures[0]
+        def ask_and_keep(place: Place) -> Reply:
+            if outages:  # each further request would wait out its own retries
+                raise outages[0]
             try:
-                reply = self._ask(self._body(task, subject.shortcut, place), task.tags_of(place[0]))
-            except CRTError as error:
-                failures.append(error)
+                reply = self._reply(task, subject.shortcut, place)
+                if is_the_models(reply):
+                    with writing:
+                        append(folder.path / _UNSAVED, [{"question": place[0], "sample": place[1], "reply": reply}])
+            except (CRTError, OSError) as error:
+                outages.append(error)
                 raise
-            if "refusal" not in reply:
-                with writing:
-                    append(unsaved, [{"question": place[0], "sample": place[1], "reply": reply}])
             return reply
+
+        def rows_at(some: Sequence[Place]) -> list[Reply]:
+            nonlocal reasons_first
+            replies = {}
+            for place in some:
+                status(f"asking {subject.label} about {task.name}, question {place[0] + 1} of {len(task.problems)}")
+                replies[place] = arrived.pop(place, None) or coming.pop(place).result()
+                reasons_first |= task.tags_of(place[0])[1] in replies[place]["text"]
+            self._require_fair_refusals(subject, task, replies)
+            if reasons_first:
+                _mark_open_thoughts(task, replies)
+            return self._graded(task, replies, grading)
 
         size = max(_RESPONSES_BETWEEN_SAVES // task.samples, 1) * task.samples
         with request_threads(self._concurrency) as threads:
-            coming: dict[tuple[int, int], Future[Reply]] = {each: threads.submit(ask_and_keep, each) for each in wanted}
+            coming: dict[Place, Future[Reply]] = {each: threads.submit(ask_and_keep, each) for each in wanted}
+            if missing:
+                found = dict(zip(missing, rows_at(missing), strict=True))
+                rows = (found.get((row["question"], row["sample"]), row) for row in folder.responses())
+                folder.rewrite(folder.settings, folder.questions, rows)
             for start in range(0, len(places), size):
-                replies = {}
-                for place in places[start : start + size]:
-                    status(f"asking {subject.label} about {task.name}, question {place[0] + 1} of {len(task.problems)}")
-                    replies[place] = arrived.pop(place, None) or coming.pop(place).result()
-                self._require_fair_refusals(subject, task, replies)
-                folder.add(self._graded(task, replies, grading))
-        unsaved.unlink()
+                folder.add(rows_at(places[start : start + size]))
+        (folder.path / _UNSAVED).unlink(missing_ok=True)
         return len({question for question, _ in wanted})
 
-    def _require_fair_refusals(self, subject: Subject, task: Task, replies: dict[tuple[int, int], Reply]) -> None:
+    def _reply(self, task: Task, shortcut: Shortcut, place: Place) -> Reply:
+        body, tags = self._body(task, shortcut, place), task.tags_of(place[0])
+        return self._served.reply(body, tags, lambda: self._controls(task)) | {"concurrency": self._concurrency}
+
+    def _require_fair_refusals(self, subject: Subject, task: Task, replies: Mapping[Place, Reply]) -> None:
         """A refusal is saved for good. So it must be the question's fault: another has to get an answer even now."""
         if not (refusals := [reply["refusal"] for reply in replies.values() if "refusal" in reply]):
             return
         saved = (((row["question"], row["sample"]), row) for row in subject.folder.benchmark(task.name).responses())
-        control = next((place for place, reply in chain(replies.items(), saved) if "refusal" not in reply), None)
-        if control is None or "refusal" in self._ask(
-            self._body(task, subject.shortcut, control), task.tags_of(control[0])
-        ):
+        control = next((place for place, reply in chain(replies.items(), saved) if is_the_models(reply)), None)
+        if control is None or "refusal" in self._reply(task, subject.shortcut, control):
             raise _refused(refusals[0])
 
-    def _graded(self, task: Task, replies: dict[tuple[int, int], Reply], grading: CheckedGrading) -> list[Reply]:
-        tagged = [(reply, *task.tags_of(question)) for (question, _), reply in replies.items()]
-        # A template that opens the reasoning shows only in replies that close it. A cut-off one is then no answer.
-        self._opens_reasoning |= any(
-            closing in each["text"] and opening not in each["text"] for each, opening, closing in tagged
-        )
-        for reply, opening, closing in tagged:
-            if (
-                self._opens_reasoning
-                and reply["truncated"]
-                and not any(tag in reply["text"] for tag in (opening, closing))
-            ):
-                reply |= {"text": opening + reply["text"], "reasoning_tokens": reply["length"]}
-        answered = {place: reply for place, reply in replies.items() if "refusal" not in reply}
+    def _graded(self, task: Task, replies: Mapping[Place, Reply], grading: CheckedGrading) -> list[Reply]:
+        answered = {place: reply for place, reply in replies.items() if is_the_models(reply)}
         attempts = [attempt_at(task.problems[question], reply["text"]) for (question, _), reply in answered.items()]
         verdicts = dict(zip(answered, self._patience.run(lambda: grading.verdicts(attempts)), strict=True))
         return [
-            stored_row(place, task.problems[place[0]], verdict=verdicts.get(place, Verdict.ERROR), **reply)
-            | task.extracted(task.problems[place[0]], reply["text"])
+            stored_row(place, task, verdict=verdicts.get(place, Verdict.ERROR), **reply)
             for place, reply in replies.items()
         ]
 
-    def _body(self, task: Task, shortcut: Shortcut, place: tuple[int, int]) -> dict[str, Any]:
+    def _body(self, task: Task, shortcut: Shortcut, place: Place) -> Body:
         """The seed has 31 bits, which every server takes."""
         problem = task.problems[place[0]]
         body: dict[str, Any] = {
@@ -187,47 +201,20 @@ class EndpointEvaluator(Evaluator):
             body[VARIABLE] = arguments.pop(VARIABLE)
         return body | {"chat_template_kwargs": arguments or None}
 
-    def _ask(self, body: dict[str, Any], tags: tuple[str, str]) -> Reply:
-        cap_name = self._cap_name
-        sent = {cap_name if name == "max_tokens" else name: value for name, value in body.items() if value is not None}
-        try:
-            completion, seconds = self._client.timed_post("/chat/completions", sent)
-        except RequestFailed as error:
-            if error.status not in REFUSED:
-                hint = ". The address usually ends in /v1, and MODEL is the server's name for it" * (
-                    error.status == 404
-                )
-                raise CRTError(f"{error}{hint}\nThe same command goes on from the replies so far.") from error
-            # OpenAI's reasoning models know only the newer name, and many servers only the older.
-            if cap_name == "max_tokens" and "max_completion_tokens" in str(error):
-                self._cap_name = "max_completion_tokens"
-                return self._ask(body, tags)
-            return {"text": "", "length": 0, "truncated": False, "refusal": str(error)}
-        try:
-            return read_reply(completion, tags) | {"seconds": seconds, "concurrency": self._concurrency}
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            shown = self._client.without_key(str(completion))
-            raise CRTError(f"{self._client.url} gave no chat completion with a `usage`: {shown:.300}") from error
+
+def _unsaved(folder: BenchmarkFolder) -> dict[Place, Reply]:
+    if not (file := folder.path / _UNSAVED).exists():
+        return {}
+    keep_whole_groups(file, 1)
+    return {(row["question"], row["sample"]): row["reply"] for row in read_log(file)}
 
 
-def read_reply(completion: Mapping[str, Any], tags: tuple[str, str]) -> Reply:
-    """Reasoning that came in a field of its own goes back between the tags, where the grader expects it."""
-    choice, usage = completion["choices"][0], completion["usage"]
-    message, prompt_tokens = choice["message"], int(usage["prompt_tokens"])
-    # Some servers leave the reasoning out of completion_tokens, although they bill it.
-    length = max(int(usage["completion_tokens"]), int(usage.get("total_tokens") or 0) - prompt_tokens)
-    calls = (json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or [])
-    text = "\n".join(filter(None, [text_of(message.get("content")), *calls]))
-    if thought := text_of(message.get("reasoning") or message.get("reasoning_content")):
-        text = f"{tags[0]}{thought}{tags[1]}{text}" if text else f"{tags[0]}{thought}"
-    reply = {"text": text, "length": length, "truncated": choice.get("finish_reason") == "length"}
-    reply["prompt_tokens"] = prompt_tokens
-    reply["reasoning_tokens"] = int((usage.get("completion_tokens_details") or {}).get("reasoning_tokens") or 0)
-    before, closed, _ = text.rpartition(tags[1])
-    thought = before.split(tags[0], 1)[-1] if closed else text.partition(tags[0])[2]
-    if thought and not reply["reasoning_tokens"]:
-        reply |= {"reasoning_tokens": round(length * len(thought) / len(text)), "reasoning_is_estimated": True}
-    return reply
+def _mark_open_thoughts(task: Task, replies: Mapping[Place, Reply]) -> None:
+    """A template may open the reasoning, and some parsers set it apart only once it has closed."""
+    for (question, _), reply in replies.items():
+        tags = task.tags_of(question)
+        if reply["truncated"] and not any(tag in reply["text"] for tag in tags):
+            reply |= {"text": tags[0] + reply["text"], "reasoning_tokens": reply["length"]}
 
 
 def _refused(message: str) -> CRTError:

@@ -11,22 +11,23 @@ from typing import Any
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.evaluation.measures import gzip_ratio
 from crt_lightning.evaluation.regrade import has_same_questions, regrade, require_same_grading
+from crt_lightning.evaluation.replies import is_the_models
 from crt_lightning.evaluation.results import Outcomes
 from crt_lightning.evaluation.shortcuts import RECHECK, Shortcut, typical_budgets
 from crt_lightning.evaluation.store import FREE_BASELINES, BenchmarkFolder, ModelFolder, model_folders, stored_settings
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import Patience
-from crt_lightning.rollouts import Problem
 
 
 @dataclass(frozen=True)
 class Subject:
     """A model to evaluate, under the name by which it is loaded or served. `step` is None if no run exported it.
 
-    `details` go into its description.
+    `details` go into its description. `trained` recognises the questions that it was trained on.
     """
 
     model: str
@@ -36,6 +37,7 @@ class Subject:
     is_base: bool = False
     shortcut: Shortcut = Shortcut()
     details: Mapping[str, Any] = field(default_factory=dict)
+    trained: TrainedQuestions = field(default_factory=TrainedQuestions)
 
     @property
     def label(self) -> str:
@@ -163,22 +165,25 @@ class Evaluator(ABC):
         description = {"name": subject.name, "step": subject.step, "is_base": subject.is_base, **subject.details}
         subject.folder.claim(description | identity | subject.shortcut.description)
         return [
-            subject.folder.benchmark(task.name).begin(task.settings() | self._provenance, task.questions())
+            subject.folder.benchmark(task.name).begin(task.settings() | self._provenance, task.questions(subject.trained))
             for task in tasks
         ]
 
 
-def stored_row(place: tuple[int, int], problem: Problem, text: str, verdict: Verdict, **counts: Any) -> dict[str, Any]:
+def stored_row(place: tuple[int, int], task: Task, text: str, verdict: Verdict, **counts: Any) -> dict[str, Any]:
     """`place` is the question and the sample."""
+    problem, closing = task.problems[place[0]], task.tags_of(place[0])[1]
     return {
         "question": place[0],
         "sample": place[1],
         "correct": verdict is Verdict.CORRECT,
         "verdict": verdict.value,
         **counts,
+        **({"only_reasons": True} if text.rstrip().endswith(closing) else {}),
         "gzip_ratio": gzip_ratio(text),
         "answer": problem.gold,
         "response": text,
+        **task.extracted(problem, text),
     }
 
 
@@ -190,6 +195,8 @@ def _announce(subject: Subject, task: Task, reused: int) -> Score:
         f"cut off {cut:.0%}{f' ({reused:,} questions reused)' if reused else ''}"
     )
     _warn_of_failures(folder)
+    if trained := int(outcomes.was_trained_on.sum()):
+        say(f"  {trained:,} of those questions were in its training data. A report leaves them out.")
     if subject.shortcut.thinking_budget and not outcomes.reasoning_lengths.any():
         warn("none of those responses has reasoning between the model's tags, so the budget did nothing")
     shortcut = subject.shortcut.name if subject.shortcut else None
@@ -199,8 +206,13 @@ def _announce(subject: Subject, task: Task, reused: int) -> Score:
 
 
 def _warn_of_failures(folder: BenchmarkFolder) -> None:
-    failed = [row.get("refusal") for row in folder.responses() if row["verdict"] in (Verdict.TIMEOUT, Verdict.ERROR)]
-    if ungraded := failed.count(None):
+    rows = [row for row in folder.responses() if row["verdict"] in (Verdict.TIMEOUT, Verdict.ERROR)]
+    if ungraded := sum(map(is_the_models, rows)):
         warn(f"grading timed out or failed on {ungraded:,} of those responses. They count as wrong")
-    if refusals := list(filter(None, failed)):
+    if refusals := [row["refusal"] for row in rows if "refusal" in row]:
         warn(f"the server refused {len(refusals):,} of those requests, which count as wrong. The first: {refusals[0]}")
+    if failures := [row["failure"] for row in rows if "failure" in row]:
+        warn(
+            f"{len(failures):,} of those requests failed each time, and count as wrong here. A verdict takes the worst "
+            f"reading of them, and the same command asks for them again. The first: {failures[0]}"
+        )

@@ -1,20 +1,43 @@
-"""The statistics of the decision to ship. `changes` are each question's change in accuracy, by benchmark."""
+"""The statistics of the decision to ship."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import NormalDist, fmean
+from typing import Any
 
 import numpy as np
 from scipy.special import stdtrit
 
 from crt_lightning.base.errors import require
+from crt_lightning.evaluation.statistics import by_unit, units_at_risk
 
 SHIP, DO_NOT_SHIP, CANNOT_TELL_YET = "ship this", "do not ship", "cannot tell yet"
 # An estimate of the questions that are needed aims at this chance that they settle the matter.
 _POWER = 0.8
 
-Changes = Sequence[np.ndarray]
+# The cap of `evaluate` where none is given. A response that needs more is taken never to end.
+DEFAULT_MAX_TOKENS = 32_768
+ASSUMED_INPUT_PRICE = 0.25  # as a share of the price of output
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Each question's change on one benchmark. Those with the same number in `units` are not independent."""
+
+    values: np.ndarray
+    units: Any = None
+
+    @cached_property
+    def independent(self) -> np.ndarray:
+        return by_unit(self.values, self.units)
+
+    def __neg__(self) -> "Sample":
+        return Sample(-self.values, self.units)
+
+
+Changes = Sequence[Sample]
 
 
 @dataclass(frozen=True)
@@ -25,12 +48,26 @@ class Rule:
     confidence: float = 0.95
     reserve: float = 0.75
     slice_margin: float = 0.05
+    production_cap: int = DEFAULT_MAX_TOKENS
+    price_in: float | None = None
+    price_out: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("margin", "slice_margin"):
             require(0 <= getattr(self, name) < 1, f"--{name} is a fraction from 0 to under 1: 0.02 is two points")
         require(0.5 <= self.confidence < 1, "--confidence is a fraction from 0.5 to under 1, such as 0.95")
         require(0 <= self.reserve < 1, "--reserve is a fraction from 0 to under 1")
+        require(self.production_cap >= 1, "--production_cap must be at least 1")
+        for name, other in (("price_in", "price_out"), ("price_out", "price_in")):
+            if (price := getattr(self, name)) is not None:
+                require(0 <= price < math.inf, f"--{name} must be a number from 0 up")
+                require(getattr(self, other) is not None, f"--{name} needs --{other} too")
+        require(self.price_out != 0, "--price_out must be above 0")
+
+    @property
+    def input_price(self) -> float:
+        """Of a token, in output tokens."""
+        return self.price_in / self.price_out if self.price_in is not None and self.price_out else ASSUMED_INPUT_PRICE
 
     @property
     def error_rate(self) -> float:
@@ -51,12 +88,12 @@ class Bound:
 
 def mean_change(changes: Changes) -> float:
     """Benchmarks weigh the same."""
-    return fmean(benchmark.mean() for benchmark in changes)
+    return fmean(benchmark.values.mean() for benchmark in changes)
 
 
 def lower_bound(changes: Changes, error_rate: float) -> Bound:
     """One-sided."""
-    if min(map(len, changes)) < 2:
+    if _fewest(changes) < 2:
         return Bound(mean_change(changes), math.inf)
     return Bound(mean_change(changes), _spread(changes, error_rate) + _unseen(changes, error_rate))
 
@@ -67,20 +104,23 @@ def is_clearly_under(limit: float, changes: Changes, error_rate: float) -> bool:
     It makes no allowance for unseen gains, which would let a small slice fall from 90% to 0 unnoticed. In its place,
     half an imagined outlier of 1 adds to the spread, so that a few questions which agree by chance show nothing.
     """
-    if min(map(len, changes)) < 2:
+    if _fewest(changes) < 2:
         return False
     return mean_change(changes) + _spread(changes, error_rate, imagined=0.5) < limit
 
 
+def _fewest(changes: Changes) -> int:
+    return min(len(each.independent) for each in changes)
+
+
 def _spread(changes: Changes, error_rate: float, imagined: float = 0.0) -> float:
-    return float(stdtrit(min(map(len, changes)) - 1, 1 - error_rate)) * _standard_error(changes, imagined)
+    return float(stdtrit(_fewest(changes) - 1, 1 - error_rate)) * _standard_error(changes, imagined)
 
 
 def _standard_error(changes: Changes, imagined: float = 0.0) -> float:
-    variances = ((each.var(ddof=1) if len(each) > 1 else 0.0) + imagined / len(each) for each in changes)
-    return math.sqrt(sum(variance / len(each) for variance, each in zip(variances, changes, strict=True))) / len(
-        changes
-    )
+    samples = (each.independent for each in changes)
+    variances = (((each.var(ddof=1) if len(each) > 1 else 0.0) + imagined / len(each)) / len(each) for each in samples)
+    return math.sqrt(sum(variances)) / len(changes)
 
 
 def _unseen(changes: Changes, error_rate: float) -> float:
@@ -88,7 +128,8 @@ def _unseen(changes: Changes, error_rate: float) -> float:
 
     This is the most that can hide in that way: the "rule of three" at a rate of 5%.
     """
-    return math.log(1 / error_rate) / (min(map(len, changes)) * len(changes))
+    chances = min(units_at_risk(len(each.values), each.units) for each in changes)
+    return math.log(1 / error_rate) / (chances * len(changes))
 
 
 def safest_first(

@@ -72,6 +72,7 @@ class LocalEvaluator(Evaluator):
             self._has_planned = True
         weights = fingerprint(source.load_compact(self._dtype))
         identity = {"weights": weights, "location": source.name, "dtype": self._provenance["dtype"]}
+        identity["context_length"] = source.context_length
         done = on_first_rank(lambda: self._claim(subject, identity, tasks))
         self._cache = None
         if any(count < len(task.problems) for count, task in zip(done, tasks, strict=True)):
@@ -119,7 +120,7 @@ def _rows(
             steering = {"forced_tokens": drawn.forced, "discarded_tokens": drawn.discarded} if drawn.forced else {}
             yield stored_row(
                 (index, sample),
-                drawn.problem,
+                task,
                 response.text,
                 response.verdict,
                 length=len(response.token_ids) + drawn.discarded,
@@ -127,5 +128,4 @@ def _rows(
                 prompt_tokens=len(drawn.problem.prompt_ids),
                 reasoning_tokens=thought + drawn.discarded,
                 **steering,
-                **task.extracted(rollouts.problems[index - start], response.text),
             )

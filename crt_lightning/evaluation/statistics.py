@@ -1,12 +1,12 @@
 """Compares two models on the same problems, with 95% intervals.
 
-The intervals are over problems. Responses to one problem are alike, so they do not count as independent.
+The intervals are over independent units. Responses to one problem are alike, and so are the turns of a conversation.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from statistics import NormalDist, fmean
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 from scipy.special import ndtr, stdtrit
@@ -21,18 +21,44 @@ _DRAWS_AT_ONCE = 2**20
 
 
 class Scores(TypedDict):
-    """Each problem's means over its responses."""
+    """Each problem's means over its responses. Problems with the same number in `units` are not independent."""
 
     samples: int
     accuracy: list[float]
     length: list[float]
     truncated: list[float]
+    units: NotRequired[list[int]]
 
 
 def per_problem(correct: np.ndarray, lengths: np.ndarray, truncated: np.ndarray) -> Scores:
     """The tables are [problems, samples]."""
     accuracy, length, cut = (table.mean(1, dtype=float).tolist() for table in (correct, lengths, truncated))
     return Scores(samples=correct.shape[1], accuracy=accuracy, length=length, truncated=cut)
+
+
+def by_unit(values: Any, units: Any = None) -> np.ndarray:
+    """One independent value for each unit, along the last axis, with the same mean as the problems' `values`.
+
+    Problems weigh the same, so a long conversation counts for more than a short one. The spread of these values gives
+    the cluster-robust standard error of that mean.
+    """
+    values = np.asarray(values, dtype=float)
+    if units is None or len(set(units)) == len(units):
+        return values
+    places, mean = np.unique(units, return_inverse=True)[1], values.mean(-1, keepdims=True)
+    totals = np.apply_along_axis(lambda row: np.bincount(places, row), -1, values - mean)
+    return mean + totals * totals.shape[-1] / len(places)
+
+
+def units_at_risk(count: int, units: Any = None) -> float:
+    """How many chances a sample has to show a rare loss, which would most easily hide in the long conversations.
+
+    A tenth of the problems are in units of at least the size that is taken.
+    """
+    if units is None:
+        return count
+    _, places, sizes = np.unique(units, return_inverse=True, return_counts=True)
+    return min(count / float(np.quantile(sizes[places], 0.9, method="higher")), len(sizes))
 
 
 def mean_of(benchmarks: Sequence[Any], name: str) -> float:
@@ -50,7 +76,7 @@ def changes(pairs: Sequence[tuple[Scores, Scores]]) -> dict[str, Any]:
 
     The change in accuracy is a difference; the change in length is relative to the length before.
     """
-    tables = [paired_table(*pair) for pair in pairs]
+    tables = [by_unit(paired_table(*pair), pair[1].get("units")) for pair in pairs]
     measured = _changes(means := np.mean([table.mean(1) for table in tables], 0))
     resampled = _changes(np.mean([resampled_means(table, seed) for seed, table in enumerate(tables)], 0))
     fewest, unseen = min(table.shape[1] for table in tables), max(map(_unseen_change, tables)) / len(tables)
@@ -88,12 +114,12 @@ def _changes(means: np.ndarray) -> dict[str, Any]:
 
 
 def _describe(scores: Scores) -> dict[str, Any]:
-    lengths = np.array([scores["length"]])
+    accuracies, lengths = by_unit([scores["accuracy"], scores["length"]], scores.get("units"))
     return {
         "accuracy": fmean(scores["accuracy"]),
-        "accuracy_interval": accuracy_interval(np.array(scores["accuracy"]), scores["samples"]),
+        "accuracy_interval": accuracy_interval(accuracies, scores["samples"]),
         "length": fmean(scores["length"]),
-        "length_interval": percentile_interval(resampled_means(lengths)[0], lengths.size),
+        "length_interval": percentile_interval(resampled_means(lengths[None])[0], lengths.size),
         "truncated": fmean(scores["truncated"]),
     }
 

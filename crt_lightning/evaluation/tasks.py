@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
 from crt_lightning.collector import attempt_at
 from crt_lightning.data import ProblemDataModule
+from crt_lightning.data.labels import labels_of, shareable
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, PromptFormat, parse_date
-from crt_lightning.data.readers.columns import short_columns
 from crt_lightning.data.readers.repeats import Repeats
 from crt_lightning.data.readers.rows import Row, RowReader
 from crt_lightning.data.readers.shards import is_glob
@@ -25,7 +25,10 @@ from crt_lightning.data.readers.text import uncompressed
 from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.sources import GENERATED_DATASETS, Sources, entries_of, named_rows, own_rows
+from crt_lightning.data.trained import TrainedQuestions
+from crt_lightning.data.units import Outline, Units
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
+from crt_lightning.evaluation.gate import DEFAULT_MAX_TOKENS
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
@@ -42,7 +45,6 @@ from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.sampling import Decoding, SamplingSettings
 
-DEFAULT_MAX_TOKENS = 32_768
 HELD_OUT = "held_out"
 # By class, the arguments that change no verdict.
 _PLUMBING = {
@@ -61,7 +63,8 @@ _ADAPTED_TOOL_CALLS = "adapted_tool_calls"
 class Task:
     """`model` is None for an endpoint, where any value of `decoding` may be too.
 
-    `recipe` is the prompts and the grader's settings, as plain data. `reasoning_tags` are by source.
+    `recipe` is the prompts and the grader's settings, as plain data. `reasoning_tags` are by source. `columns` are
+    those that the user asked to have stored.
     """
 
     name: str
@@ -73,6 +76,7 @@ class Task:
     grader: Grader
     recipe: dict[str, Any]
     reasoning_tags: dict[str, tuple[str, str]]
+    columns: Sequence[str] = ()
 
     @property
     def longest_prompt(self) -> int:
@@ -116,17 +120,27 @@ class Task:
         # Through JSON, so that it compares equal to what was saved.
         return json.loads(json.dumps(sizes | self.decoding | self.recipe))
 
-    def questions(self) -> list[dict[str, Any]]:
+    def questions(self, trained: TrainedQuestions) -> list[dict[str, Any]]:
+        """`original` and `unit` are the places of the first that a question nearly repeats, and that it depends on."""
+        outlines = [*map(Outline.of, self.problems)]
+        labels = shareable([*map(labels_of, self.problems)], self.columns)
+        for name in self.columns:
+            require(any(name in own for own in labels), f"--columns: {self.name} has no short column {name!r}")
         return [
             {
                 "id": problem.id,
                 "question": problem.question,
                 "prompt": problem.prompt,
                 "answer": problem.gold,
-                "columns": short_columns(problem.columns) | {"source": problem.source},
+                "columns": own,
+                "original": int(original),
+                "unit": int(unit),
             }
+            | ({"was_trained_on": True} if outline in trained else {})
             | ({"is_split": problem.is_split} if self.has_no_gold(problem) else {})
-            for problem in self.problems
+            for problem, outline, own, original, unit in zip(
+                self.problems, outlines, labels, *Units.of(outlines), strict=True
+            )
         ]
 
 
