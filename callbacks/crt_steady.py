@@ -17,7 +17,8 @@ from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_plus import Evidence
 from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, has_evidence, needed_by
-from crt_lightning.data.readers.columns import NO_VALUE, short_columns
+from crt_lightning.data.labels import MOST_VALUES, labels_of
+from crt_lightning.data.readers.columns import NO_VALUE
 from crt_lightning.grpo import centred
 from crt_lightning.rollouts import Problem, Rollouts
 
@@ -29,7 +30,6 @@ _CAUTION = 0.15  # the guard aims this many of those standard errors above the f
 _LARGEST_SURPRISE = 3.0  # in the same unit
 # The weight that each running mean keeps from one step to the next.
 _SURPLUS_DECAY, _NOISE_DECAY, _RECENT_LENGTH_DECAY, _USUAL_LENGTH_DECAY, _LOGGED_GAP_DECAY = 0.8, 0.98, 0.7, 0.98, 0.9
-_MOST_SLICES = 100
 _Z = NormalDist().inv_cdf(0.975)
 
 Rewards = Callable[[Rollouts], Tensor]
@@ -86,7 +86,7 @@ class AccuracyGuard(Guard, Callback):
 
     Args:
         epsilon: The accuracy that may be given up, as a fraction.
-        guard_by: A column of the data, or source. Each of its values then has its own promise and its own price.
+        guard_by: A column of the data, source or prompt_length. Each value then has its own promise and price.
         damping: How strongly the price resists a quick change in length. 0 turns that off.
     """
 
@@ -119,7 +119,7 @@ class AccuracyGuard(Guard, Callback):
         return sorted(self._steering) if self.guard_by else []
 
     def slices_of(self, problems: Sequence[Problem]) -> list[str]:
-        return [_columns(problem).get(self.guard_by, NO_VALUE) if self.guard_by else "" for problem in problems]
+        return [labels_of(problem).get(self.guard_by, NO_VALUE) if self.guard_by else "" for problem in problems]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -156,20 +156,15 @@ class AccuracyGuard(Guard, Callback):
         batch.metrics |= {f"{prefix}/{name}": value for name, value in figures.items()}
 
     def _require_usable_column(self, problems: Sequence[Problem], kind: str) -> None:
-        known = sorted({name for problem in problems for name in _columns(problem)})
+        known = sorted({name for problem in problems for name in labels_of(problem)})
         require(
             not problems or self.guard_by in known,
             f"AccuracyGuard: the {kind} problems have no column {self.guard_by!r}. They have {', '.join(known)}",
         )
         require(
-            len(set(self.slices_of(problems))) <= _MOST_SLICES,
-            f"AccuracyGuard: {self.guard_by} has over {_MOST_SLICES} values, so none would come up enough to guard",
+            len(set(self.slices_of(problems))) <= MOST_VALUES,
+            f"AccuracyGuard: {self.guard_by} has over {MOST_VALUES} values, so none would come up enough to guard",
         )
-
-
-def _columns(problem: Problem) -> dict[str, str]:
-    """As `report --by` sees them."""
-    return short_columns(problem.columns) | {"source": problem.source}
 
 
 class Rehearsal(Callback):

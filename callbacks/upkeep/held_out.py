@@ -21,10 +21,14 @@ from crt_lightning.callbacks.reward import allowed_loss, attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
+from crt_lightning.data.labels import labels_of
+from crt_lightning.data.units import Outline, Units
 from crt_lightning.effort import Level
 from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
 from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
 from crt_lightning.evaluation.promise import (
+    harm_in_words,
+    harmed_slices,
     judge_level,
     judge_promise,
     level_evidence,
@@ -75,9 +79,9 @@ class Summary(Upkeep):
         after = self._scores_at(self.module.variants.default) if self.before else None
         if self.before and after:
             summary |= compare(self.before, after)
-            summary["promise"] = _promise(trainer, self.before["accuracy"], after["accuracy"])
+            summary["promise"] = _promise(trainer, self.before["accuracy"], after["accuracy"], after["units"])
         else:
-            summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [])}
+            summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [], [])}
         measure = self.module.measure
         if (method := next(iter(attached(trainer, EffortLevels)), None)) and self.before and after:
             summary["levels"] = {level.name: self._level(level, self.before, after) for level in method.levels}
@@ -89,6 +93,11 @@ class Summary(Upkeep):
             if after:
                 say(_table(summary, {"after": summary}, measure))
             say(measure.worded(promise_in_words(summary["promise"], _decoding(pl_module))))
+        if self.before and after:
+            labels, epsilon = [*map(labels_of, _held_out(trainer))], allowed_loss(trainer)
+            summary["harmed_slices"] = harmed_slices(self.before, after, labels, epsilon)
+            if summary["harmed_slices"]:
+                say(measure.worded(harm_in_words(summary["harmed_slices"], epsilon)))
         if (watch := needed_by(self, trainer, CollapseWatch)).record.collapsed_at:
             summary["collapse"] = {"step": watch.record.collapsed_at, "last_held": watch.record.last_held}
             watch.warn()
@@ -108,7 +117,10 @@ class Summary(Upkeep):
         self.before = state_dict["before"]
 
     def _scores_at(self, variant: str) -> Scores:
-        return _scores(self.module.roll_out(self.module.variants.render(_held_out(self.module.trainer), variant)))
+        problems = _held_out(self.module.trainer)
+        scores = _scores(self.module.roll_out(self.module.variants.render(problems, variant)))
+        scores["units"] = Units.of([*map(Outline.of, problems)]).units.tolist()
+        return scores
 
     def _level(self, level: Level, before: Scores, at_default: Scores) -> dict[str, Any]:
         after = at_default if level.name == self.module.variants.default else self._scores_at(level.name)
@@ -133,11 +145,12 @@ def _decoding(module: Any) -> str:
     return decoding_in_words(module.held_out_sampling.temperature, module.held_out_sampling.top_p)
 
 
-def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float]) -> dict[str, Any]:
+def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float], units: Sequence[int]) -> dict[str, Any]:
     """Judged at the accuracy that the method may give up, and in each slice that it guards."""
     guard = next((each for each in attached(trainer, AccuracyGuard) if each.guard_by), None)
     slices, guarded = (guard.slices_of(_held_out(trainer)), guard.guarded_slices) if guard else ((), ())
-    return judge_promise(np.subtract(after, before), allowed_loss(trainer), slices, guarded, np.add(after, before) > 0)
+    solved = np.add(after, before) > 0
+    return judge_promise(np.subtract(after, before), allowed_loss(trainer), slices, guarded, solved, units)
 
 
 def _levels_in_words(levels: Sequence[Level], results: dict[str, Any], decoding: str) -> str:

@@ -6,26 +6,18 @@ from statistics import fmean
 import numpy as np
 
 from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
-from crt_lightning.evaluation.results import Evaluated, Results
+from crt_lightning.evaluation.results import LEFT_OUT, Evaluated, Results
 
-_SHARE_OF_MARGIN = 0.25  # that refusals may hide
 _UNEVEN = 4
 _MOST_SAVED_UNCHECKED = 0.5
 
 
-def why_void(results: Results, model: Evaluated, margin: float) -> str | None:
+def why_void(results: Results) -> str | None:
     """What makes the comparison worthless, however it came out."""
+    if results.was_all_trained_on:
+        return "every question was in the training data. Evaluate on others."
     if not any(outcomes.correct.any() for each in results.models for outcomes in each.outcomes.values()):
         return "no model gets any question right, so equal accuracy shows nothing. Check the grader with `grade`."
-    base, own = (mean_refused(each) for each in (results.base, model))
-    if base - own > _SHARE_OF_MARGIN * margin:
-        return "refusals have lowered the base's accuracy, and would hide a loss. Leave out those questions."
-    base, own = (fmean(part.ungraded.mean() for part in each.outcomes.values()) for each in (results.base, model))
-    if base - own > _SHARE_OF_MARGIN * margin:
-        return (
-            f"the grader failed on {base:.1%} of the base's responses and {own:.1%} of the candidate's, which would "
-            "hide a loss. Mend it, and evaluate again with --regrade."
-        )
     return None
 
 
@@ -47,16 +39,13 @@ def _by_question(results: Results, model: Evaluated) -> tuple[np.ndarray, ...]:
     parts = []
     for name, old in results.base.outcomes.items():
         new, is_split = model.outcomes[name], np.array([bool(row.get("is_split")) for row in old.folder.questions])
-        parts.append((is_split, old.lengths.mean(1) - new.lengths.mean(1), new.correct.mean(1) - old.correct.mean(1)))
+        own = is_split, old.lengths.mean(1) - new.lengths.mean(1), new.correct.mean(1) - old.correct.mean(1)
+        parts.append([each[old.questions.unseen] for each in own])
     return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
-def mean_refused(model: Evaluated) -> float:
-    return fmean(outcomes.refused.mean() for outcomes in model.outcomes.values())
-
-
 def on_uneven_benchmarks(results: Results) -> list[str]:
-    sizes = {name: len(outcomes.correct) for name, outcomes in results.base.outcomes.items()}
+    sizes = {name: int(members.sum()) for name, members in results.every_question.items()}
     if _UNEVEN * sizes[smallest := min(sizes, key=lambda name: sizes[name])] > max(sizes.values()):
         return []
     return [
@@ -79,15 +68,13 @@ def on_missing_gold(results: Results, model: Evaluated) -> list[str]:
 
 def cautions(results: Results, model: Evaluated) -> Iterator[str]:
     """Sentences about the base and this model."""
-    for each, name in ((results.base, "the base's"), (model, "its")):
-        cut_off = {benchmark: outcomes.truncated.mean() for benchmark, outcomes in each.outcomes.items()}
-        if cut_off[worst := max(cut_off, key=lambda benchmark: cut_off[benchmark])] > MOST_CUT_OFF:
-            yield (
-                f"The cap cut off {cut_off[worst]:.0%} of {name} responses on {worst}, which understates their length "
-                "and accuracy. Unless production has that cap, raise --max_tokens."
-            )
-        if refused := mean_refused(each):
-            yield f"The server refused {refused:.1%} of {name} requests, which count as wrong and as 0 tokens."
+    yield from (note for note in results.notes if LEFT_OUT in note)
+    cut_off = {benchmark: outcomes.truncated.mean() for benchmark, outcomes in model.outcomes.items()}
+    if cut_off[worst := max(cut_off, key=lambda benchmark: cut_off[benchmark])] > MOST_CUT_OFF:
+        yield (
+            f"The cap cut off {cut_off[worst]:.0%} of its responses on {worst}. Unless production has that cap, raise "
+            "--max_tokens."
+        )
     if model.decoding != results.base.decoding:
         yield f"It was sampled at {model.decoding}, and the base at {results.base.decoding}."
     if results.base.shortcut.effort:

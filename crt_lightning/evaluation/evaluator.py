@@ -13,9 +13,9 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.evaluation.measures import gzip_ratio
+from crt_lightning.evaluation.outcomes import Outcomes, was_trained_on
 from crt_lightning.evaluation.regrade import has_same_questions, regrade, require_same_grading
 from crt_lightning.evaluation.replies import is_the_models
-from crt_lightning.evaluation.results import Outcomes
 from crt_lightning.evaluation.shortcuts import RECHECK, Shortcut, typical_budgets
 from crt_lightning.evaluation.store import FREE_BASELINES, BenchmarkFolder, ModelFolder, model_folders, stored_settings
 from crt_lightning.evaluation.tasks import Task
@@ -195,8 +195,10 @@ def _announce(subject: Subject, task: Task, reused: int) -> Score:
         f"cut off {cut:.0%}{f' ({reused:,} questions reused)' if reused else ''}"
     )
     _warn_of_failures(folder)
-    if trained := int(outcomes.was_trained_on.sum()):
+    if trained := int(was_trained_on(folder).sum()):
         say(f"  {trained:,} of those questions were in its training data. A report leaves them out.")
+    if uncounted := int(outcomes.uncounted.sum()):
+        warn(f"the server's count of tokens is missing or too low for {uncounted:,} of those, so their length is a guess")
     if subject.shortcut.thinking_budget and not outcomes.reasoning_lengths.any():
         warn("none of those responses has reasoning between the model's tags, so the budget did nothing")
     shortcut = subject.shortcut.name if subject.shortcut else None

@@ -1,12 +1,13 @@
 """Decides whether a trained model has kept the original's accuracy, and says so in words."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from crt_lightning.effort import Level
-from crt_lightning.evaluation.gate import Changes, lower_bound
+from crt_lightning.evaluation.gate import Changes, Sample, is_clearly_under, lower_bound
+from crt_lightning.evaluation.slices import how_to_guard, slice_in_words, unasked_slices
 from crt_lightning.evaluation.statistics import Scores, mean_of
 
 KEPT, BROKEN, CANNOT_TELL = "kept", "broken", "cannot tell"
@@ -22,6 +23,7 @@ def judge_promise(
     slices: Sequence[str] = (),
     guarded: Sequence[str] = (),
     solved: np.ndarray | None = None,
+    units: Sequence[int] | None = None,
 ) -> dict[str, Any]:
     """`changes` has each problem's change in accuracy, and `slices` each one's slice if every slice has a promise.
 
@@ -33,12 +35,33 @@ def judge_promise(
     names = sorted({*slices, *guarded})
     claims = 1 + len(names)
     solved = np.ones(len(changes), bool) if solved is None else solved
-    whole = _claim([changes], bool(solved.any()), epsilon, claims)
+    own_units = np.arange(len(changes)) if units is None else np.array(units)
+    whole = _claim([Sample(changes, own_units)], bool(solved.any()), epsilon, claims)
     members = {name: np.array(slices, dtype=str) == name for name in names}
-    parts = {name: _claim([changes[own]], solved[own].any(), epsilon, claims) for name, own in members.items()}
+    parts = {name: _claim([Sample(changes[own], own_units[own])], solved[own].any(), epsilon, claims) for name, own in members.items()}
     verdicts = {claim["verdict"] for claim in (whole, *parts.values())}
     verdict = worst_of(verdicts)
     return whole | {"verdict": verdict, "epsilon": epsilon, "resolution": RESOLUTION, "slices": parts}
+
+
+def harmed_slices(
+    before: Scores, after: Scores, labels: Sequence[Mapping[str, str]], epsilon: float
+) -> list[dict[str, Any]]:
+    """Those that have clearly lost more than `epsilon`, the worst first. They share the error rate."""
+    old, new, units = (np.array(each) for each in (before["accuracy"], after["accuracy"], after["units"]))
+    parts = unasked_slices(labels)
+    harmed = [
+        {"column": column, "value": value, "problems": int(own.sum()), "before": old[own].mean(), "after": new[own].mean()}
+        for (column, value), own in parts.items()
+        if is_clearly_under(-epsilon, [Sample((new - old)[own], units[own])], _ERROR_RATE / len(parts))
+    ]
+    return sorted(harmed, key=lambda each: each["after"] - each["before"])
+
+
+def harm_in_words(harmed: Sequence[Mapping[str, Any]], epsilon: float) -> str:
+    loss = f"more than {100 * epsilon:g} points of accuracy" if epsilon else "accuracy"
+    lines = [f"  {slice_in_words(**each)}" for each in harmed]
+    return "\n".join([f"The model has clearly lost {loss} on:", *lines, how_to_guard(harmed[0]["column"])])
 
 
 def worst_of(verdicts: Collection[str]) -> str:
@@ -49,18 +72,18 @@ def judge_level(level: Level, before: Sequence[Scores], after: Sequence[Scores])
     """The scores are those of each benchmark. A change in length is given as a share of the allowed length."""
     pairs = list(zip(before, after, strict=True))
     if level.max_loss is not None:
-        changes = [np.subtract(new["accuracy"], old["accuracy"]) for old, new in pairs]
+        changes = [Sample(np.subtract(new["accuracy"], old["accuracy"]), new.get("units")) for old, new in pairs]
         is_solved = any(any(each["accuracy"]) for each in (*before, *after))
         return _claim(changes, is_solved, level.max_loss, 1)
     allowed = level.allowed_length(mean_of(before, "length"))
-    spare = [(level.allowed_length(np.array(old["length"])) - new["length"]) / allowed for old, new in pairs]
+    spare = [Sample((level.allowed_length(np.array(old["length"])) - new["length"]) / allowed, new.get("units")) for old, new in pairs]
     return _claim(spare, True, 0, 1, _LENGTH_RESOLUTION) | {"allowed_length": allowed}
 
 
 def _claim(
     changes: Changes, is_solved: bool, epsilon: float, claims: int, resolution: float = RESOLUTION
 ) -> dict[str, Any]:
-    if not (problems := sum(map(len, changes))):
+    if not (problems := sum(len(each.values) for each in changes)):
         return {"verdict": CANNOT_TELL, "problems": 0, "change": None, "at_worst": None, "at_best": None}
     lower, upper = lower_bound(changes, _ERROR_RATE), lower_bound([-each for each in changes], _ERROR_RATE / claims)
     worst, best = max(lower.worst, min(lower.change, -1.0)), min(-upper.worst, 1.0)

@@ -1,8 +1,8 @@
-"""Loads saved results as arrays, and checks that they can be compared."""
+"""Loads the saved results of several models, and checks that they can be compared."""
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.seeds import digest
-from crt_lightning.data.readers.repeats import COLUMN_BLIND_GRADERS, without_indexes
 from crt_lightning.evaluation.measures import decoding_in_words
+from crt_lightning.evaluation.outcomes import Outcomes, Questions, was_trained_on
+from crt_lightning.evaluation.server_fields import as_sent
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.statistics import Scores
 from crt_lightning.evaluation.store import (
@@ -27,66 +28,17 @@ from crt_lightning.evaluation.store import (
     read_json,
 )
 from crt_lightning.grading.fingerprint import edited
-from crt_lightning.grading.measure import ACCURACY, Measure
+from crt_lightning.grading.measure import Measure
 
 IN_DOMAIN = ["gsm8k", "math500"]
 OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
 # These change the noise in a result, and not what it measures.
 _INCIDENTAL = {"samples", "seed", "sampler", "dtype", "date", "request"}
-ALL_QUESTIONS = slice(None)
+LEFT_OUT = "were in the training data, and are left out"
 # For each benchmark, which of its questions take part.
 Subset = dict[str, np.ndarray]
 # One folder that `evaluate` wrote, or several.
 Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """One model on one benchmark. The arrays are [questions, samples], with NaN for what was not recorded.
-
-    `originals` gives for each question the index of the first that it repeats, or else its own.
-    """
-
-    folder: BenchmarkFolder
-    originals: np.ndarray
-    correct: np.ndarray
-    truncated: np.ndarray
-    refused: np.ndarray
-    reasoning_is_estimated: np.ndarray
-    ungraded: np.ndarray
-    lengths: np.ndarray
-    gzip_ratios: np.ndarray
-    prompt_lengths: np.ndarray
-    reasoning_lengths: np.ndarray
-    seconds: np.ndarray
-    concurrency: np.ndarray
-
-    @classmethod
-    def load(cls, folder: BenchmarkFolder, originals: np.ndarray | None = None) -> "Outcomes":
-        flags = ("correct", "truncated", "refusal", "reasoning_is_estimated", "ungraded")
-        figures = ("length", "gzip_ratio", "prompt_tokens", "reasoning_tokens", "seconds", "concurrency")
-        stored = (
-            row | {"ungraded": row.get("verdict") == "error" and "refusal" not in row} for row in folder.responses()
-        )
-        rows = ([*(bool(row.get(name)) for name in flags), *map(row.get, figures)] for row in stored)
-        table: np.ndarray = np.fromiter(rows, np.dtype((float, len(flags) + len(figures))))
-        folder.require_complete(len(table))
-        columns = table.T.reshape(table.shape[1], -1, folder.settings["samples"])
-        originals = _originals(folder) if originals is None else originals
-        return cls(folder, originals, *(columns[: len(flags)] > 0), *columns[len(flags) :])
-
-    @property
-    def measure(self) -> Measure:
-        return Measure(self.folder.settings.get("grader", {}).get("measure", ACCURACY))
-
-    def scores(self, questions: np.ndarray | slice = ALL_QUESTIONS) -> Scores:
-        """A question and its repeats count as one, with all their responses."""
-        _, groups, sizes = np.unique(self.originals[questions], return_inverse=True, return_counts=True)
-        accuracy, length, truncated = (
-            (np.bincount(groups, table[questions].mean(1)) / sizes).tolist()
-            for table in (self.correct, self.lengths, self.truncated)
-        )
-        return Scores(samples=self.correct.shape[1], accuracy=accuracy, length=length, truncated=truncated)
 
 
 @dataclass(frozen=True)
@@ -137,6 +89,7 @@ class Results:
     others: list[Evaluated]
     benchmarks: list[str]
     notes: list[str]
+    was_all_trained_on: bool = False
 
     @property
     def models(self) -> list[Evaluated]:
@@ -152,24 +105,30 @@ class Results:
 
     @property
     def every_question(self) -> Subset:
-        return {name: np.ones(len(outcomes.correct), bool) for name, outcomes in self.base.outcomes.items()}
+        """But for those that were trained on."""
+        return {name: outcomes.questions.unseen for name, outcomes in self.base.outcomes.items()}
 
     def hashed_share(self, purpose: str, share: float) -> Subset | None:
-        """By the questions' own hashes, so that the split is the same each time, and repeats stay together.
+        """By the questions' own hashes, so that the split is the same each time. A unit stays together.
 
         None if it would leave a benchmark with no question on one side.
         """
         subset = {}
         for name, outcomes in self.base.outcomes.items():
-            keys = np.array([digest(purpose, question["id"]) for question in outcomes.folder.questions])
-            distinct = np.unique(keys)
-            subset[name] = np.isin(keys, distinct[: round(share * len(distinct))])
-        return subset if all(0 < members.sum() < len(members) for members in subset.values()) else None
+            keys = np.array([digest(purpose, outcomes.folder.questions[unit]["id"]) for unit in outcomes.questions.units])
+            distinct = np.unique(keys[outcomes.questions.unseen])
+            if not 0 < (count := round(share * len(distinct))) < len(distinct):
+                return None
+            subset[name] = np.isin(keys, distinct[:count]) & outcomes.questions.unseen
+        return subset
+
+    def apart_from(self, subset: Subset) -> Subset:
+        return {name: members & ~subset[name] for name, members in self.every_question.items()}
 
 
 def _decoding_of(models: Sequence[Evaluated]) -> str:
     """In words. There are several if the benchmarks or the models were sampled in different ways."""
-    settings = (outcomes.folder.settings for model in models for outcomes in model.outcomes.values())
+    settings = (outcomes.settings for model in models for outcomes in model.outcomes.values())
     return ", or ".join(dict.fromkeys(decoding_in_words(**each) for each in settings))
 
 
@@ -186,12 +145,14 @@ def load_results(
     for name in names:
         for other in others:
             notes += _check_comparable(base.benchmark(name), other.benchmark(name), allow_different_settings)
-    originals = {name: _originals(base.benchmark(name)) for name in names}
-    for name, places in originals.items():
-        if repeats := len(places) - len(set(places)):
-            notes.append(f"On {name}, {repeats:,} of {len(places):,} rows repeat a question, and count as one with it.")
-    first, *rest = _named_apart([_load(folder, base, originals) for folder in (base, *others)])
-    return Results(first, rest, names, list(dict.fromkeys(notes)))
+    questions = {name: _shared_questions([each.benchmark(name) for each in (base, *others)]) for name in names}
+    if was_all_trained_on := not any(each.unseen.any() for each in questions.values()):
+        questions = {name: replace(each, unseen=~each.unseen) for name, each in questions.items()}
+        notes.append("Every question was in the training data, so these figures say nothing about new ones.")
+    notes += [note for name, each in questions.items() for note in _on_questions(name, each)]
+    questions = {name: each for name, each in questions.items() if each.unseen.any()}
+    first, *rest = _named_apart([_load(folder, base, questions) for folder in (base, *others)])
+    return Results(first, rest, list(questions), list(dict.fromkeys(notes)), was_all_trained_on)
 
 
 def _without_copies(found: list[ModelFolder], base: ModelFolder) -> list[ModelFolder]:
@@ -221,7 +182,7 @@ def _common_benchmarks(folders: list[ModelFolder], wanted: Sequence[str] | None)
 
 
 def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_different_settings: bool) -> list[str]:
-    changes = differences(base.settings, other.settings)
+    changes = differences(as_sent(base.settings), as_sent(other.settings))
     if not all("dtype" in each.settings for each in (base, other)):  # a server does not tell
         changes.pop("dtype", None)
     if changes.pop(FINGERPRINTS, None) and all(FINGERPRINTS in each.settings for each in (base, other)):
@@ -244,22 +205,29 @@ def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_diffe
     return [f"On {base.path.name} the base and another model differ in {change}." for change in found]
 
 
-def _originals(folder: BenchmarkFolder) -> np.ndarray:
-    """The prompt counts as well as the id, which in the first reading is the same for chats that end alike."""
-    reads_columns = folder.settings.get("grader", {}).get("class") not in COLUMN_BLIND_GRADERS
-    if reads_columns and "reading_version" in folder.settings:
-        # `evaluate` has left out the repeats, and it saw the long columns that are not stored.
-        return np.arange(len(folder.questions))
-    first: dict[str, int] = {}
-    keys = (
-        repr((question["id"], question.get("prompt"), without_indexes(question["columns"]) if reads_columns else None))
-        for question in folder.questions
-    )
-    return np.array([first.setdefault(key, place) for place, key in enumerate(keys)])
+def _shared_questions(folders: list[BenchmarkFolder]) -> Questions:
+    """What any model was trained on is left out for all, with the rest of its unit."""
+    known = next((each for each in folders if all("unit" in row for row in each.questions)), folders[0])
+    questions = Questions.of(known)
+    trained = np.any([was_trained_on(each) for each in folders], 0)
+    return replace(questions, unseen=~np.isin(questions.units, questions.units[trained]))
 
 
-def _load(folder: ModelFolder, base: ModelFolder, originals: dict[str, np.ndarray]) -> Evaluated:
-    outcomes = {name: Outcomes.load(folder.benchmark(name), places) for name, places in originals.items()}
+def _on_questions(name: str, questions: Questions) -> Iterator[str]:
+    originals, units = (len(set(each[questions.unseen])) for each in (questions.originals, questions.units))
+    if trained := len(questions.unseen) - (count := int(questions.unseen.sum())):
+        yield f"On {name}, {trained:,} of {trained + count:,} questions {LEFT_OUT}."
+    if repeats := count - originals:
+        yield f"On {name}, {repeats:,} of {count:,} rows repeat a question, or nearly, and count as one with it."
+    if units < originals:
+        yield (
+            f"On {name}, the {originals:,} questions make {units:,} independent units, since the turns of a "
+            "conversation are alike. The intervals allow for that."
+        )
+
+
+def _load(folder: ModelFolder, base: ModelFolder, questions: dict[str, Questions]) -> Evaluated:
+    outcomes = {name: Outcomes.load(folder.benchmark(name), each) for name, each in questions.items()}
     own, theirs = folder.description, base.description
     # A hash changes with the dtype, and an endpoint's stays when its weights change. So a sweep goes by its name too.
     is_base = own["weights"] == theirs["weights"] and own["dtype"] is not None

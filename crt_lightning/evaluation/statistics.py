@@ -101,7 +101,8 @@ def _unseen_change(table: np.ndarray) -> float:
 
 
 def compare(before: Scores, after: Scores) -> dict[str, Any]:
-    return {"before": _describe(before), "after": _describe(after), "change": changes([(before, after)])}
+    old, new = (_describe(each, after.get("units")) for each in (before, after))
+    return {"before": old, "after": new, "change": changes([(before, after)])}
 
 
 def _changes(means: np.ndarray) -> dict[str, Any]:
@@ -113,8 +114,8 @@ def _changes(means: np.ndarray) -> dict[str, Any]:
     return {"accuracy": accuracy - base_accuracy, "length": length / base_length - 1} | scores
 
 
-def _describe(scores: Scores) -> dict[str, Any]:
-    accuracies, lengths = by_unit([scores["accuracy"], scores["length"]], scores.get("units"))
+def _describe(scores: Scores, units: Any) -> dict[str, Any]:
+    accuracies, lengths = by_unit([scores["accuracy"], scores["length"]], units)
     return {
         "accuracy": fmean(scores["accuracy"]),
         "accuracy_interval": accuracy_interval(accuracies, scores["samples"]),

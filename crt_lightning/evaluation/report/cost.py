@@ -1,13 +1,14 @@
 """Tokens by kind, latency, and what they cost at the user's prices."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 
 from crt_lightning.base.errors import require
+from crt_lightning.evaluation.contrast import Contrast
 from crt_lightning.evaluation.decision import NOT_REACHED, PASSES
-from crt_lightning.evaluation.gate import SHIP
+from crt_lightning.evaluation.gate import SHIP, Rule
 from crt_lightning.evaluation.report.page import Section, Table
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.report.tables import UNDEFINED, number
@@ -19,21 +20,19 @@ _DAYS_IN_A_MONTH = 30
 
 
 @dataclass(frozen=True)
-class Prices:
+class Traffic:
     """`report` describes the fields."""
 
-    price_in: float | None = None
-    price_out: float | None = None
     requests_per_day: float | None = None
     price_gpu_hour: float | None = None
     gpu_hours: float | None = None
 
-    def __post_init__(self) -> None:
-        given = {each.name: value for each in fields(self) if (value := getattr(self, each.name)) is not None}
+    def check(self, rule: Rule) -> None:
+        given = {name: value for name, value in (vars(self) | {"price_out": rule.price_out}).items() if value is not None}
         for name, value in given.items():
             require(0 <= value < math.inf, f"--{name} must be a number from 0 up")
-        needs = {"price_in": "price_out", "price_out": "price_in", "requests_per_day": "price_out"}
-        for name, other in (needs | {"price_gpu_hour": "requests_per_day", "gpu_hours": "price_gpu_hour"}).items():
+        needs = {"requests_per_day": "price_out", "price_gpu_hour": "requests_per_day", "gpu_hours": "price_gpu_hour"}
+        for name, other in needs.items():
             require(name not in given or other in given, f"--{name} needs --{other} too")
 
 
@@ -53,7 +52,7 @@ def _weighted(model: Evaluated, subset: Subset, name: str) -> tuple[np.ndarray, 
     values, weights = [], []
     for benchmark, members in subset.items():
         table = getattr(outcomes := model.outcomes[benchmark], name)[members].astype(float)
-        _, groups, sizes = np.unique(outcomes.originals[members], return_inverse=True, return_counts=True)
+        _, groups, sizes = np.unique(outcomes.questions.originals[members], return_inverse=True, return_counts=True)
         own, is_known = np.broadcast_to(1 / sizes[groups, None], table.shape), ~np.isnan(table)
         if not is_known.any():
             return np.zeros(0), np.zeros(0)
@@ -96,20 +95,15 @@ def usage_table(results: Results) -> Table | None:
     )
 
 
-def money_section(results: Results, selection: Selection, prices: Prices) -> Section:
-    """On the questions of the verdict, so that both give the same saving."""
-    if prices.price_in is None or prices.price_out is None:
+def money_section(results: Results, selection: Selection, rule: Rule, traffic: Traffic) -> Section:
+    """On the questions of the verdict and on its worst reading, so that both give the same saving."""
+    if rule.price_in is None or rule.price_out is None:
         return Section("Money")
-    model, subset, price_in, price_out = selection.subject.model, selection.tested, prices.price_in, prices.price_out
+    model, subset, price_in, price_out = selection.subject.model, selection.tested, rule.price_in, rule.price_out
     rival = _free_rival(selection)
     models = [results.base, *([rival] if rival else []), model]
-    counts_input = all(mean(each, subset, "prompt_lengths") is not None for each in models)
-
-    def of_a_request(each: Evaluated) -> float:
-        prompt, response = (mean(each, subset, name) or 0.0 for name in ("prompt_lengths", "lengths"))
-        return (price_in * prompt * counts_input + price_out * response) / 1e6
-
-    costs, daily = [of_a_request(each) for each in models], prices.requests_per_day
+    bills = [Contrast(results.base, each, rule).bills(subset) for each in models[1:]]
+    costs, daily = [price_out * bill / 1e6 for bill in (bills[-1][0], *(own for _, own in bills))], traffic.requests_per_day
     accuracies = [mean(each, subset, "correct") for each in models]
     rows = {
         "1,000 requests": [_amount(1000 * cost) for cost in costs],
@@ -127,12 +121,12 @@ def money_section(results: Results, selection: Selection, prices: Prices) -> Sec
         saving = _DAYS_IN_A_MONTH * daily * (costs[0] - costs[-1])
         effect = f"saves {_amount(saving)}" if saving >= 0 else f"adds {_amount(-saving)}"
         sentences.append(f"At {daily:,.0f} requests a day, that {effect} a month.")
-        if prices.price_gpu_hour is not None and not model.is_free:
+        if traffic.price_gpu_hour is not None and not model.is_free:
             sentences.append(
-                _payback(model, rival, daily * (costs[-2] - costs[-1]), prices.price_gpu_hour, prices.gpu_hours)
+                _payback(model, rival, daily * (costs[-2] - costs[-1]), traffic.price_gpu_hour, traffic.gpu_hours)
             )
-    if not counts_input:
-        sentences.append("Input is left out, because some of these results do not record the prompts' tokens.")
+    if all(mean(each, subset, "prompt_lengths") is None for each in models):
+        sentences.append("Input is left out, because these results do not record the prompts' tokens.")
     note = f"At {price_in:g} a million input tokens and {price_out:g} a million output tokens, in your currency."
     table = Table("Cost", ["", *(each.label for each in models)], [[name, *row] for name, row in rows.items()], note)
     return Section("Money", [" ".join(sentences)], [table])
@@ -141,7 +135,7 @@ def money_section(results: Results, selection: Selection, prices: Prices) -> Sec
 def _free_rival(selection: Selection) -> Evaluated | None:
     """Training earns only what it saves beyond the best setting that costs nothing."""
     usable = [each for each in selection.standings if each.model.is_free and each.status in (PASSES, NOT_REACHED)]
-    best = max(usable, key=lambda each: each.saving, default=None)
+    best = max(usable, key=lambda each: each.bill_saving, default=None)
     return best.model if best and not selection.subject.model.is_free else None
 
 

@@ -10,7 +10,7 @@ from crt_lightning.evaluation.report.figures import as_png, new_figure, styled
 from crt_lightning.evaluation.report.page import Picture, Section, Table
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.report.tables import mean_and_spread
-from crt_lightning.evaluation.results import ALL_QUESTIONS, Outcomes
+from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.testbed import race
 
@@ -43,7 +43,8 @@ def expected_accuracies(outcomes: Outcomes) -> np.ndarray:
     return np.reshape(chances, outcomes.correct.shape).mean(1)
 
 
-def race_record(base: Outcomes, model: Outcomes, questions: np.ndarray | slice = ALL_QUESTIONS) -> Record:
+def race_record(base: Outcomes, model: Outcomes, questions: np.ndarray | None = None) -> Record:
+    questions = base.questions.unseen if questions is None else questions
     before, after = (fmean(expected_accuracies(each)[questions]) for each in (base, model))
     return standing(before, after, float(model.lengths[questions].mean()))
 

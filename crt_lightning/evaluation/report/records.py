@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from crt_lightning.evaluation.measures import stability_counts
-from crt_lightning.evaluation.results import IN_DOMAIN, OUT_OF_DOMAIN, Evaluated, Outcomes, Results, Subset
+from crt_lightning.evaluation.outcomes import Outcomes
+from crt_lightning.evaluation.results import IN_DOMAIN, OUT_OF_DOMAIN, Evaluated, Results, Subset
 from crt_lightning.evaluation.statistics import Scores, changes, mean_of, paired_table
 
 Record = dict[str, Any]

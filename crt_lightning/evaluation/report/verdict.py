@@ -13,7 +13,8 @@ from crt_lightning.evaluation.report.cost import quantile
 from crt_lightning.evaluation.report.page import Section, SideBySide, Table
 from crt_lightning.evaluation.report.records import comparison_record, subset_records
 from crt_lightning.evaluation.report.tables import CHANGE_HEADER, candidates, change_cells
-from crt_lightning.evaluation.results import Evaluated, Outcomes, Results, Subset
+from crt_lightning.evaluation.outcomes import Outcomes
+from crt_lightning.evaluation.results import Evaluated, Results, Subset
 from crt_lightning.evaluation.selection import Selection, candidate
 
 _REGRESSIONS = 3
@@ -45,13 +46,14 @@ def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
     tables = slice_tables(selection.subject, rule)
     if len(results.others) > 1:
         tables.append(candidates(f"The candidates, on {questions}", [candidate(each) for each in selection.standings]))
-    worded = Section("Verdict", [figures, *results.notes], tables).worded(results.measure.worded)
+    worded = Section("Verdict", [figures, *(note for note in results.notes if note not in selection.explanation)], tables).worded(results.measure.worded)
     return replace(worded, paragraphs=[selection.explanation, *worded.paragraphs])
 
 
 def slice_tables(standing: Standing, rule: Rule) -> list[Table]:
     tables, note = [], f"On every question. A slice may lose {rule.slice_margin * 100:g} points."
-    for column, slices in groupby(standing.slices, lambda each: each.column):
+    shown = {each.column for each in standing.slices if each.is_named or each.has_lost}
+    for column, slices in groupby((each for each in standing.slices if each.column in shown), lambda each: each.column):
         rows = []
         for each in slices:
             new = comparison_record([(each.before, each.after)], is_base=False)
