@@ -38,9 +38,8 @@ class TrainedQuestions:
         return cls(frozenset([_Hashes(salt, bits, frozenset(_hash(each, salt, bits) for each in distinct))]))
 
     @classmethod
-    def in_folders(cls, folders: Iterable[Path]) -> "TrainedQuestions":
-        """Of runs or exports. A folder with no record adds nothing."""
-        files = (folder / TRAINED_FILE for folder in folders)
+    def in_files(cls, files: Iterable[Path]) -> "TrainedQuestions":
+        """One that is absent adds nothing."""
         return cls(frozenset(each for file in files if file.is_file() for each in _read(file)))
 
     def __or__(self, other: "TrainedQuestions") -> "TrainedQuestions":

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 import toys
-from crt_lightning.evaluation.endpoint import read_reply
+from crt_lightning.evaluation.replies import read_reply
 
 TAGS = ("<think>", "</think>")
 
@@ -107,11 +107,11 @@ def test_refused_questions_count_as_wrong_and_a_refused_field_writes_nothing(eva
     assert "0 verdicts changed" in evaluate("--regrade")
     server.answer = lambda body: (200, completion(tokens=5))
     evaluate(out="new")
-    assert "would hide a loss" in command("select", tmp_path / "out", tmp_path / "new", status=3)
+    assert "refused 40.0% of the base's" in command("select", tmp_path / "out", tmp_path / "new", status=3)
     server.answer = lambda body: (400, "temperature is not supported")
     assert "--extra_body" in evaluate(out="other", status=1) and not (tmp_path / "other").exists()
     server.answer = lambda body: (200, {"choices": completion()["choices"]})
-    assert "with a `usage`" in evaluate(out="other", status=1)
+    assert "counts no tokens" in evaluate(out="other", status=1)
 
 
 def test_a_server_that_begins_to_refuse_everything_spoils_no_result(evaluate, server, tmp_path):
@@ -130,6 +130,19 @@ def test_reasoning_that_the_template_opens_is_no_answer_when_it_is_cut_off(evalu
     server.answer = answer
     assert "does not mark where reasoning begins" in evaluate("--free_baselines")
     assert [row["verdict"] for row in rows(tmp_path)[2:8:4]] == ["no_answer", "correct"]
+
+
+def test_a_cut_off_thought_is_no_answer_where_the_other_replies_set_theirs_apart(evaluate, server, tmp_path):
+    cut_off = completion("maybe \\boxed{1} but", None, "length", thought=0)
+    server.answer = lambda body: (200, cut_off if body["messages"][0]["content"] == "q1" else completion())
+    evaluate()
+    assert [row["verdict"] for row in rows(tmp_path)[2:8:4]] == ["no_answer", "correct"]
+
+
+def test_one_question_that_the_server_always_fails_on_does_not_block_the_others(evaluate, server, tmp_path):
+    server.answer = lambda body: (500, "unparsed") if body["messages"][0]["content"] == "q0" else (200, completion())
+    assert "2 of those requests failed each time" in evaluate()
+    assert ["failure" in row for row in rows(tmp_path)] == [True] * 2 + [False] * 18
 
 
 def test_the_newer_name_of_the_cap(evaluate, server):
@@ -166,6 +179,13 @@ def test_a_run_lends_its_prompts_grader_and_held_out_problems(server, command, u
         (completion([{"type": "text", "text": "1"}], None, thought=0), {"text": "1", "reasoning_tokens": 0}),
         (completion("1" * 30 + "</think>22", None, thought=0, tokens=20), {"reasoning_tokens": 15}),
         (completion("22", "1" * 17, thought=None), {"reasoning_tokens": 5, "reasoning_is_estimated": True}),
+        (completion(tokens=3, thought=40), {"length": 43}),
+        (completion([{"type": "thinking", "thinking": [{"text": "Hm"}]}], None), {"text": "<think>Hm"}),
+        (completion("1", [{"type": "reasoning.text", "text": "Hm"}]), {"text": "<think>Hm</think>1"}),
+        (completion(finish="repetition"), {"truncated": True, "looped": True}),
+        (completion(finish="content_filter"), {"refusal": "finish_reason content_filter"}),
+        (completion(finish="abort"), {"failure": "finish_reason abort", "text": ""}),
+        ({"error": "busy"}, {"failure": "no chat completion: {'error': 'busy'}"}),
     ],
 )
 def test_the_ways_in_which_servers_reply(reply, expected):

@@ -22,14 +22,18 @@ def rare_loss(draw, questions, losses):
     return -1.0 * (draw.random((len(losses), questions)) < np.array(losses)[:, None])
 
 
+def samples(changes):
+    return [[gate.Sample(each)] for each in changes]
+
+
 def chosen(changes, rule=RULE):
     """As `select` does it. Later checkpoints are shorter."""
     count, split = len(changes), round(changes.shape[1] * rule.reserve)
     if count == 1 or not split:
-        passes = gate.bounds_and_passes(changes[:, None], rule, None)[1]
+        passes = gate.bounds_and_passes(samples(changes), rule, None)[1]
     else:
         order = gate.safest_first(changes[:, split:].mean(1), range(count, 0, -1), [False] * count, rule)
-        passes = gate.bounds_and_passes(changes[:, None, :split], rule, order)[1]
+        passes = gate.bounds_and_passes(samples(changes[:, :split]), rule, order)[1]
     return max(np.flatnonzero(passes), default=None)
 
 
@@ -70,7 +74,7 @@ def test_the_test_is_not_needlessly_cautious_and_holds_without_a_split():
 def test_a_slice_at_its_margin_is_seldom_called_worse(questions):
     draw = np.random.default_rng(2026)
     for model in (spread_loss, rare_loss):
-        blocks = [gate.is_clearly_under(-0.05, model(draw, questions, [0.05]), 0.05) for _ in range(1000)]
+        blocks = [gate.is_clearly_under(-0.05, *samples(model(draw, questions, [0.05])), 0.05) for _ in range(1000)]
         assert np.mean(blocks) <= 0.055
 
 
@@ -124,8 +128,7 @@ def customers(path, steps):
 
 def test_a_ruined_slice_blocks_a_checkpoint_that_is_better_on_the_mean(tmp_path):
     run = customers(tmp_path / "run", {0: (0.92, 0.9, 0.7, 100), 2: (0, 0.9, 0.8, 53)})
-    assert select(run).decision == "ship this"
-    verdict = report(run, tmp_path / "r.html", by="customer").verdict
+    verdict = report(run, tmp_path / "r.html").verdict
     assert verdict.startswith("Do not ship") and "customer small (92% to 0% on 12 questions)" in verdict
     customers(run, {1: (0.92, 0.5, 0.7, 70)})
     choice = select(run, by="customer")
@@ -197,11 +200,11 @@ def test_money_is_counted_from_both_prices_and_training_earns_only_what_the_free
 
 def test_the_verdict_tells_of_cut_off_responses_and_of_another_decoding_than_the_runs(tmp_path):
     run = saved.save_run(tmp_path / "run", {0: (0.8, 100), 1: (0.8, 50)}, questions=200)
-    assert select(run).explanation.endswith("confidence.")
-    rows = toys.read_rows(path := run / "base/gsm8k/responses.jsonl")
-    toys.write_rows(path, [row | {"truncated": row["sample"] > 7} for row in rows])
+    assert select(run).explanation.endswith("costs 47% less, if an input token costs 0.25 of an output token.")
+    for path in run.glob("*/gsm8k/responses.jsonl"):
+        toys.write_rows(path, [row | {"truncated": row["sample"] > 7} for row in toys.read_rows(path)])
     (run / "run.json").write_text('{"decoding": {"max_tokens": 9, "temperature": 1, "top_p": 1}}')
-    explanation = select(run).explanation
+    explanation = select(run, production_cap=100).explanation
     assert (
-        "cut off 20% of the base's responses" in explanation and "promise at temperature 1 and top-p 1" in explanation
+        "cut off 20% of its responses" in explanation and "promise at temperature 1 and top-p 1" in explanation
     )
