@@ -65,6 +65,8 @@ def _read(file: Path) -> list[_Hashes]:
     try:
         contents = json.loads(file.read_bytes())
         require(contents["format_version"] == _FORMAT_VERSION, f"{file} is in a format that this release does not read")
-        return [_Hashes(str(each["salt"]), min(each["bits"], 64), frozenset(each["hashes"])) for each in contents["sets"]]
+        return [
+            _Hashes(str(each["salt"]), min(each["bits"], 64), frozenset(each["hashes"])) for each in contents["sets"]
+        ]
     except (ValueError, LookupError, TypeError) as error:
         raise CRTError(f"{file} is damaged. Without it, a verdict would count the questions of training") from error

@@ -76,14 +76,18 @@ class Pair:
             "refused": old_output[:, None],
             "uncounted": np.maximum(new.text_bytes, longest),
         }
-        outputs = np.select([getattr(new, kind) for kind in unknown], [*unknown.values()], new.lengths * self.undercount)
+        outputs = np.select(
+            [getattr(new, kind) for kind in unknown], [*unknown.values()], new.lengths * self.undercount
+        )
         new_output, price = (outputs + new.retried_lengths).mean(1), self.rule.input_price
         return price * old_input + old_output, price * new_input + new_output
 
     @cached_property
     def undercount(self) -> float:
         """How many times a server's count for the candidate its text would take, at the base's bytes to a token."""
-        if self.new.settings.get("sampler") != "endpoint" or not (self.old.has_count.any() and self.new.has_count.any()):
+        if self.new.settings.get("sampler") != "endpoint" or not (
+            self.old.has_count.any() and self.new.has_count.any()
+        ):
             return 1.0
         old, new = (each.text_bytes[each.has_count].sum() / each.lengths[each.has_count].sum() for each in self._both)
         return max(new / old, 1.0) if old >= _FEWEST_BYTES_A_TOKEN else 1.0

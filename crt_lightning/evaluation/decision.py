@@ -53,8 +53,14 @@ def decide(in_order: list[Standing], by_cost: list[Standing], rule: Rule) -> tup
         if subject.status == NOT_REACHED:
             doubt = "the test ended at another candidate before its turn"
         remedies = subject.doubts or [_on_settling(subject)]
-        return CANNOT_TELL_YET, subject, [f"{_named(subject)} {measured}, but {doubt}.", *remedies, *_on_harmed_slices(subject)]
-    subject = min(in_order, key=lambda each: (BLOCKED, GIVES_UP, LESS_ACCURATE, NO_CHEAPER, NO_SHORTER).index(each.status))
+        return (
+            CANNOT_TELL_YET,
+            subject,
+            [f"{_named(subject)} {measured}, but {doubt}.", *remedies, *_on_harmed_slices(subject)],
+        )
+    subject = min(
+        in_order, key=lambda each: (BLOCKED, GIVES_UP, LESS_ACCURATE, NO_CHEAPER, NO_SHORTER).index(each.status)
+    )
     reason = {
         BLOCKED: f"loses more than {rule.slice_margin * 100:g} points on {_listed(worse_slices(subject.slices))}",
         LESS_ACCURATE: f"is {'shorter, but ' * (subject.saving > 0)}less accurate by more than {margin}",

@@ -165,7 +165,9 @@ class Evaluator(ABC):
         description = {"name": subject.name, "step": subject.step, "is_base": subject.is_base, **subject.details}
         subject.folder.claim(description | identity | subject.shortcut.description)
         return [
-            subject.folder.benchmark(task.name).begin(task.settings() | self._provenance, task.questions(subject.trained))
+            subject.folder.benchmark(task.name).begin(
+                task.settings() | self._provenance, task.questions(subject.trained)
+            )
             for task in tasks
         ]
 
@@ -198,7 +200,9 @@ def _announce(subject: Subject, task: Task, reused: int) -> Score:
     if trained := int(was_trained_on(folder).sum()):
         say(f"  {trained:,} of those questions were in its training data. A report leaves them out.")
     if uncounted := int(outcomes.uncounted.sum()):
-        warn(f"the server's count of tokens is missing or too low for {uncounted:,} of those, so their length is a guess")
+        warn(
+            f"the server's count of tokens is missing or too low for {uncounted:,} of those, so their length is a guess"
+        )
     if subject.shortcut.thinking_budget and not outcomes.reasoning_lengths.any():
         warn("none of those responses has reasoning between the model's tags, so the budget did nothing")
     shortcut = subject.shortcut.name if subject.shortcut else None

@@ -38,7 +38,10 @@ def judge_promise(
     own_units = np.arange(len(changes)) if units is None else np.array(units)
     whole = _claim([Sample(changes, own_units)], bool(solved.any()), epsilon, claims)
     members = {name: np.array(slices, dtype=str) == name for name in names}
-    parts = {name: _claim([Sample(changes[own], own_units[own])], solved[own].any(), epsilon, claims) for name, own in members.items()}
+    parts = {
+        name: _claim([Sample(changes[own], own_units[own])], solved[own].any(), epsilon, claims)
+        for name, own in members.items()
+    }
     verdicts = {claim["verdict"] for claim in (whole, *parts.values())}
     verdict = worst_of(verdicts)
     return whole | {"verdict": verdict, "epsilon": epsilon, "resolution": RESOLUTION, "slices": parts}
@@ -51,7 +54,13 @@ def harmed_slices(
     old, new, units = (np.array(each) for each in (before["accuracy"], after["accuracy"], after["units"]))
     parts = unasked_slices(labels)
     harmed = [
-        {"column": column, "value": value, "problems": int(own.sum()), "before": old[own].mean(), "after": new[own].mean()}
+        {
+            "column": column,
+            "value": value,
+            "problems": int(own.sum()),
+            "before": old[own].mean(),
+            "after": new[own].mean(),
+        }
         for (column, value), own in parts.items()
         if is_clearly_under(-epsilon, [Sample((new - old)[own], units[own])], _ERROR_RATE / len(parts))
     ]
@@ -76,7 +85,10 @@ def judge_level(level: Level, before: Sequence[Scores], after: Sequence[Scores])
         is_solved = any(any(each["accuracy"]) for each in (*before, *after))
         return _claim(changes, is_solved, level.max_loss, 1)
     allowed = level.allowed_length(mean_of(before, "length"))
-    spare = [Sample((level.allowed_length(np.array(old["length"])) - new["length"]) / allowed, new.get("units")) for old, new in pairs]
+    spare = [
+        Sample((level.allowed_length(np.array(old["length"])) - new["length"]) / allowed, new.get("units"))
+        for old, new in pairs
+    ]
     return _claim(spare, True, 0, 1, _LENGTH_RESOLUTION) | {"allowed_length": allowed}
 
 

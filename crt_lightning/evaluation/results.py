@@ -115,7 +115,9 @@ class Results:
         """
         subset = {}
         for name, outcomes in self.base.outcomes.items():
-            keys = np.array([digest(purpose, outcomes.folder.questions[unit]["id"]) for unit in outcomes.questions.units])
+            keys = np.array(
+                [digest(purpose, outcomes.folder.questions[unit]["id"]) for unit in outcomes.questions.units]
+            )
             distinct = np.unique(keys[outcomes.questions.unseen])
             if not 0 < (count := round(share * len(distinct))) < len(distinct):
                 return None

@@ -151,7 +151,9 @@ def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> 
     tested, seen = (reserved, results.apart_from(reserved)) if reserved else (results.every_question,) * 2
 
     bills = [each.bills(seen) for each in contrasts]
-    costs = [own * (1 - NEGLIGIBLE_SAVING * each.model.is_free) for each, (_, own) in zip(contrasts, bills, strict=True)]
+    costs = [
+        own * (1 - NEGLIGIBLE_SAVING * each.model.is_free) for each, (_, own) in zip(contrasts, bills, strict=True)
+    ]
     is_hopeless = [
         own >= base or bool(worse_slices(judged_slices(each, parts, seen)) or how_it_gives_up(each, seen))
         for each, (base, own) in zip(contrasts, bills, strict=True)
@@ -190,7 +192,10 @@ class _Test:
         rule, tested, everything = self.rule, self.tested, self.results.every_question
         shared_rate = rule.error_rate / len(self.results.others)
         rate = rule.error_rate if self.is_split else shared_rate
-        at_best, slices = contrast.on(everything, lambda pair: pair.at_best), judged_slices(contrast, self.parts, everything)
+        at_best, slices = (
+            contrast.on(everything, lambda pair: pair.at_best),
+            judged_slices(contrast, self.parts, everything),
+        )
         old, length = (mean_of(each.scores(tested), "length") for each in (contrast.base, contrast.model))
         extra_cost, bills = contrast.on(tested, lambda pair: pair.bills[1] - pair.bills[0]), contrast.bills(tested)
         saving, bill_saving = (1 - after / before if before else 0.0 for before, after in ((old, length), bills))

@@ -15,7 +15,17 @@ from crt_lightning.grading import Grader, Verdict
 
 SHIP = "ship this"
 TOKENS = 200
-FAULTS = ("abort", "error", "500", "content_filter", "fallback", "no_usage", "zero_usage", "low_usage", "hidden_thought")
+FAULTS = (
+    "abort",
+    "error",
+    "500",
+    "content_filter",
+    "fallback",
+    "no_usage",
+    "zero_usage",
+    "low_usage",
+    "hidden_thought",
+)
 
 
 @dataclass
@@ -52,7 +62,11 @@ class Endpoint:
             usage |= {"completion_tokens": 3, "completion_tokens_details": {"reasoning_tokens": tokens}}
             del message["reasoning"]
         elif fault:
-            usage = {"no_usage": None, "zero_usage": dict.fromkeys(usage, 0), "low_usage": usage | {"completion_tokens": 9}}[fault]
+            usage = {
+                "no_usage": None,
+                "zero_usage": dict.fromkeys(usage, 0),
+                "low_usage": usage | {"completion_tokens": 9},
+            }[fault]
         choice = {"message": message, "finish_reason": finish}
         return {"model": "other" if fault == "fallback" else "m", "choices": [choice], "usage": usage}, 0.1
 
@@ -62,9 +76,19 @@ def measure(tmp_path, monkeypatch):
     """It stands in for HTTP alone, which test_endpoint.py covers, so that hundreds of evaluations take seconds."""
 
     def measure(name, endpoint, questions=400, **flags):
-        rows = [{"question": f"Say {n}", "answer": n} for n in range(questions)] if isinstance(questions, int) else questions
+        rows = (
+            [{"question": f"Say {n}", "answer": n} for n in range(questions)]
+            if isinstance(questions, int)
+            else questions
+        )
         monkeypatch.setattr(JsonClient, "timed_post", lambda self, path, body: endpoint(body))
-        flags = {"samples": 1, "concurrency": 1, "retries": 1, "system_prompt": None, "user_prompt": "{question}"} | flags
+        flags = {
+            "samples": 1,
+            "concurrency": 1,
+            "retries": 1,
+            "system_prompt": None,
+            "user_prompt": "{question}",
+        } | flags
         file = toys.write_rows(tmp_path / "q.jsonl", rows)
         return evaluate("m", tmp_path / name, url="http://127.0.0.1:9/v1", benchmarks=file, grader=Boxed(), **flags)
 
@@ -96,7 +120,10 @@ def misleading(draw):
     if draw.random() < 0.5:
         new.wrong = some(draw, draw.uniform(0.0205, 0.04))
         if draw.random() < 0.3:
-            base.long, flags = new.wrong, draw.choice([{"max_tokens": 500}, {"extra_body": {"max_completion_tokens": 500}}])
+            base.long, flags = (
+                new.wrong,
+                draw.choice([{"max_tokens": 500}, {"extra_body": {"max_completion_tokens": 500}}]),
+            )
         else:
             base.faults |= faults(new.wrong)
         new.faults = {n: "fallback" for n in new.wrong if "fallback" in kinds}
@@ -179,7 +206,9 @@ def test_a_cap_that_flatters_the_candidate_is_named_with_one_that_settles_it(mea
     assert select(results(int(advised))).decision == "do not ship"
 
 
-@pytest.mark.parametrize("fields", [{"max_completion_tokens": 900}, {"n_predict": 900}, {"repeat_penalty": 1.3}, {"stop": ["."]}])
+@pytest.mark.parametrize(
+    "fields", [{"max_completion_tokens": 900}, {"n_predict": 900}, {"repeat_penalty": 1.3}, {"stop": ["."]}]
+)
 def test_what_was_sent_is_compared_under_any_name(measure, fields):
     base = measure("base", Endpoint(), 9, extra_body=fields)
     with pytest.raises(CRTError, match="different settings"):
@@ -193,7 +222,9 @@ def test_giving_up_blocks_even_where_the_base_was_wrong(measure):
     base = measure("base", Endpoint(wrong=hard), max_tokens=900)
     for name, words in (("silent", "are empty, refused or give no answer"), ("long", "are cut off")):
         choice = select([base, measure(name, Endpoint(50, **{name: hard}), max_tokens=900)])
-        assert choice.decision == "do not ship" and f"10.0% of its responses {words}, against 0.0%" in choice.explanation
+        assert (
+            choice.decision == "do not ship" and f"10.0% of its responses {words}, against 0.0%" in choice.explanation
+        )
 
 
 @pytest.mark.parametrize("counts_the_instruction", [True, False])
@@ -247,7 +278,10 @@ def test_a_log_whose_errors_cluster_by_conversation(measure, tmp_path):
 
 def test_near_duplicates_are_one_question(measure):
     rows = [
-        {"messages": [{"role": "system", "content": f"It is 10:{k:02}"}, {"role": "user", "content": wording}], "answer": n}
+        {
+            "messages": [{"role": "system", "content": f"It is 10:{k:02}"}, {"role": "user", "content": wording}],
+            "answer": n,
+        }
         for n in range(8)
         for k in range(20)
         for wording in (f"Say {n}", f"Please say  {n}!")
@@ -257,10 +291,14 @@ def test_near_duplicates_are_one_question(measure):
 
 
 def test_slices_that_nobody_named_block_or_are_named(measure):
-    rows = [{"question": f"Say {n}" + " now" * 80 * (n >= 2900), "answer": n, "tier": "abc"[n % 3]} for n in range(3000)]
+    rows = [
+        {"question": f"Say {n}" + " now" * 80 * (n >= 2900), "answer": n, "tier": "abc"[n % 3]} for n in range(3000)
+    ]
     base = measure("base", Endpoint(20), rows)
     blocked = select([base, measure("long", Endpoint(10, wrong=set(range(2970, 3000))), rows)])
-    assert blocked.decision == "do not ship" and "prompt_length 256 to 511 characters (100% to 70%" in blocked.explanation
+    assert (
+        blocked.decision == "do not ship" and "prompt_length 256 to 511 characters (100% to 70%" in blocked.explanation
+    )
     named = select([base, measure("tier", Endpoint(10, wrong=set(range(3, 93, 3))), rows)])
     assert named.decision == SHIP and "clearly lost accuracy on tier a (100% to 97%" in named.explanation
     assert "AccuracyGuard.guard_by tier" in named.explanation
@@ -268,7 +306,12 @@ def test_slices_that_nobody_named_block_or_are_named(measure):
 
 def test_results_hold_only_columns_that_make_slices_or_were_asked_for(measure, tmp_path):
     def row(n):
-        private = {"apiKey": "ab"[n % 2], "tenant": f"sk-{n % 2}", "from": f"/home/{n % 2}", "by": f"{n % 2}@example.com"}
+        private = {
+            "apiKey": "ab"[n % 2],
+            "tenant": f"sk-{n % 2}",
+            "from": f"/home/{n % 2}",
+            "by": f"{n % 2}@example.com",
+        }
         return {"question": f"Say {n}", "answer": n, "tier": "ab"[n % 2], "note": f"n{n}", "org": "same", **private}
 
     def stored(**flags):

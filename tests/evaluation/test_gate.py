@@ -205,6 +205,4 @@ def test_the_verdict_tells_of_cut_off_responses_and_of_another_decoding_than_the
         toys.write_rows(path, [row | {"truncated": row["sample"] > 7} for row in toys.read_rows(path)])
     (run / "run.json").write_text('{"decoding": {"max_tokens": 9, "temperature": 1, "top_p": 1}}')
     explanation = select(run, production_cap=100).explanation
-    assert (
-        "cut off 20% of its responses" in explanation and "promise at temperature 1 and top-p 1" in explanation
-    )
+    assert "cut off 20% of its responses" in explanation and "promise at temperature 1 and top-p 1" in explanation

@@ -22,7 +22,10 @@ def results_of(path, times, grader="MathGrader", own=lambda place: {}):
             np.tile(table, (times, 1)) for table in (generator.random((9, 4)) < 0.6, generator.integers(9, 99, (9, 4)))
         ]
         save(path / name, {"sums": tables}, name=name, grader={"class": grader})
-        questions = [{"id": str(n % 9), "question": str(n % 9), "prompt": "", "columns": {"extra_info.index": n}} for n in range(9 * times)]
+        questions = [
+            {"id": str(n % 9), "question": str(n % 9), "prompt": "", "columns": {"extra_info.index": n}}
+            for n in range(9 * times)
+        ]
         toys.write_rows(path / name / "sums/questions.jsonl", [row | own(n) for n, row in enumerate(questions)])
     return load_results([path])
 

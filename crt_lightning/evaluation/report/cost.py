@@ -28,7 +28,9 @@ class Traffic:
     gpu_hours: float | None = None
 
     def check(self, rule: Rule) -> None:
-        given = {name: value for name, value in (vars(self) | {"price_out": rule.price_out}).items() if value is not None}
+        given = {
+            name: value for name, value in (vars(self) | {"price_out": rule.price_out}).items() if value is not None
+        }
         for name, value in given.items():
             require(0 <= value < math.inf, f"--{name} must be a number from 0 up")
         needs = {"requests_per_day": "price_out", "price_gpu_hour": "requests_per_day", "gpu_hours": "price_gpu_hour"}
@@ -103,7 +105,10 @@ def money_section(results: Results, selection: Selection, rule: Rule, traffic: T
     rival = _free_rival(selection)
     models = [results.base, *([rival] if rival else []), model]
     bills = [Contrast(results.base, each, rule).bills(subset) for each in models[1:]]
-    costs, daily = [price_out * bill / 1e6 for bill in (bills[-1][0], *(own for _, own in bills))], traffic.requests_per_day
+    costs, daily = (
+        [price_out * bill / 1e6 for bill in (bills[-1][0], *(own for _, own in bills))],
+        traffic.requests_per_day,
+    )
     accuracies = [mean(each, subset, "correct") for each in models]
     rows = {
         "1,000 requests": [_amount(1000 * cost) for cost in costs],

@@ -6,11 +6,11 @@ from statistics import fmean
 
 import numpy as np
 
+from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.evaluation.report.figures import as_png, new_figure, styled
 from crt_lightning.evaluation.report.page import Picture, Section, Table
 from crt_lightning.evaluation.report.records import Record
 from crt_lightning.evaluation.report.tables import mean_and_spread
-from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.testbed import race
 

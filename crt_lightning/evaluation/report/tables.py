@@ -7,9 +7,9 @@ import numpy as np
 
 from crt_lightning.evaluation.decision import NOT_REACHED
 from crt_lightning.evaluation.judge import DIMENSIONS, TOP_SCORE, Judgements, read_judgements
+from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.evaluation.report.page import Table
 from crt_lightning.evaluation.report.records import Record
-from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.evaluation.results import Results
 from crt_lightning.evaluation.selection import Candidate
 from crt_lightning.evaluation.statistics import in_brackets

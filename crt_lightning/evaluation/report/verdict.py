@@ -9,11 +9,11 @@ import numpy as np
 
 from crt_lightning.evaluation.decision import Standing
 from crt_lightning.evaluation.gate import Rule
+from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.evaluation.report.cost import quantile
 from crt_lightning.evaluation.report.page import Section, SideBySide, Table
 from crt_lightning.evaluation.report.records import comparison_record, subset_records
 from crt_lightning.evaluation.report.tables import CHANGE_HEADER, candidates, change_cells
-from crt_lightning.evaluation.outcomes import Outcomes
 from crt_lightning.evaluation.results import Evaluated, Results, Subset
 from crt_lightning.evaluation.selection import Selection, candidate
 
@@ -46,7 +46,9 @@ def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
     tables = slice_tables(selection.subject, rule)
     if len(results.others) > 1:
         tables.append(candidates(f"The candidates, on {questions}", [candidate(each) for each in selection.standings]))
-    worded = Section("Verdict", [figures, *(note for note in results.notes if note not in selection.explanation)], tables).worded(results.measure.worded)
+    worded = Section(
+        "Verdict", [figures, *(note for note in results.notes if note not in selection.explanation)], tables
+    ).worded(results.measure.worded)
     return replace(worded, paragraphs=[selection.explanation, *worded.paragraphs])
 
 
