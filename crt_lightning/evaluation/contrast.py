@@ -98,7 +98,7 @@ class Pair:
 
     @property
     def _input_tokens(self) -> tuple[np.ndarray, np.ndarray]:
-        """The same prompt is no saving, whatever a server counts. An instruction that it does not count costs its bytes."""
+        """The same prompt is no saving, whatever a server counts. An uncounted instruction costs its bytes."""
         old, new = map(self._inputs, self._both)
         own, theirs = (each.shortcut.instruction or "" for each in (self.model, self.base))
         added = len(own.encode()) if own != theirs else 0

@@ -44,7 +44,8 @@ def doubts_of_accuracy(contrast: Contrast, subset: Subset) -> Iterator[str]:
     ):
         old, new = _shares(contrast, subset, table)
         if old or (new and table != "refused"):
-            yield f"{what} {old:.1%} of the base's responses and {new:.1%} of its own, which could hide a loss. {remedy}"
+            shares = f"{old:.1%} of the base's responses and {new:.1%} of its own"
+            yield f"{what} {shares}, which could hide a loss. {remedy}"
 
 
 def doubts_of_cost(contrast: Contrast, subset: Subset) -> Iterator[str]:

@@ -30,7 +30,7 @@ FAULTS = (
 
 @dataclass
 class Endpoint:
-    """`wrong` and `long` are sets of questions. `faults` gives the lasting one of each, and `passing` those that pass."""
+    """`wrong` and `long` are sets of questions. `faults` last, and those in `passing` happen once."""
 
     tokens: int = TOKENS
     wrong: set = field(default_factory=set)
@@ -130,7 +130,7 @@ def misleading(draw):
     elif draw.random() < 0.3:
         new.tokens, new.counted_share = round(1.1 * TOKENS), draw.uniform(0.3, 0.9)
     else:
-        new.long = some(draw, 0.036)  # 100 × (1 + 29 × 0.036) tokens on the mean, against 200
+        new.long = some(draw, 0.036)  # 100 * (1 + 29 * 0.036) tokens on the mean, against 200
         new.faults = faults(new.long)
     return base, new, flags
 
@@ -271,7 +271,8 @@ def test_a_log_whose_errors_cluster_by_conversation(measure, tmp_path):
 
     is_long = sizes >= 15
     for name, chances in (("any", 0.0505), ("long", 0.0505 * is_long * len(rows) / sizes[is_long].sum())):
-        print(f"A loss on {name} conversations ships {(count := sum(ships(chances, 0.05) for _ in range(100)))} of 100")
+        count = sum(ships(chances, 0.05) for _ in range(100))
+        print(f"A loss on {name} conversations ships {count} times in 100")
         assert count <= 5
     assert ships(0, 0.06)
 
