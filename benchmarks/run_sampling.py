@@ -1,4 +1,7 @@
-"""Times one sampler on a batch of responses, for against_trl.py. Loading and one warm-up token are off the clock."""
+"""Times one sampler on a batch of responses, for against_trl.py. Loading and one warm-up token are off the clock.
+
+The warm-up has the same system prompt, so the peers find it in their prefix caches. Ours is computed again.
+"""
 
 import json
 import time
@@ -50,12 +53,13 @@ def released_sampler():
 
 def continuous_batching():
     model = AutoModelForCausalLM.from_pretrained(given["model"], dtype=dtype).to(device)
+    batching = ContinuousBatchingConfig(**workload.continuous_batching)
 
     def draw(prompts, count, max_tokens):
         decoding = {"do_sample": True, "temperature": TEMPERATURE, "top_p": TOP_P, "top_k": 0}
         config = GenerationConfig(**decoding, max_new_tokens=max_tokens, num_return_sequences=count)
         config.eos_token_id = tokenizer.eos_token_id
-        outputs = model.generate_batch(prompts, config, ContinuousBatchingConfig(**workload.continuous_batching))
+        outputs = model.generate_batch(prompts, config, batching, persistent_manager=True)
         return sum(len(each.generated_tokens) for each in outputs.values())
 
     return draw
@@ -65,7 +69,7 @@ def vllm_engine():
     import vllm
 
     on_cpu = {"kv_cache_memory_bytes": 2 << 30, "enforce_eager": True} if device.type == "cpu" else {}
-    engine = vllm.LLM(given["model"], dtype=given["precision"], max_model_len=1024, **on_cpu)
+    engine = vllm.LLM(given["model"], dtype=given["precision"], max_model_len=1024, **on_cpu | workload.engine)
 
     def draw(prompts, count, max_tokens):
         settings = vllm.SamplingParams(n=count, temperature=TEMPERATURE, top_p=TOP_P, max_tokens=max_tokens)
@@ -80,15 +84,15 @@ SAMPLERS = {"ours": torch_sampler, "before": released_sampler, "hf": continuous_
 if __name__ == "__main__":
     tokenizer = AutoTokenizer.from_pretrained(given["model"])
     # With no system message, the template writes the model's own.
-    chats = [[{"role": "user", "content": question}] for question in questions(workload.problems)]
-    prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
+    chats = [[{"role": "user", "content": question}] for question in questions(1 + workload.problems)]
+    warm_up, *prompts = tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     draw = SAMPLERS[given["method"]]()
-    draw([prompts[0][-2:]], 1, 1)
+    draw([warm_up], workload.group_size, 1)
     progress.clear()
     began = time.perf_counter()
     tokens = draw(prompts, workload.group_size, workload.max_tokens)
     seconds = time.perf_counter() - began
-    step = {"tokens": tokens, "seconds": seconds, "sampling": seconds, "peak_gib": peak_gib()}
+    step = {"tokens": tokens, "seconds": seconds, "sampling": seconds, "peak_gib": peak_gib(with_children=True)}
     step["prompt_tokens"] = sum(map(len, prompts)) / len(prompts)
     if progress:
         (first, before), (last, drawn) = progress[0], progress[-1]

@@ -9,6 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -40,7 +41,9 @@ class Workload:
     ours: dict[str, Any] = field(default_factory=dict)
     lora_rank: int | None = None
     steps: int = 3
-    continuous_batching: dict[str, Any] = field(default_factory=dict)  # Transformers' settings, where it only samples
+    # The peers' settings, where they only sample.
+    continuous_batching: dict[str, Any] = field(default_factory=dict)
+    engine: dict[str, Any] = field(default_factory=dict)
 
 
 def _shape(kind: str, vocabulary: int, hidden: int, inner: int, layers: int, heads: int, shared: int) -> dict[str, Any]:
@@ -81,7 +84,8 @@ WORKLOADS = {
         problems=12,
         group_size=4,
         steps=1,
-        continuous_batching={"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256},
+        continuous_batching={"page_size": 32, "num_blocks": 512, "max_batch_tokens": 64},
+        engine={"block_size": 32},
     ),
     "overlap": Workload(_SMOL, 64, 1280, ours=_ONE_SERVER, a_core_each=True),
     "gpu": Workload(
@@ -149,11 +153,13 @@ def _write_random_model(workload: Workload, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def peak_gib() -> float:
+def peak_gib(with_children: bool = False) -> float:
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated() / 2**30
     # getrusage would count the peak of the process that started this one, too.
-    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) / 2**20
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True) * with_children]
+    statuses = "".join(Path(f"/proc/{each.pid}/status").read_text() for each in processes)
+    return sum(map(int, re.findall(r"VmHWM:\s*(\d+) kB", statuses))) / 2**20
 
 
 def job() -> tuple[Workload, dict[str, Any]]:

@@ -14,7 +14,7 @@ from crt_lightning.base.devices import fastest_dtype
 aten = torch.ops.aten
 
 _FEWEST_WEIGHTS = 2**16  # under this, calling oneDNN costs more than it saves
-_ROWS_WORTH_SWAPPING = range(12, 257)
+_ROWS_WORTH_SWAPPING = {torch.float32: range(12, 257), torch.bfloat16: range(32, 257)}
 # A few rows read each widened value a few times, so a slice must stay in the processor's last cache.
 _WIDENED_AT_ONCE = {"few rows": 2**20, "many rows": 2**22, "cuda": 2**27}
 _MANY_ROWS = 256
@@ -27,7 +27,7 @@ def product(rows: Tensor, weight: Tensor) -> Tensor:
     if not (weight.is_cpu and weight.numel() >= _FEWEST_WEIGHTS and _onednn_serves(weight.dtype)):
         return linear(rows, weight)
     # oneDNN rearranges its second operand in every call, so that should be the small one.
-    if len(rows) in _ROWS_WORTH_SWAPPING:
+    if len(rows) in _ROWS_WORTH_SWAPPING[weight.dtype]:
         return _onednn_product(weight, rows.contiguous()).T.contiguous()
     return _onednn_product(rows, weight)
 
@@ -36,7 +36,7 @@ def _widened_product(rows: Tensor, weight: "Widened") -> Tensor:
     if len(rows) >= _MANY_ROWS:
         return torch.cat([product(rows, part) for _, part in weight.slices(len(rows))], 1)
     # With the weight on the left, each slice fills a block of the result, and nothing has to be joined.
-    columns = rows.T.contiguous() if len(rows) in _ROWS_WORTH_SWAPPING else rows.T
+    columns = rows.T.contiguous() if len(rows) in _ROWS_WORTH_SWAPPING[torch.float32] else rows.T
     result = rows.new_empty(len(weight), len(rows))
     for start, part in weight.slices(len(rows)):
         torch.mm(part, columns, out=result[start : start + len(part)])
