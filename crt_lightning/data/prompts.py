@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from jinja2 import TemplateError
@@ -17,7 +16,7 @@ from crt_lightning.data.readers.logs import Messages
 from crt_lightning.data.readers.rows import Row
 from crt_lightning.grading.interface import THINK_TAGS
 from crt_lightning.models.conventions import Conventions
-from crt_lightning.models.template import ANSWER, ASKED
+from crt_lightning.models.template import ANSWER, ASKED, on_day
 from crt_lightning.models.tool_calls import ToolForm, uses_tools
 from crt_lightning.rollouts import Problem
 
@@ -149,14 +148,14 @@ class PromptFormat:
             return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
         self.template(tokenizer)
         chats = list(map(self.tool_form(chats, tokenizer).applied_to, chats))
-        # This hides the function of the same name that Transformers gives to templates.
-        clock = {"strftime_now": self.date.strftime} if self.date and self.prints_date(tokenizer) else {}
-        apply: Any = partial(
-            tokenizer.apply_chat_template,
-            add_generation_prompt=True,
-            tokenize=False,
-            **{**clock, **self.chat_template_kwargs},
-        )
+
+        def apply(chat: Any, **further: Any) -> Any:
+            arguments = {**self.chat_template_kwargs, **further}
+            if self.date and self.prints_date(tokenizer):
+                template = tokenizer.get_chat_template(*map(arguments.get, ("chat_template", "tools")))
+                arguments["chat_template"] = on_day(template, self.date)
+            return tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **arguments)
+
         prompts: Any
         try:
             if any(tools):

@@ -1,9 +1,11 @@
 """A chat template that can be tried on made-up chats, to see what it does with them."""
 
 import datetime
+import json
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import Environment, TemplateError
@@ -14,7 +16,18 @@ QUESTION, THOUGHT, ANSWER = "zq-question", "zq-thought", "zq-answer"
 ASKED = {"role": "user", "content": QUESTION}
 ANSWERED = {"role": "assistant", "content": ANSWER}
 # Two renderings must not differ because a template prints the time.
-_CLOCK = {"strftime_now": datetime.date(2025, 1, 31).strftime}
+_ANY_DAY = datetime.date(2025, 1, 31)
+
+
+@lru_cache(maxsize=16)
+def on_day(template: str, day: datetime.date) -> str:
+    """The template with its own `strftime_now`, which hides that of Transformers. It cannot be given a function."""
+    if "strftime_now" not in template:
+        return template
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
+    loop = "{% for code, value in " + json.dumps({code: day.strftime(code) for code in codes}) + ".items() %}"
+    body = "{% set it = namespace(text=form) %}" + loop + "{% set it.text = it.text.replace(code, value) %}{% endfor %}"
+    return "{% macro strftime_now(form) %}" + body + "{{ it.text }}{% endmacro %}\n" + template
 
 
 @dataclass(frozen=True)
@@ -51,6 +64,7 @@ class Template:
     def _rendered(self, chat: Sequence[Mapping[str, Any]], further: dict[str, Any]) -> str:
         apply: Any = self.tokenizer.apply_chat_template
         try:
-            return apply(list(chat), **{**_CLOCK, **self.arguments, **further, "tokenize": False})
+            fixed = {"chat_template": on_day(self.text, _ANY_DAY) or None, "tokenize": False}
+            return apply(list(chat), **{**self.arguments, **further, **fixed})
         except Exception:  # a template is a program, and may raise anything on a chat that it does not expect
             return ""

@@ -96,5 +96,6 @@ def test_the_python_examples_the_model_families_and_the_released_run_work_with_t
     """Last, because it adds packages that a plain install lacks."""
     install(programs, "peft", "pytest", "pytest-xdist", "hypothesis")
     names = ("test_manual.py", "models/test_families.py", "models/test_attention.py", "run/test_released.py")
+    names += ("models/test_conventions.py", "data/test_published_data.py::test_a_dated_template_prints_the_runs_day")
     tests = [ROOT / "tests" / name for name in names]
     call(programs / "pytest", "-n2", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}", *tests, cwd=tmp_path)
