@@ -199,7 +199,11 @@ class Trainer(Remembered, lightning.Trainer):
         ckpt_path: str | Path | None = None,
         regrade: bool = False,
     ) -> list[dict[str, float]]:
-        """Score a checkpoint on its run's held-out problems. As in Lightning, the metrics come in a list of one."""
+        """Score a checkpoint on its run's held-out problems. As in Lightning, the metrics come in a list of one.
+
+        By default it is the run's last checkpoint. If the run has none, this scores the base model.
+        """
+        ckpt_path = ckpt_path or ("last" if self._folder.last_checkpoint() else None)
         checkpoint, summary = self._checkpoint(ckpt_path), Summary()
         require(checkpoint or not ckpt_path, f"--ckpt_path last: there is no checkpoint in {self._folder.path}")
         config, defaults = self._settle(model, datamodule, checkpoint)
@@ -212,7 +216,7 @@ class Trainer(Remembered, lightning.Trainer):
             # The checkpoint holds the state of the training callbacks too, which have no part here.
             filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
         else:
-            warn(f"no checkpoint is given, so this scores the base model, {model.source.name}. Try --ckpt_path last")
+            warn(f"there is no checkpoint, so this scores the base model, {model.source.name}. --ckpt_path names one")
         trainer = self._bare([GradingRecord(self._method, regrade), Validation(summary, log=None)])
         with self._running(trainer, model):
             trainer.validate(model, ckpt_path=checkpoint, datamodule=datamodule, verbose=False)

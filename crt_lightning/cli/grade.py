@@ -35,7 +35,7 @@ def grade(args: list[str]) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return
     warnings = [f"warning: {warning}" for warning in graded.warnings]
-    lines = [*graded.notices, *warnings, _tally([row["verdict"] for row in graded.records])]
+    lines = [*graded.notices, *warnings, _tally(graded.verdicts)]
     print(printable("\n".join(lines)), file=sys.stderr)
 
 
@@ -67,6 +67,8 @@ def _parse(args: list[str]) -> Namespace:
 
 
 def _tally(verdicts: list[Verdict]) -> str:
+    if not verdicts:
+        return "No row has a usable gold answer"
     counts = Counter(verdicts)
     correct = counts.pop(Verdict.CORRECT, 0)
     others = "".join(f", {count} {verdict}" for verdict, count in counts.most_common())

@@ -28,9 +28,8 @@ def check(args: list[str]) -> None:
 
 
 def validate(args: list[str]) -> None:
-    given = _parse(
-        args, "validate", "Score the checkpoint at --ckpt_path on the held-out problems of its run's config."
-    )
+    summary = "Score a run's last checkpoint, or the one at --ckpt_path, on the held-out problems of the run's config."
+    given = _parse(args, "validate", summary)
     (metrics,) = given.trainer.validate(given.model, given.datamodule, **given.resuming)
     if given.trainer.is_global_zero:
         print(json.dumps({name: round(value, 6) for name, value in metrics.items()}, indent=2))

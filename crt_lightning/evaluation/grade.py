@@ -17,9 +17,13 @@ from crt_lightning.grading.comparing import Comparing
 
 @dataclass(frozen=True)
 class Graded:
-    """Each record with its `correct`, `verdict` and `extracted`, and what a user should know about the files."""
+    """Each record with its `correct`, `verdict` and `extracted`, and what a user should know about the files.
+
+    `verdicts` are those of the rows that have a usable gold answer, since training leaves out the others.
+    """
 
     records: list[Record]
+    verdicts: list[Verdict]
     notices: list[str]
     warnings: list[str]
 
@@ -42,12 +46,14 @@ def grade_files(
         "samples/ have it",
     )
     statuses = gold_statuses(grader, [(attempt.source, attempt.gold) for attempt in attempts])
+    verdicts = grader.grade(attempts)
     records = [
         record | {"correct": verdict is Verdict.CORRECT, "verdict": verdict, "extracted": grader.extract(attempt)}
-        for (_, record, _), attempt, verdict in zip(rows, attempts, grader.grade(attempts), strict=True)
+        for (_, record, _), attempt, verdict in zip(rows, attempts, verdicts, strict=True)
     ]
     notices = [notice for entry in files if (notice := left_out_of(entry, "test"))]
-    return Graded(records, notices, _warnings([row for row, *_ in rows], statuses))
+    counted = [each for each, gold in zip(verdicts, statuses, strict=True) if gold is not GoldStatus.UNUSABLE]
+    return Graded(records, counted, notices, _warnings([row for row, *_ in rows], statuses))
 
 
 def _read(entry: str, reader: RowReader, response_column: str) -> Iterator[tuple[Row, Record, Attempt]]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from crt_lightning.base.console import say, status, warn
+from crt_lightning.base.console import say, status
 from crt_lightning.base.errors import require
 from crt_lightning.collector import attempt_at
 from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, differences
@@ -21,7 +21,10 @@ _ADVICE = "Give --regrade to grade the stored responses again, or name another -
 
 
 def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
-    """Results from before fingerprints were kept are checked by grading them again."""
+    """Results from before fingerprints were kept are checked by grading them again.
+
+    Where it is our own rules that have changed, they take today's verdicts, as the results that join them will.
+    """
     stored, current = folder.settings, task.settings()
     if FINGERPRINTS in stored:
         changes = edited(stored[FINGERPRINTS], current.get(FINGERPRINTS, {}))
@@ -35,7 +38,8 @@ def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience
         problem = f"{folder.path}: the grader now gives another verdict on {changed:,} of the stored responses"
         require(not changed or has_older_rules, f"{problem}. {_ADVICE}")
         if changed:
-            warn(f"{problem}, which keep their old one. To compare models fairly, give --regrade")
+            say(problem)
+            regrade(folder, task, patience)
 
 
 def regrade(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:

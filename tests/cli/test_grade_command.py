@@ -43,8 +43,9 @@ def test_files_saved_on_windows_are_read(grade):
     assert grade("\N{BYTE ORDER MARK}" + (ROW + "\n" + ROW).replace("\n", "\r\n"))[2] == "2 of 2 correct (100.0%)\n"
 
 
-def test_an_empty_gold_is_reported(grade):
-    assert "rows.jsonl, line 2" in grade(ROW + '{"answer": "", "response": "x"}')[2]
+def test_an_empty_gold_is_reported_and_not_counted_as_wrong(grade):
+    said = grade(ROW + '{"answer": "", "response": "x"}')[2]
+    assert "rows.jsonl, line 2" in said and "1 of 1 correct" in said
 
 
 @pytest.mark.parametrize(

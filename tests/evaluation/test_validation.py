@@ -52,7 +52,8 @@ def test_validation_changes_no_training_and_agrees_with_the_summary_and_validate
     output = command("validate", "--config", run / "config.yaml", "--ckpt_path=last")
     assert printed_json(output) == pytest.approx(last, abs=1e-5)
     assert not [warning for warning in recwarn if "ckpt_path" in str(warning.message)]
-    output = command("validate", "--config", run / "config.yaml")
+    assert printed_json(command("validate", "--config", run / "config.yaml")) == pytest.approx(last, abs=1e-5)
+    output = command("validate", "--config", run / "config.yaml", f"--trainer.default_root_dir={run}-empty")
     assert printed_json(output)["val/length"] == pytest.approx(summary["before"]["length"])
 
 

@@ -90,12 +90,13 @@ def test_a_stored_verdict_knows_the_weights_of_a_new_export(released, command, t
 
 
 @pytest.mark.parametrize("released", [toys.TESTS / "released/1df8fee"], indirect=True)
-def test_stored_verdicts_that_the_grader_would_now_change_are_pointed_out(released, command, tmp_path):
+def test_stored_verdicts_that_the_grader_would_now_change_are_brought_up_to_date(released, command, tmp_path):
     assert "another verdict" not in command("evaluate", "run", *EVALUATION, "--out=results")
     rows = toys.read_rows(path := tmp_path / "example/results/base/held_out/responses.jsonl")
     hedge = f"\\boxed{{7}} or \\boxed{{{rows[0]['answer']}}}"  # the first release took the last box
     toys.write_rows(path, [rows[0] | {"response": hedge, "correct": True, "verdict": "correct"}, *rows[1:]])
     assert "another verdict on 1 of the stored" in command("evaluate", "run", *EVALUATION, "--out=results")
+    assert not toys.read_rows(path)[0]["correct"]
 
 
 def test_the_held_out_problems_of_a_run_are_still_the_same(released, command, tmp_path):
