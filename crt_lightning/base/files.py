@@ -1,10 +1,11 @@
 """Files that survive a crash: writes that are whole or absent, and JSON Lines logs whose last line may be torn."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -14,7 +15,7 @@ from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
-from crt_lightning.base.errors import CRTError
+from crt_lightning.base.errors import CRTError, require
 
 LOCK_FILE = ".lock"
 
@@ -81,6 +82,22 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def require_replaceable(path: Path, keys: Collection[str], setting: str) -> None:
+    """Refuse to write over a JSON or JSON Lines file unless it is empty, or has the keys that ours have."""
+    if not (path.exists() or path.is_symlink()):
+        return
+    is_ours = False
+    with suppress(OSError, ValueError, AttributeError, RecursionError), path.open("rb") as file:
+        text = file.readline() if path.suffix == ".jsonl" else file.read()
+        is_ours = not text or json.loads(text).keys() >= set(keys)
+    require(is_ours, f"{setting}: {path} is not one of our files, and would be replaced. Name another {setting}")
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def scratch_file(name: str) -> Path:
     """A new path for what exists only in this process's memory. A run that names it keeps a copy."""
     return Path(mkdtemp(dir=_scratch().name)) / name
@@ -108,9 +125,21 @@ def read_log(path: Path, start: int = 0) -> Iterator[dict[str, Any]]:
         raise CRTError(f"cannot read {path}: {error}") from error
 
 
+def sound_rows(path: Path) -> Iterator[dict[str, Any]]:
+    """For a log whose rows stand alone, so that a damaged one costs only itself. The file need not exist."""
+    with suppress(FileNotFoundError), path.open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError, RecursionError):
+                if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
+                    yield row
+
+
 def append(path: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(as_lines(rows))
+    """It first drops what a failed write left of a line, which would otherwise spoil the next row too."""
+    with path.open("a+b") as file:
+        if (size := file.tell()) and os.pread(file.fileno(), 1, size - 1) != b"\n":
+            keep_whole_groups(path, 1)
+        file.write(as_lines(rows).encode())
         file.flush()
         os.fsync(file.fileno())
 
@@ -120,10 +149,12 @@ def keep_whole_groups(path: Path, lines_in_group: int) -> int:
     with path.open("a+b") as file:
         file.seek(0)
         for number, line in enumerate(file, 1):
+            if b"\0" in line:  # a loss of power can leave a hole in the last write
+                break
             position += len(line)
             if number % lines_in_group == 0 and line.endswith(b"\n"):
                 groups, end = groups + 1, position
-        if end < position:
+        if end < file.seek(0, os.SEEK_END):
             file.truncate(end)
     return groups
 

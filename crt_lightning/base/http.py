@@ -1,5 +1,6 @@
 """JSON over HTTP, with a time-out and bounded retries."""
 
+import json
 import os
 import re
 import sys
@@ -13,6 +14,7 @@ import urllib3
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.routes import UNIX, pool_for
+from crt_lightning.base.text import encodable
 
 # Among the 500s are some servers' own codes, such as 529 for an overload and Cloudflare's 52x.
 _WORTH_RETRYING = {408, 409, 425, 429, *range(500, 600)} - {501, 505}
@@ -22,6 +24,7 @@ _LONGEST_PAUSE = 30
 # Quotas are counted by the minute. With pauses this many times as long, four retries outlast one.
 _SLOWDOWN_OVER_QUOTA = 8
 _CONNECT_TIMEOUT = 10.0
+_ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class RequestFailed(CRTError):
@@ -61,6 +64,10 @@ class JsonClient:
         self, url: str, key: str | None, timeout: float, retries: int, connections: int, retries_timeouts: bool = True
     ) -> None:
         require(url.startswith(("http://", "https://", UNIX)), f"the url {url!r} must begin with http:// or https://")
+        require(
+            url.startswith(UNIX) or not re.search(r"[?#]|^\w+://[^/]*@", url),
+            "the url cannot hold a login or a query, since it is stored and shown. Give a key through --key_env",
+        )
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
         require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
@@ -108,15 +115,17 @@ class JsonClient:
     def _request(self, method: str, path: str, body: dict[str, Any] | None) -> tuple[Any, bool]:
         response = self._answer(method, path, body)
         try:
-            return response.json() if response.data else None, bool(response.retries and response.retries.history)
+            return _parsed(response.data), bool(response.retries and response.retries.history)
         except (ValueError, RecursionError) as error:
             problem = f"{self.url}{path} did not answer in JSON: {self._quoted(response)}"
             raise RequestFailed(problem, response.status) from error
 
     def _answer(self, method: str, path: str, body: dict[str, Any] | None) -> urllib3.BaseHTTPResponse:
         url = self.url + path
+        data = None if body is None else encodable(json.dumps(body, ensure_ascii=False)).encode()
+        headers = {**self._pool.headers, **({} if body is None else {"Content-Type": "application/json"})}
         try:
-            response = self._pool.request(method, url, json=body, redirect=False)
+            response = self._pool.request(method, url, body=data, headers=headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = self.without_key(str(getattr(error, "reason", error))).rpartition("): ")[2]
             tries = f" in {self._retries + 1} tries" if isinstance(error, urllib3.exceptions.MaxRetryError) else ""
@@ -144,6 +153,12 @@ def request_threads(count: int) -> Iterator[ThreadPoolExecutor]:
         raise
     finally:
         threads.shutdown(cancel_futures=True)
+
+
+def _parsed(data: bytes) -> Any:
+    """A reply that was cut in the middle of a character gets the replacement character there."""
+    reply = json.loads(text := data.decode(errors="replace") or "null")
+    return json.loads(encodable(json.dumps(reply, ensure_ascii=False))) if _ESCAPED_SURROGATE.search(text) else reply
 
 
 def _spellings(character: str) -> str:

@@ -29,7 +29,9 @@ def evaluate(args: list[str]) -> None:
     try:
         # The run's own settings go in first, so that a flag such as --grader.timeout changes the run's grader.
         named = parser.parse_args(_without_class_arguments(args))
-        carried = carried_settings(named.model, named.as_trained)
+        replaced = [name for name in ("grader", "sampler") if any(arg.partition("=")[0] == f"--{name}" for arg in args)]
+        replaced += ["sampler"] * bool(named.url)
+        carried = carried_settings(named.model, named.as_trained, named.trust_run, replaced)
         given = parser.instantiate(parser.parse_args([f"--config={json.dumps(carried)}", *args]))
     except (argparse.ArgumentError, ValueError) as error:
         raise CRTError(explain(str(error), known)) from error
@@ -78,7 +80,7 @@ def evaluate_parser() -> Any:
     for name in ("train_files", "val_files", "effort"):
         add(f"--{name}", nargs="+")
     add("--thinking_budget", type=int, nargs="+")
-    for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "regrade"):
+    for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "trust_run", "regrade"):
         add(f"--{name}", type=bool, nargs="?", const=True, default=False)
     for kind, names in kinds.items():
         for name in names.split():

@@ -66,6 +66,7 @@ def training_flags() -> list[Flag]:
         Flag("config", "A YAML file of these settings, or a shipped config's name. A later one overrides an earlier."),
         Flag("ckpt_path", "A checkpoint's folder, or last for the newest in the run's folder. fit resumes from it."),
         Flag("regrade", "On resuming, accept an edited grader or column, and score the original model again."),
+        Flag("trust_run", "Run the code, and ask the servers, that the config.yaml of someone else's run names."),
         Flag("seed_everything", "Sets every random draw. Default: 0."),
     ]
     flags = (flag for key, name in _TRAINING_KEYS.items() for flag in _flags_of(name, f"{key}."))

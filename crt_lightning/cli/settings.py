@@ -25,8 +25,11 @@ from crt_lightning.run.checkpoint import Damaged, read_metadata
 from crt_lightning.run.config import NOT_IN_CONFIG, with_shipped_configs
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
+from crt_lightning.run.trust import require_trusted
 from crt_lightning.sampling import TorchSampler
 from crt_lightning.trainer import UPKEEP, Trainer, as_list
+
+_CONFIG_FLAGS = ("-c", *("--config"[:end] for end in range(4, 9)))  # the parser takes abbreviations
 
 
 class Settings(LightningCLI):
@@ -34,9 +37,9 @@ class Settings(LightningCLI):
 
     def __init__(self, args: list[str], command: str = "fit") -> None:
         quieten_libraries()
-        args, self._callback_flags = _split_callback_flags(
-            _with_moved_runs(with_shipped_configs(args, "--config", "-c"))
-        )
+        args = with_shipped_configs(args, *_CONFIG_FLAGS)
+        _require_trusted_runs(args)
+        args, self._callback_flags = _split_callback_flags(_with_moved_runs(args))
         try:
             super().__init__(
                 GRPOModule,
@@ -60,7 +63,7 @@ class Settings(LightningCLI):
     def plain(self) -> dict[str, Any]:
         """Every setting as a config file would give it."""
         settings = yaml.safe_load(self.parser.dump(self.config, skip_unset=False))
-        del settings["ckpt_path"], settings["regrade"]
+        del settings["ckpt_path"], settings["regrade"], settings["trust_run"]
         return settings
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -78,7 +81,8 @@ class Settings(LightningCLI):
         for key, callback in UPKEEP.items():
             parser.add_class_arguments(callback, key)
         parser.add_argument("--ckpt_path", type=str | None)
-        parser.add_argument("--regrade", type=bool, nargs="?", const=True, default=False)
+        for flag in ("--regrade", "--trust_run"):
+            parser.add_argument(flag, type=bool, nargs="?", const=True, default=False)
 
     def before_instantiate_classes(self) -> None:
         given = as_list(self.config.trainer.callbacks)
@@ -92,6 +96,18 @@ class Settings(LightningCLI):
             by_name[name][f"init_args.{argument}"] = get_loader("yaml")(value)
         if missing or self._callback_flags:
             self.config = self.parser.parse_object(self.config)
+
+
+def _require_trusted_runs(args: list[str]) -> None:
+    """Parsing a config imports its classes, so this comes first. Only the command line can give the trust."""
+    following = pairwise([*args, ""])
+    if any(arg == "--trust_run=true" or (arg == "--trust_run" and after != "false") for arg, after in following):
+        return
+    for file in (Path(arg).absolute() for before, arg in pairwise(args) if before in _CONFIG_FLAGS):
+        run = RunFolder(file.parent)
+        # Its maker could have spoilt the config's usual form, so what lies beside it counts too.
+        if file == run.config and (run.is_a_run or run.saved("checkpoints") or run.saved("exports")):
+            require_trusted(run.path, yaml.safe_load(file.read_bytes()))
 
 
 def _with_moved_runs(args: list[str]) -> list[str]:
@@ -115,7 +131,7 @@ def _with_moved_runs(args: list[str]) -> list[str]:
                 return str(file)
         return yaml.safe_dump(moved)
 
-    return [contents(Path(arg)) if before in ("--config", "-c") else arg for before, arg in pairwise(["", *args])]
+    return [contents(Path(arg)) if before in _CONFIG_FLAGS else arg for before, arg in pairwise(["", *args])]
 
 
 def _has_lain_in(run: RunFolder, folder: str) -> bool:

@@ -29,6 +29,7 @@ from crt_lightning.evaluation.origin import (
     decoding_of,
     lone_subject,
     record_run,
+    require_room_for_run,
     run_at,
     run_data,
     subjects_of_run,
@@ -97,6 +98,7 @@ def evaluate(
     seed: int = 0,
     allow_code_execution: bool = False,
     trust_remote_code: bool = False,
+    trust_run: bool = False,
     question_column: str | EllipsisType | None = ...,
     answer_column: str | EllipsisType | None = ...,
     system_prompt: str | EllipsisType | None = ...,
@@ -159,6 +161,7 @@ def evaluate(
         seed: Sets every sample.
         allow_code_execution: Run the code in the responses, which mbpp needs.
         trust_remote_code: Run the Python that comes with the model, if it needs any.
+        trust_run: Run the code, and ask the servers, that the config.yaml of someone else's run names.
         question_column: In your files, if it is not question, problem or prompt. By default the run's.
         answer_column: In your files, if it is not answer, solution or ground_truth. By default the run's.
         system_prompt: By default the run's. null sends none. Rows that are chats keep their own.
@@ -190,8 +193,11 @@ def evaluate(
     require(url or not (served_name or extra_body), "--served_name and --extra_body need --url")
     require(not url or (devices == 1 and not thinking_end), "--devices and --thinking_end are the server's to set")
     patience = Patience(grader_patience, "--grader_patience")
-    run, folder, carried = run_at(model), Path(out).expanduser(), carried_settings(model, as_trained)
-    origin = run or RunFolder.of_export(str(model))
+    replaced = ["grader"] * (grader is not ...) + ["sampler"] * (sampler is not ... or bool(url))
+    run, folder = run_at(model), Path(out).expanduser()
+    carried = carried_settings(model, as_trained, trust_run, replaced)
+    if origin := run or RunFolder.of_export(str(model)):
+        require_room_for_run(folder)
     asked: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     further: dict[str, Any] = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
     further |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}

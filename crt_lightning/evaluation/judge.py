@@ -13,8 +13,9 @@ from typing import Any
 
 from crt_lightning.base.chat import ChatModel
 from crt_lightning.base.errors import require
-from crt_lightning.base.files import append, keep_whole_groups, locked_folder, read_log
+from crt_lightning.base.files import append, locked_folder, require_replaceable, sound_rows
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
+from crt_lightning.base.redaction import redacted, redacted_text
 from crt_lightning.evaluation.store import (
     FORMAT_VERSION,
     BenchmarkFolder,
@@ -103,8 +104,8 @@ def read_judgements(folder: BenchmarkFolder) -> tuple[dict[str, Any], Judgements
     """The judge's settings, and its latest word on each question and sample. Both are empty if none has run."""
     if not (folder.path / _SETTINGS).exists():
         return {}, {}
-    rows = read_log(folder.path / _JUDGEMENTS)
-    return read_json(folder.path / _SETTINGS), {(row["question"], row["sample"]): row for row in rows}
+    rows = sound_rows(folder.path / _JUDGEMENTS)
+    return redacted(read_json(folder.path / _SETTINGS)), {(row["question"], row["sample"]): row for row in rows}
 
 
 @dataclass
@@ -145,12 +146,14 @@ class Judge:
 
     def _begin(self, folder: BenchmarkFolder) -> None:
         settings = {"format_version": FORMAT_VERSION, "labelled_by_model": self.model, "rubric": _RUBRIC_VERSION}
-        keep_whole_groups(folder.path / _JUDGEMENTS, 1)
+        require_replaceable(folder.path / _SETTINGS, settings, "folder of results")
+        if not (folder.path / _SETTINGS).exists():
+            require_replaceable(folder.path / _JUDGEMENTS, ("question", "sample", "scores"), "folder of results")
         earlier, judgements = read_judgements(folder)
         changes = differences(earlier, settings) if any(row["scores"] for row in judgements.values()) else {}
         advice = f"{folder.path} was scored in another way. Remove its {_JUDGEMENTS} to score it afresh"
         require(not changes, "\n  ".join([advice, *changes.values()]))
-        write_json(folder.path / _SETTINGS, settings)
+        write_json(folder.path / _SETTINGS, redacted(settings))
 
     def _ask(self, question: dict[str, Any], row: dict[str, Any], has_failed_before: bool) -> dict[str, Any]:
         chat = _messages(question["question"], question["answer"], row["response"])
@@ -165,7 +168,9 @@ class Judge:
         else:
             scores, self._failures_in_a_row = read_scores(reply), 0
         judgement = {"question": row["question"], "sample": row["sample"], "scores": scores}
-        return judgement if scores else judgement | {"reply": self.client.without_key(reply)[-_KEPT_OF_A_REPLY:]}
+        if scores:
+            return judgement
+        return judgement | {"reply": redacted_text(self.client.without_key(reply))[-_KEPT_OF_A_REPLY:]}
 
 
 @dataclass(frozen=True)

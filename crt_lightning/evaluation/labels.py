@@ -23,6 +23,7 @@ from crt_lightning.evaluation.statistics import Interval
 
 # The sheet's format has its version at the front of each row's id.
 _ID, _VERSION, _LABELS = "id", "v1-", ("A is right", "B is right")
+_HEADER = [_ID, "question", "A", "B", *_LABELS, "whole prompt"]
 _WORDS = dict.fromkeys(("yes", "y", "true", "1", "1.0"), True) | dict.fromkeys(("no", "n", "false", "0", "0.0"), False)
 _MOST_CHARACTERS = 30_000  # a spreadsheet's cell holds 32,767
 _DRAWS = 20_000
@@ -61,10 +62,13 @@ class Disagreements:
     def write(self, path: Path) -> None:
         """Each text follows a name, so that a spreadsheet makes neither a formula nor a date of it."""
         require(path.suffix == ".csv", f"--disagreements must name a .csv file, not {path}")
-        require(not path.exists(), f"--disagreements: {path} exists, and may hold labels. Name another file")
+        require(
+            not path.exists() or _is_blank_sheet(path),
+            f"--disagreements: {path} exists, and may hold labels. Name another file",
+        )
         text = io.StringIO()
         writer = csv.writer(text)
-        writer.writerow([_ID, "question", "A", "B", *_LABELS, "whole prompt"])
+        writer.writerow(_HEADER)
         for each in self.rows:
             first, second = (each.after, each.before) if each.is_swapped else (each.before, each.after)
             cells = _cell("Q", each.question), _cell("A", first), _cell("B", second)
@@ -92,6 +96,15 @@ class Disagreements:
         require(found or not self.rows, f"--labels: no row of {path} is filled in")
         last = max((place for place, each in enumerate(self.rows) if each.id in found), default=-1)
         return [found.get(each.id) for each in self.rows[: last + 1]]
+
+
+def _is_blank_sheet(path: Path) -> bool:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            header, *rows = csv.reader(file)
+    except (OSError, ValueError, csv.Error):
+        return False
+    return header == _HEADER and all(len(row) == len(_HEADER) and row[4:6] == ["", ""] for row in rows)
 
 
 def _pairs(old: Outcomes, new: Outcomes) -> Iterator[Disagreement | None]:

@@ -1,6 +1,6 @@
 """What the MODEL of `evaluate` stands for: the models to evaluate, and the settings that come with a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import yaml
 from crt_lightning import effort
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.errors import require
-from crt_lightning.base.files import read_log, write_text
+from crt_lightning.base.files import as_lines, require_replaceable, sound_rows, write_text
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 from crt_lightning.evaluation.evaluator import Subject
 from crt_lightning.evaluation.shortcuts import Shortcut
@@ -20,6 +20,7 @@ from crt_lightning.models.source import ModelSource
 from crt_lightning.run.checkpoint import newest_sound, original_model, ranks_that_wrote, read_metadata
 from crt_lightning.run.config import read_config
 from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.trust import needing_trust, require_trusted
 from crt_lightning.sampling import SamplingSettings, ServingSettings, TorchSampler
 
 
@@ -28,8 +29,11 @@ def run_at(model: str | Path) -> RunFolder | None:
     return run if run.config.is_file() and not (run.path / "config.json").exists() else None
 
 
-def carried_settings(model: str | Path, as_trained: bool) -> dict[str, Any]:
-    """What each `...` among the arguments of `evaluate` stands for, as a config would give it."""
+def carried_settings(model: str | Path, as_trained: bool, trust_run: bool, replaced: Collection[str]) -> dict[str, Any]:
+    """What each `...` among the arguments of `evaluate` stands for, as a config would give it.
+
+    `replaced` says whether the grader and the sampler will go unused. The run need not be trusted for those.
+    """
     defaults: dict[str, dict[str, Any]] = {
         "model": {"sampler": config_entry(TorchSampler()), "grader": config_entry(MathGrader())},
         "data": {"system_prompt": DEFAULT_SYSTEM_PROMPT, "user_prompt": DEFAULT_USER_PROMPT}
@@ -37,7 +41,13 @@ def carried_settings(model: str | Path, as_trained: bool) -> dict[str, Any]:
     }
     run = _carried_run(model, as_trained)
     config = read_config(run) if run else defaults
-    return {key: config[group][key] for group in defaults for key in defaults[group]}
+    carried = {group: {key: config[group][key] for key in keys} for group, keys in defaults.items()}
+    if run and not trust_run:
+        for key in replaced:
+            if needing_trust(run.path, {"model": {key: carried["model"][key]}}):
+                carried["model"][key] = defaults["model"][key]
+        require_trusted(run.path, carried)
+    return carried["model"] | carried["data"]
 
 
 def adapts_prompts(model: str | Path, as_trained: bool) -> bool:
@@ -67,12 +77,17 @@ def decoding_of(run: RunFolder) -> SamplingSettings:
     return ServingSettings(**model.get("serving", {})).applied_to(SamplingSettings(**model["sampling"]))
 
 
+def require_room_for_run(out: Path) -> None:
+    require_replaceable(out / TIMELINE, ("step", "policy/length"), "--out")
+    require_replaceable(out / RUN, ("format_version", "decoding", "device_hours"), "--out")
+
+
 def record_run(run: RunFolder, out: Path) -> None:
     """What a report needs of the run, which may be elsewhere by then."""
     if not run.metrics.exists():
         return
-    write_text(out / TIMELINE, run.metrics.read_text(encoding="utf-8"))
-    seconds, checkpoint = sum(row.get("time/step", 0) for row in read_log(run.metrics)), run.last_checkpoint()
+    write_text(out / TIMELINE, as_lines(rows := list(sound_rows(run.metrics))))
+    seconds, checkpoint = sum(row.get("time/step", 0) for row in rows), run.last_checkpoint()
     hours = seconds * ranks_that_wrote(checkpoint) / 3600 if checkpoint else None
     write_json(
         out / RUN, {"format_version": FORMAT_VERSION, "decoding": asdict(decoding_of(run)), "device_hours": hours}

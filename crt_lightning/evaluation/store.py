@@ -1,7 +1,7 @@
 """The format of evaluation results.
 
 One model's folder:
-    model.json              the format version, the model's name and a hash of its weights
+    model.json              the format version, the model's name, a hash of its weights, and a short name for its place
     BENCHMARK/
         settings.json       all that determines the results, and the number of questions
         questions.jsonl
@@ -14,6 +14,8 @@ A grader that has no gold answers adds original-answers/N/ of that form, where N
 A run's folder holds base/ and step-N/ of that form, and timeline.jsonl, a copy of the run's metrics. Either kind may
 hold free-baselines/NAME/ and effort-levels/NAME/ of that form too, and run.json, which has the run's decoding and the
 time that it took. A model that was evaluated only at levels of effort has no results of its own beside those.
+
+Results get shared, so keys, headers and local paths are taken out of whatever is written here.
 """
 
 import json
@@ -25,9 +27,19 @@ from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import append, as_lines, atomic_file, keep_whole_groups, read_log, write_text
-from crt_lightning.base.text import in_natural_order
-from crt_lightning.grading.fingerprint import without_folders
+from crt_lightning.base.files import (
+    append,
+    as_lines,
+    atomic_file,
+    keep_whole_groups,
+    read_log,
+    require_replaceable,
+    write_text,
+)
+from crt_lightning.base.places import full_name, remember, short_name
+from crt_lightning.base.redaction import redacted_text
+from crt_lightning.base.text import encodable, in_natural_order
+from crt_lightning.grading.fingerprint import shareable
 
 FORMAT_VERSION = 1
 BASE = "base"
@@ -40,6 +52,12 @@ ORIGINAL_ANSWERS = "original-answers"
 FINGERPRINTS = "grading_fingerprints"
 # Among those, the key for the hash of what stands in for the gold answers.
 STANDARDS = "the original model's answers"
+# The settings that hold arguments of the user's own choosing.
+_FREE_FORM = ("grader", "request", "chat_template_kwargs")
+# The fields of a response that hold the text of an error.
+_ERROR_FIELDS = ("refusal",)
+# Nothing puts a row into these before the settings are there.
+_LATER_FILES = ("responses.jsonl", "unsaved.jsonl", "judge.json", "judgements.jsonl")
 
 
 @dataclass(frozen=True)
@@ -74,6 +92,8 @@ class BenchmarkFolder:
 
     def check(self, settings: Mapping[str, Any], any_grader: bool) -> None:
         """Refuse to add to results that were made in another way. evaluation/regrade.py compares the fingerprints."""
+        if not self.exists:
+            self._require_room()
         changes = differences(self.settings, settings) if self.exists else {}
         for key in (FINGERPRINTS, *["grader"] * any_grader):
             changes.pop(key, None)
@@ -86,20 +106,37 @@ class BenchmarkFolder:
     ) -> None:
         """The settings go last, so that results which were stopped half way still ask to be regraded."""
         with atomic_file(self.path / "responses.jsonl") as file:
-            file.writelines(as_lines([row]).encode() for row in rows)
+            file.writelines(as_lines([_shareable_row(row)]).encode() for row in rows)
         write_text(self.path / "questions.jsonl", as_lines(questions))
-        write_json(self.path / "settings.json", settings)
+        self._write_settings(settings)
 
     def begin(self, settings: Mapping[str, Any], questions: Iterable[Mapping[str, Any]]) -> int:
         """Make the folder, or drop what a crash left of a question, and return the number of questions done."""
         if not self.exists:
+            self._require_room()
             write_text(self.path / "questions.jsonl", as_lines(questions))
             write_text(self.path / "responses.jsonl", "")
-            write_json(self.path / "settings.json", settings)
+            self._write_settings(settings)
         return keep_whole_groups(self.path / "responses.jsonl", settings["samples"])
 
     def add(self, responses: Iterable[Mapping[str, Any]]) -> None:
-        append(self.path / "responses.jsonl", responses)
+        append(self.path / "responses.jsonl", map(_shareable_row, responses))
+
+    def _require_room(self) -> None:
+        """A crash may have left our questions here. Anything else is the user's, such as the benchmark itself."""
+        require(self.path.is_dir() or not self.path.exists(), f"--out: {self.path} is in the way. Name another --out")
+        require_replaceable(self.path / "questions.jsonl", ("id", "question", "prompt", "answer", "columns"), "--out")
+        for file in (self.path / name for name in _LATER_FILES):
+            is_empty = not file.exists() or not file.stat().st_size
+            require(is_empty, f"--out: {file} is not part of any results, and would be replaced. Name another --out")
+
+    def _write_settings(self, settings: Mapping[str, Any]) -> None:
+        hidden = {key: shareable(settings[key]) for key in _FREE_FORM if key in settings}
+        write_json(self.path / "settings.json", {**settings, **hidden})
+
+
+def _shareable_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {**row, **{name: redacted_text(row[name]) for name in _ERROR_FIELDS if row.get(name)}}
 
 
 @dataclass(frozen=True)
@@ -108,14 +145,16 @@ class ModelFolder:
 
     @cached_property
     def description(self) -> dict[str, Any]:
+        """Its `location` is the whole path or address, wherever this machine knows that."""
         found = read_json(self.path / "model.json")
         version = found.get("format_version")
         require(version == FORMAT_VERSION, f"{self.path} has results in format {version}; this release reads only 1")
-        return found
+        location = full_name(found["location"], found["weights"], self.path)
+        return found | {"name": encodable(found["name"]), "location": location}
 
     def claim(self, description: Mapping[str, Any]) -> None:
         if not (self.path / "model.json").exists():
-            write_json(self.path / "model.json", {"format_version": FORMAT_VERSION, **description})
+            self._write({"format_version": FORMAT_VERSION, **description})
         held = self.description
         how = f"in {held['dtype']}" if held["dtype"] else f"at {held['location']}"
         require(
@@ -126,8 +165,20 @@ class ModelFolder:
         changes = differences(held.get("shortcut", {}), description.get("shortcut", {}))
         advice = f"{self.path} holds results made under other settings. Name another --out"
         require(not changes, "\n  ".join([advice, *changes.values()]))
-        if self.description["location"] != description["location"]:  # the model has moved
-            write_json(self.path / "model.json", self.description | {"location": description["location"]})
+        self._write(held | {"location": description["location"]})  # the model may have moved
+
+    def _write(self, description: dict[str, Any]) -> None:
+        place, weights = description["location"], description["weights"]
+        if "://" in place:
+            remember(name := redacted_text(place), weights, place)
+        elif (folder := Path(place).expanduser()).is_dir():
+            # An export goes by its run's name, as in run/exports/step-4.
+            name = short_name(folder, weights, self.path, parts=1 if description["step"] is None else 3)
+        else:
+            name = place
+        stored, file = description | {"location": name}, self.path / "model.json"
+        if not file.exists() or read_json(file) != stored:
+            write_json(file, stored)
 
     def benchmark(self, name: str) -> BenchmarkFolder:
         return BenchmarkFolder(self.path / name)
@@ -162,16 +213,19 @@ def stored_settings(path: Path) -> dict[str, dict[str, Any]]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
-    old, new = (without_folders(dict(each)) for each in (old, new))
+    """Reports quote these, and results of earlier releases hold their settings whole."""
+    old, new = (shareable(dict(each)) for each in (old, new))
     changed = [key for key in {**old, **new} if old.get(key) != new.get(key)]
     return {key: f"{key}: {json.dumps(old.get(key))} against {json.dumps(new.get(key))}" for key in changed}
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        found = json.loads(path.read_text(encoding="utf-8"))
     except (OSError, ValueError, RecursionError) as error:
         raise CRTError(f"cannot read {path}: {error}") from error
+    require(isinstance(found, dict), f"cannot read {path}: it is not one of our files")
+    return found
 
 
 def write_json(path: Path, contents: Mapping[str, Any]) -> None:

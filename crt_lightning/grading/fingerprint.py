@@ -15,6 +15,7 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from crt_lightning.base.arguments import with_strings
+from crt_lightning.base.redaction import redacted
 from crt_lightning.base.seeds import digest
 from crt_lightning.grading.by_source import graders_within
 from crt_lightning.grading.functions import UserFunction, without_pickle_files
@@ -48,6 +49,11 @@ def edited(old: Fingerprints, new: Fingerprints) -> list[str]:
 def without_folders(settings: Any) -> Any:
     """Settings in which a function goes by its file's name alone, so that the file may move."""
     return with_strings(without_pickle_files(settings), lambda text: re.sub(r"^.*/(?=[^/]+\.py:\w+$)", "", text))
+
+
+def shareable(settings: Any) -> Any:
+    """Settings with no key, header or local path, as results and cards hold them."""
+    return redacted(without_folders(settings))
 
 
 def _parts(judge: Any) -> Iterator[tuple[str, Any, set[str] | None]]:

@@ -1,13 +1,8 @@
-"""The model card of an export, and the verdict of a report that goes into it.
-
-`report` writes NAME.verdict.json beside NAME.html, in format version 1. It has the decision, the verdict's paragraphs
-and tables, the label of the model that the verdict is about, and each candidate's step and weights.
-"""
+"""The model card of an export."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,35 +10,13 @@ import yaml
 from huggingface_hub import ModelCard
 
 from crt_lightning import effort
-from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.markdown import plain, table, verbatim
 from crt_lightning.base.text import printable
+from crt_lightning.grading.fingerprint import shareable
+from crt_lightning.run.verdict import Verdict
 
 CARD, BASE_CARD = "README.md", "BASE_MODEL.md"
 _INHERITED = ("license", "license_name", "license_link", "language")
-
-
-@dataclass(frozen=True)
-class Verdict:
-    decision: str
-    subject: str
-    paragraphs: list[str]
-    tables: list[dict[str, Any]]
-    candidates: list[dict[str, Any]]
-
-    @classmethod
-    def of_report(cls, page: Path) -> "Verdict":
-        path = page if page.suffix == ".json" else page.with_suffix(".verdict.json")
-        try:
-            found = json.loads(path.read_bytes())
-            require(found.pop("format_version") == 1, f"{path} is in a format that this release cannot read")
-            return cls(**found)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-            raise CRTError(f"--report: cannot read {path}, which `report` writes beside its page: {error}") from error
-
-    @property
-    def step(self) -> int | None:
-        return next(each["step"] for each in self.candidates if each["label"] == self.subject)
 
 
 def write_card(
@@ -114,9 +87,8 @@ def _method(config: Mapping[str, Any]) -> str:
     lines = []
     for entry in config["trainer"].get("callbacks") or []:
         is_ours = entry["class_path"].startswith("crt_lightning.")
-        arguments = ", ".join(
-            f"{name}={value}" for name, value in entry.get("init_args", {}).items() if is_ours and name != "levels"
-        )
+        given = shareable(entry.get("init_args", {}))
+        arguments = ", ".join(f"{name}={value}" for name, value in given.items() if is_ours and name != "levels")
         lines.append(f"{entry['class_path'].rpartition('.')[2]}({arguments})")
     grader = config["model"]["grader"]["class_path"].rpartition(".")[2]
     return "\n".join([*lines, f"with answers graded by {grader}"])
@@ -133,7 +105,7 @@ def _prompts(config: Mapping[str, Any], has_own_template: bool) -> list[str]:
     ]
     texts = {"System prompt": data["system_prompt"], "User prompt": data["user_prompt"]}
     if (arguments := data["chat_template_kwargs"]) and not has_own_template:
-        texts["Send these as chat_template_kwargs"] = json.dumps(arguments, ensure_ascii=False)
+        texts["Send these as chat_template_kwargs"] = json.dumps(shareable(arguments), ensure_ascii=False)
     for title, text in texts.items():
         parts += [f"{plain(title)}:", verbatim(text)] if text else [f"{title}: none."]
     return parts

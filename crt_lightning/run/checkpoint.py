@@ -12,7 +12,6 @@ With `model.staleness`, its `drawn_ahead` holds the next step's responses. Versi
 """
 
 import copyreg
-import hashlib
 import io
 import pickle
 import warnings
@@ -36,6 +35,7 @@ from torch.distributed.checkpoint.planner import ReadItem
 from crt_lightning.base.console import status, warn
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import DISK_ADVICE, CRTError, require
+from crt_lightning.base.files import checksum
 from crt_lightning.base.ranks import in_shares, on_first_rank
 from crt_lightning.models.architecture import fingerprint, untied_state
 from crt_lightning.models.products import as_stored
@@ -132,14 +132,13 @@ def sound_checkpoint(location: Path) -> Path:
 
 
 def _checksums(folder: Path, names: Iterable[str]) -> list[str]:
-    def checksum(name: str) -> str:
+    def checksum_of(name: str) -> str:
         if ".." in Path(name).parts or Path(name).is_absolute():
             raise OSError(f"it names a file outside itself, {name}")
-        with (folder / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return checksum(folder / name)
 
     with ThreadPoolExecutor(8) as threads:
-        return list(threads.map(checksum, names))
+        return list(threads.map(checksum_of, names))
 
 
 def ranks_that_wrote(folder: Path) -> int:

@@ -17,6 +17,7 @@ from crt_lightning.data.readers.shards import absolute_entry, is_glob, is_table
 from crt_lightning.data.readers.versions import FIRST_READING
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
+from crt_lightning.run.trust import mark_as_own
 
 SHIPPED = Path(str(files("crt_lightning"))) / "configs"
 # Lightning's arguments that have another name here.
@@ -63,6 +64,7 @@ class RunConfig:
             with Path(file).open("rb") as contents, atomic_file(copy) as target:
                 shutil.copyfileobj(contents, target)
         write_text(self.folder.config, yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
+        mark_as_own(self.folder.path)  # whoever began the run, the config now names only what this user has run
 
 
 def read_config(run: RunFolder) -> dict[str, Any]:

@@ -15,12 +15,14 @@ from crt_lightning.effort import LEVELS_FILE
 from crt_lightning.models.architecture import fingerprint, wraps_text_model
 from crt_lightning.models.files import write_side_files
 from crt_lightning.models.lora import ADAPTER_CONFIG, LoraSettings, for_export, save_adapter
+from crt_lightning.models.provenance import name_base
 from crt_lightning.models.source import ModelSource
-from crt_lightning.run.card import Verdict, write_card
+from crt_lightning.run.card import write_card
 from crt_lightning.run.checkpoint import read_metadata, read_policy, sound_checkpoint
 from crt_lightning.run.config import read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
+from crt_lightning.run.verdict import Verdict
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ def export(
         dtype: The precision of the exported weights.
         trust_remote_code: Run the Python that comes with the model, if it needs any.
         base_model: Where the model under the adapters is, if it has moved.
-        report: A page that `report` wrote. Its verdict and table go into the card.
+        report: A page that `report` wrote. Its verdict and table go into the card, if its results are unchanged.
         adapter: Write a LoRA run's adapter alone, for PEFT and vLLM.
     """
     require(dtype in ("bfloat16", "float32"), f"dtype must be bfloat16 or float32, not {dtype!r}")
@@ -145,5 +147,5 @@ def _write_adapter(
     )
     if source.has_file(LEVELS_FILE):  # the base model's own template cannot read a level
         write_side_files(out, {name: source.export_side_files[name] for name in (LEVELS_FILE, "chat_template.jinja")})
-    location = Path(original.location)
-    save_adapter(out, state, settings, str(location.resolve()) if location.is_dir() else original.location, dtype)
+    save_adapter(out, state, settings, "", dtype)
+    name_base(out, original.location)

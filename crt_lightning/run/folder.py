@@ -13,9 +13,10 @@ import yaml
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import LOCK_FILE, locked_folder
+from crt_lightning.run.trust import OWN_MARK, is_own, mark_as_own
 
 _OF_STEPS = ("metrics.jsonl", "samples", "exports")
-_CONTENTS = ("config.yaml", "summary.json", "checkpoints", "from_python", *_OF_STEPS)
+_CONTENTS = ("config.yaml", "summary.json", "held_out.json", "checkpoints", "from_python", *_OF_STEPS)
 # A config that a run has written has these groups. One from --print_config has ckpt_path as well.
 _GROUPS = {"seed_everything", "model", "data", "trainer", "checkpoints", "export", "samples", "progress"}
 _EVENT_FILES = "events.out.tfevents.*"
@@ -113,6 +114,11 @@ class RunFolder:
                 self._set_aside_attempt()
             elif not continuing:
                 self._require_unused()
+            else:
+                require(
+                    self.is_a_run or not had_config,
+                    f"{self.config} is not as a run writes it, and resuming would replace it. Give it another name",
+                )
             older_events = set(self.path.glob(_EVENT_FILES))
             try:
                 yield
@@ -121,7 +127,8 @@ class RunFolder:
                     events = set(self.path.glob(_EVENT_FILES)) - older_events
                     for file in (self.config, self.held_out, self.path / LOCK_FILE, *events):
                         file.unlink(missing_ok=True)
-                    shutil.rmtree(self.from_python, ignore_errors=True)
+                    for folder in (self.from_python, self.path / OWN_MARK):
+                        shutil.rmtree(folder, ignore_errors=True)
                     if made_folder:
                         with suppress(OSError):
                             self.path.rmdir()
@@ -131,6 +138,8 @@ class RunFolder:
         if self.metrics.exists():
             (attempt := _unused(self.path, "attempt")).mkdir()
             shutil.copy(self.config, attempt)
+            if is_own(self.path):
+                mark_as_own(attempt)
             for path in (*self.path.glob(_EVENT_FILES), *(self.path / name for name in reversed(_OF_STEPS))):
                 if path.exists():
                     path.rename(attempt / path.name)

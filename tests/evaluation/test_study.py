@@ -59,7 +59,7 @@ def test_it_tunes_on_other_problems_counts_the_tokens_and_restarts(study, ran, t
     report, run = (out / "report.csv").read_text(), out / "crt_1s/seed-1/run"
     for path in (run / "checkpoints/step-3", run.with_name("results")):
         shutil.rmtree(path)
-    for path in (run / "summary.json", run.with_name("finished")):
+    for path in (run / "summary.json", run.with_name("finished"), out / ".report.written"):
         path.unlink()
     ran.clear()
     study()

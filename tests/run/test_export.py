@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import toys
 from crt_lightning import evaluate, export, report
 from crt_lightning.cli import main
+from crt_lightning.models.source import ModelSource
 from toys import Spy
 
 pytestmark = pytest.mark.slow
@@ -73,8 +74,11 @@ def test_a_lack_of_memory_while_exporting_is_not_blamed_on_the_disk(fit, monkeyp
 def test_an_adapter_is_what_peft_loads_and_equals_the_merged_model(fit, run, unbroken, command, tmp_path):
     fit(*LORA, "--trainer.max_steps=2")
     export(run, tmp_path / "adapter", adapter=True, dtype="float32")
-    adapted, ids = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), torch.tensor([[0, 4, 5, 7]])
+    adapted, ids = peft.PeftModel.from_pretrained(toys.model(), tmp_path / "adapter"), torch.tensor([[0, 4, 5, 7]])
     torch.testing.assert_close(adapted(ids).logits, Spy.module.policy(ids).logits)
+    assert json.loads((tmp_path / "adapter/adapter_config.json").read_text())["base_model_name_or_path"] == "model"
+    merged = ModelSource(str(tmp_path / "adapter")).load(torch.float32)  # it finds the base from any folder
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits)
     assert not torch.allclose(adapted(ids).logits, toys.model()(ids).logits, atol=1e-3)
     assert "a LoRA adapter" in (tmp_path / "adapter/README.md").read_text()
     assert "trained the whole model" in command("export", unbroken, "--adapter", f"--out={tmp_path}/no", status=1)

@@ -12,9 +12,10 @@ from crt_lightning.evaluation.gate import Rule
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.report import figures, tables
 from crt_lightning.evaluation.report.cost import Prices, money_section, usage_record, usage_table
+from crt_lightning.evaluation.report.files import ReportFiles
 from crt_lightning.evaluation.report.labelled import with_labels
 from crt_lightning.evaluation.report.levels import levels_section
-from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text, require_page_name
+from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text
 from crt_lightning.evaluation.report.race import is_race, race_record, race_section
 from crt_lightning.evaluation.report.records import Record, averages, build_records
 from crt_lightning.evaluation.report.verdict import regressions, side_by_side, slice_tables, typical_question, verdict
@@ -22,6 +23,7 @@ from crt_lightning.evaluation.results import Evaluated, Folders, Results, load_r
 from crt_lightning.evaluation.selection import Selection, candidate, select_among
 from crt_lightning.evaluation.store import TIMELINE
 from crt_lightning.grading.measure import ACCURACY
+from crt_lightning.run.verdict import evidence_of
 
 _READING = (
     "Acc is pass@1 and Len is generated tokens, each averaged over a question's responses and then over questions. "
@@ -82,9 +84,10 @@ def report(
         disagreements: With no gold answers, write the answers that differ to this CSV file, to be labelled.
         labels: That file, filled in from the top. It gives the true change in accuracy.
     """
-    require_page_name(path := Path(out).expanduser())
+    ReportFiles(path := Path(out).expanduser()).claim()
     rule = Rule(margin, confidence, reserve, slice_margin)
     prices = Prices(price_in, price_out, requests_per_day, price_gpu_hour, gpu_hours)
+    evidence = evidence_of(results, labels, path)
     loaded = load_results(results, benchmarks, allow_different_settings)
     sheet, filled = (Path(each).expanduser() if each else None for each in (disagreements, labels))
     require(loaded.others or not (by or price_out), "--by and prices need a second model to compare with")
@@ -99,9 +102,8 @@ def report(
     shown = [section for section in page.sections if section.title in _PRINTED]
     text = "\n\n".join(as_text(section.paragraphs, section.tables) for section in shown)
     opening, decision = (selection.explanation, selection.decision) if selection else (None, None)
-    return Report(
-        [*page.write(path), *filter(None, [sheet])], opening, text, [dict(record) for record in page.records], decision
-    )
+    files = [*page.write(path, evidence), *filter(None, [sheet])]
+    return Report(files, opening, text, [dict(record) for record in page.records], decision)
 
 
 def _page(results: Results, selection: Selection | None, rule: Rule, prices: Prices, question: str | None) -> Page:
@@ -152,9 +154,8 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
 
 
 def _for_export(selection: Selection, opening: Section, carded: list[Table]) -> dict[str, Any]:
-    """run/card.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
+    """run/verdict.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
     return {
-        "format_version": 1,
         "decision": selection.decision,
         "subject": selection.subject.model.label,
         "paragraphs": opening.paragraphs[:2],

@@ -12,10 +12,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from crt_lightning.base import markdown
-from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import write_text
 from crt_lightning.base.markdown import plain
 from crt_lightning.base.text import one_line, printable
+from crt_lightning.evaluation.report.files import ReportFiles
+from crt_lightning.run.verdict import FORMAT_VERSION, SUFFIX
 
 _FORMULA_START = ("=", "+", "-", "@", "\t", "\r", "\n")
 
@@ -75,26 +75,15 @@ class Page:
     records: Sequence[Mapping[str, Any]] = field(default_factory=list)
     verdict: Mapping[str, Any] = field(default_factory=dict)
 
-    def write(self, html: Path) -> list[Path]:
+    def write(self, html: Path, evidence: Sequence[Mapping[str, str]] = ()) -> list[Path]:
         environment = Environment(loader=PackageLoader(__package__, ""), autoescape=True, undefined=StrictUndefined)
-        files = {
-            html: environment.get_template("page.html").render(page=self),
-            html.with_suffix(".md"): _markdown(self),
-            html.with_suffix(".csv"): _csv(self.records),
-        }
-        readable = list(files)
-        if self.verdict:
-            files[html.with_suffix(".verdict.json")] = json.dumps(self.verdict, indent=2) + "\n"
-        for path, text in files.items():
-            try:
-                write_text(path, text if path.suffix == ".csv" else printable(text.replace("\r\n", "\n")))
-            except OSError as error:
-                raise CRTError(f"--out: cannot write {path}: {error.strerror}") from error
-        return readable
-
-
-def require_page_name(path: Path) -> None:
-    require(path.suffix == ".html", f"--out must name an .html file, not {path}; the .md and .csv go beside it")
+        texts = {".html": environment.get_template("page.html").render(page=self), ".md": _markdown(self)}
+        texts = {suffix: printable(text.replace("\r\n", "\n")) for suffix, text in texts.items()}
+        texts[".csv"] = _csv(self.records)
+        # The verdict goes last, so that it is never there without its page.
+        verdict = {"format_version": FORMAT_VERSION, **self.verdict, "evidence": evidence}
+        ReportFiles(html).write(texts | ({SUFFIX: json.dumps(verdict, indent=2) + "\n"} if self.verdict else {}))
+        return [html.with_suffix(suffix) for suffix in texts]
 
 
 def as_text(paragraphs: Iterable[str], tables: Iterable[Table] = ()) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import locked_folder, read_log
+from crt_lightning.evaluation.report.files import ReportFiles
 from crt_lightning.evaluation.report.page import Page
 from crt_lightning.evaluation.report.race import is_race, race_record
 from crt_lightning.evaluation.report.records import Record, subset_records
@@ -17,6 +18,7 @@ from crt_lightning.evaluation.results import Results, Subset, load_results
 from crt_lightning.evaluation.study.plan import Plan
 from crt_lightning.evaluation.study.report import study_page
 from crt_lightning.evaluation.study.trials import Runner, Trial
+from crt_lightning.grading.fingerprint import shareable
 from crt_lightning.grading.measure import ACCURACY
 from crt_lightning.rollouts import ROLES
 
@@ -27,6 +29,7 @@ def run_study(plan: Plan, jobs: int, by: str | None) -> tuple[Page, list[Path]]:
     """The report and its files. Trials that have finished are not run again."""
     threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // jobs, 1))} if jobs > 1 else {}
     with locked_folder(plan.out, "--out"):
+        ReportFiles(html := plan.out / "report.html").claim()
         runner = Runner(jobs, threads | os.environ)
         tuned, tuning = _tune(plan, runner)
         trials = {name: plan.trials(name, tuned.get(name, {})) for name in plan.methods}
@@ -41,7 +44,7 @@ def run_study(plan: Plan, jobs: int, by: str | None) -> tuple[Page, list[Path]]:
         steps = {record["steps"] for records in runs.values() for record in records}
         require(len(steps) == 1, f"the runs took different numbers of steps, {sorted(steps)}, and cannot be compared")
         page = study_page(runs, tuning, load_results([trials[next(iter(trials))][0].results]).decoding)
-        return page, page.write(plan.out / "report.html")
+        return page, page.write(html)
 
 
 def _tune(plan: Plan, runner: Runner) -> tuple[dict[str, dict[str, Any]], list[list[str]]]:
@@ -55,7 +58,8 @@ def _tune(plan: Plan, runner: Runner) -> tuple[dict[str, dict[str, Any]], list[l
         scored = list(zip(plan.methods[name].tune, map(tuning_score, candidates), strict=True))
         best[name] = max(scored, key=lambda pair: pair[1])[0]
         for flags, score in scored:
-            described = ", ".join(f"{flag.removeprefix('trainer.callbacks.')} {value}" for flag, value in flags.items())
+            shown = shareable(flags).items()
+            described = ", ".join(f"{flag.removeprefix('trainer.callbacks.')} {value}" for flag, value in shown)
             rows.append([name, described or "as given", f"{score:.3f}", "chosen" if flags is best[name] else ""])
     return best, rows
 

@@ -5,7 +5,6 @@ import json
 import multiprocessing
 import os
 import runpy
-import shutil
 import sys
 import threading
 from collections.abc import Iterable, Mapping
@@ -17,8 +16,10 @@ from typing import Any
 import yaml
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.files import require_replaceable
 from crt_lightning.base.text import printable
 from crt_lightning.evaluation.store import FORMAT_VERSION, differences, read_json, write_json
+from crt_lightning.grading.fingerprint import shareable
 from crt_lightning.run.folder import RunFolder
 
 _LOG_LINES_SHOWN = 8
@@ -51,11 +52,13 @@ class Trial:
         contents = json.dumps([yaml.safe_load(config.read_bytes()) for config in self.configs], default=str)
         record = {"format_version": FORMAT_VERSION, "configs": hashlib.sha256(contents.encode()).hexdigest()[:16]}
         record |= {**self.fit, **{f"evaluate.{flag}": value for flag, value in self.evaluate.items()}}
-        if (file := self.folder / "trial.json").exists() and self.run.last_checkpoint():
+        record = {flag: value for flag, value in record.items() if not flag.endswith("trust_run")}
+        require_replaceable(file := self.folder / "trial.json", ("format_version", "configs"), "--out")
+        if file.exists() and (self.run.last_checkpoint() or self.run.summary.exists()):
             changes = differences(read_json(file), record)
             advice = f"{self.folder} was run under other settings. Remove it, or name another --out"
             require(not changes, "\n  ".join([advice, *changes.values()]))
-        write_json(file, record)
+        write_json(file, shareable(record))
 
     def commands(self) -> list[list[str]]:
         evaluate = ["evaluate", str(self.run.path), f"--out={self.results}", *_flags(self.evaluate)]
@@ -89,8 +92,6 @@ class Runner:
                 raise
 
     def _run(self, trial: Trial) -> None:
-        if not self._stopping.is_set() and not trial.run.last_checkpoint():
-            shutil.rmtree(trial.run.path, ignore_errors=True)  # it died before it had anything to resume from
         log = trial.folder / "log.txt"
         for command in trial.commands():
             if self._stopping.is_set():
