@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from crt_lightning.base.chat import text_of
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import append, keep_whole_groups, read_log
+from crt_lightning.base.files import append, sound_rows
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collector import attempt_at
@@ -100,9 +100,8 @@ class EndpointEvaluator(Evaluator):
     def _draw(self, subject: Subject, task: Task, done: int) -> int:
         folder, grading = subject.folder.benchmark(task.name), CheckedGrading(task.grader)
         unsaved, writing = folder.path / _UNSAVED, threading.Lock()
-        keep_whole_groups(unsaved, 1)
         arrived = {
-            (row["question"], row["sample"]): row["reply"] for row in read_log(unsaved) if row["question"] >= done
+            (row["question"], row["sample"]): row["reply"] for row in sound_rows(unsaved) if row["question"] >= done
         }
         places = list(product(range(done, len(task.problems)), range(task.samples)))
         wanted = [place for place in places if place not in arrived]
@@ -131,7 +130,7 @@ class EndpointEvaluator(Evaluator):
                     replies[place] = arrived.pop(place, None) or coming.pop(place).result()
                 self._require_fair_refusals(subject, task, replies)
                 folder.add(self._graded(task, replies, grading))
-        unsaved.unlink()
+        unsaved.unlink(missing_ok=True)
         return len({question for question, _ in wanted})
 
     def _require_fair_refusals(self, subject: Subject, task: Task, replies: dict[tuple[int, int], Reply]) -> None:

@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -284,12 +285,13 @@ def _is_in_sweep(folder: ModelFolder) -> bool:
 
 
 def _named_apart(models: list[Evaluated]) -> list[Evaluated]:
-    """Series that share a name go by their folders, without what those have in common."""
+    """Series that share a name go by their folders: by as few last parts of the paths as tell them apart."""
     names = [(model.series, model.shortcut.label("", None)) for model in models]
     homes = [_home(model.folder).resolve() for model in models]
-    common = os.path.commonpath([home.parent for home in homes])
     uses = Counter(name for name, _ in set(zip(names, homes, strict=True)))
+    alike = {home for name, home in zip(names, homes, strict=True) if uses[name] > 1}
+    parts = next(size for size in count(1) if len({home.parts[-size:] for home in alike}) == len(alike))
     return [
-        replace(model, series=str(home.relative_to(common))) if uses[name] > 1 else model
+        replace(model, series="/".join(home.parts[-parts:])) if uses[name] > 1 else model
         for model, name, home in zip(models, names, homes, strict=True)
     ]

@@ -46,6 +46,7 @@ from crt_lightning.models.files import (
 )
 from crt_lightning.models.lora import ADAPTER_CONFIG, merge_adapter, names_multimodal_layers
 from crt_lightning.models.products import Widened, as_stored
+from crt_lightning.models.provenance import base_named, remove_local_details
 from crt_lightning.models.tokenizer import load_tokenizer
 from crt_lightning.testbed import model as testbed
 
@@ -194,6 +195,7 @@ class ModelSource:
             rounded = {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights}
             model.save_pretrained(folder, state_dict=rounded)
         write_side_files(folder, files)
+        remove_local_details(folder)
         for file in folder.glob("*.safetensors"):  # they are written for their owner alone, and a server may be another
             shutil.copymode(folder / "config.json", file)
 
@@ -245,7 +247,7 @@ class ModelSource:
         with self._explaining_failure():
             name = json.loads((self._folder / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path") or ""
         try:
-            base = ModelSource(name, self.trust_remote_code)
+            base = ModelSource(base_named(name, self._folder), self.trust_remote_code)
             require(name and not base.has_file(ADAPTER_CONFIG), "it names none, or names an adapter")
         except CRTError as error:
             raise CRTError(
