@@ -29,7 +29,9 @@ def evaluate(args: list[str]) -> None:
     try:
         # The run's own settings go in first, so that a flag such as --grader.timeout changes the run's grader.
         named = parser.parse_args(_without_class_arguments(args))
-        carried = carried_settings(named.model, named.as_trained)
+        replaced = [name for name in ("grader", "sampler") if any(arg.partition("=")[0] == f"--{name}" for arg in args)]
+        replaced += ["sampler"] * bool(named.url)
+        carried = carried_settings(named.model, named.as_trained, named.trust_run, replaced)
         given = parser.instantiate(parser.parse_args([f"--config={json.dumps(carried)}", *args]))
     except (argparse.ArgumentError, ValueError) as error:
         raise CRTError(explain(str(error), known)) from error
@@ -75,10 +77,10 @@ def evaluate_parser() -> Any:
     add("--out", type=str, required=True)
     for name in ("benchmarks", "steps"):
         add(f"--{name}", nargs="+", default=[parameters[name].default])
-    for name in ("train_files", "val_files", "effort"):
+    for name in ("train_files", "val_files", "effort", "columns"):
         add(f"--{name}", nargs="+")
     add("--thinking_budget", type=int, nargs="+")
-    for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "regrade"):
+    for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "trust_run", "regrade"):
         add(f"--{name}", type=bool, nargs="?", const=True, default=False)
     for kind, names in kinds.items():
         for name in names.split():
@@ -95,8 +97,6 @@ def report(args: list[str]) -> None:
     parser.add_argument("--out", type=Path, help="the page (default: report.html)")
     parser.add_argument("--question", metavar="BENCHMARK:N", help="show each model's response to this one, from 0")
     for name, text in {
-        "price_in": "the price of a million input tokens",
-        "price_out": "the price of a million output tokens",
         "requests_per_day": "gives the saving in a month",
         "price_gpu_hour": "gives the days until training has paid for itself",
         "gpu_hours": "what training took (default: the time of the run's steps on all its devices)",
@@ -114,7 +114,7 @@ def report(args: list[str]) -> None:
 
 def select(args: list[str]) -> None:
     summary = (
-        "Name the shortest checkpoint or free setting that keeps the base's accuracy. Exits with 3 if there is none."
+        "Name the cheapest checkpoint or free setting that keeps the base's accuracy. Exits with 3 if there is none."
     )
     given = _comparing_parser("select", summary).parse_args(args)
     from crt_lightning.evaluation.report.page import as_text
@@ -174,7 +174,10 @@ def _comparing_parser(command: str, summary: str) -> Parser:
     add("--margin", type=float, help="the accuracy that may be lost (default: 0.02, two points)")
     add("--confidence", type=float, help="that the choice is within it (default: 0.95)")
     add("--reserve", type=float, help="the share of questions kept for the test (default: 0.75)")
-    add("--by", nargs="+", metavar="COLUMN", help="hold the questions with each value to a margin of their own")
-    add("--slice_margin", type=float, help="that margin (default: 0.05)")
+    add("--by", nargs="+", metavar="COLUMN", help="slice by these, beside the small columns and the prompt's length")
+    add("--slice_margin", type=float, help="the accuracy that a slice may lose (default: 0.05)")
+    add("--production_cap", type=int, help="the most tokens that production allows a response (default: 32768)")
+    add("--price_in", type=float, metavar="N", help="of a million input tokens (default: a quarter of the output price)")
+    add("--price_out", type=float, metavar="N", help="of a million output tokens")
     add("--allow_different_settings", action="store_true", help="compare results whose caps, prompts or graders differ")
     return parser

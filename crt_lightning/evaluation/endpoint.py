@@ -10,11 +10,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from itertools import chain, product
 from typing import Any
-from urllib.parse import urlsplit
 
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.base.files import append, keep_whole_groups, read_log
+from crt_lightning.base.files import append, sound_rows
 from crt_lightning.base.http import JsonClient, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collector import attempt_at
@@ -56,9 +55,6 @@ class EndpointEvaluator(Evaluator):
         self, client: JsonClient, model: str, fields: Mapping[str, Any], concurrency: int, seed: int, patience: Patience
     ) -> None:
         require(not fields.keys() & _OWN_FIELDS, f"--extra_body cannot set any of {', '.join(sorted(_OWN_FIELDS))}")
-        require(
-            "@" not in urlsplit(client.url).netloc, "--url is stored with the results. Give a key through --key_env"
-        )
         super().__init__(
             {"seed": seed, "sampler": "endpoint"} | ({"request": dict(fields)} if fields else {}), patience
         )
@@ -203,10 +199,7 @@ class EndpointEvaluator(Evaluator):
 
 
 def _unsaved(folder: BenchmarkFolder) -> dict[Place, Reply]:
-    if not (file := folder.path / _UNSAVED).exists():
-        return {}
-    keep_whole_groups(file, 1)
-    return {(row["question"], row["sample"]): row["reply"] for row in read_log(file)}
+    return {(row["question"], row["sample"]): row["reply"] for row in sound_rows(folder.path / _UNSAVED)}
 
 
 def _mark_open_thoughts(task: Task, replies: Mapping[Place, Reply]) -> None:

@@ -29,9 +29,11 @@ from crt_lightning.evaluation.origin import (
     decoding_of,
     lone_subject,
     record_run,
+    require_room_for_run,
     run_at,
     run_data,
     subjects_of_run,
+    trained_on,
 )
 from crt_lightning.evaluation.original_answers import OriginalAnswers
 from crt_lightning.evaluation.shortcuts import CONCISE_PROMPT, Shortcut
@@ -97,8 +99,10 @@ def evaluate(
     seed: int = 0,
     allow_code_execution: bool = False,
     trust_remote_code: bool = False,
+    trust_run: bool = False,
     question_column: str | EllipsisType | None = ...,
     answer_column: str | EllipsisType | None = ...,
+    columns: str | Sequence[str] | None = None,
     system_prompt: str | EllipsisType | None = ...,
     user_prompt: str | EllipsisType = ...,
     chat_template_kwargs: dict[str, Any] | EllipsisType | None = ...,
@@ -159,8 +163,10 @@ def evaluate(
         seed: Sets every sample.
         allow_code_execution: Run the code in the responses, which mbpp needs.
         trust_remote_code: Run the Python that comes with the model, if it needs any.
+        trust_run: Run the code, and ask the servers, that the config.yaml of someone else's run names.
         question_column: In your files, if it is not question, problem or prompt. By default the run's.
         answer_column: In your files, if it is not answer, solution or ground_truth. By default the run's.
+        columns: Data columns to store with the results, beside those that make small slices and look harmless.
         system_prompt: By default the run's. null sends none. Rows that are chats keep their own.
         user_prompt: By default the run's. Multiple choice and code have their own.
         chat_template_kwargs: Passed to the chat template. By default the run's.
@@ -190,8 +196,11 @@ def evaluate(
     require(url or not (served_name or extra_body), "--served_name and --extra_body need --url")
     require(not url or (devices == 1 and not thinking_end), "--devices and --thinking_end are the server's to set")
     patience = Patience(grader_patience, "--grader_patience")
-    run, folder, carried = run_at(model), Path(out).expanduser(), carried_settings(model, as_trained)
-    origin = run or RunFolder.of_export(str(model))
+    replaced = ["grader"] * (grader is not ...) + ["sampler"] * (sampler is not ... or bool(url))
+    run, folder = run_at(model), Path(out).expanduser()
+    carried = carried_settings(model, as_trained, trust_run, replaced)
+    if origin := run or RunFolder.of_export(str(model)):
+        require_room_for_run(folder)
     asked: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p}
     further: dict[str, Any] = {"top_k": top_k, "min_p": min_p, "repetition_penalty": repetition_penalty}
     further |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
@@ -222,7 +231,10 @@ def evaluate(
         client = JsonClient(url, key_from(key_env), timeout, retries, concurrency) if url else None
         name = served_name or (only_model(client) if client and run else str(model))
         subjects = [lone_subject(name, folder)]
-    subjects = [replace(subject, shortcut=shortcut) for subject in subjects]
+    subjects = [
+        replace(each, shortcut=shortcut, trained=trained_on(str(model) if url else each.model, is_served=bool(url)))
+        for each in subjects
+    ]
     if effort:
         require(not shortcut, "give --effort or --thinking_budget, and not both")
         require(not free_baselines or subjects[0].is_base, "with --effort, only a run has a base for --free_baselines")
@@ -242,6 +254,7 @@ def evaluate(
         limit=limit,
         date=date,
         reading_version=reading_version,
+        stored_columns=[columns] if isinstance(columns, str) else columns or (),
     )
     rows = reader.rows(benchmarks, allow_code_execution)
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from crt_lightning.base.console import say, status, warn
+from crt_lightning.base.console import say, status
 from crt_lightning.base.errors import require
 from crt_lightning.collector import attempt_at
+from crt_lightning.data.trained import TrainedQuestions
+from crt_lightning.evaluation.replies import is_the_models
 from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, differences
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import ChoiceGrader, CodeGrader, MathGrader, Verdict
@@ -21,7 +23,10 @@ _ADVICE = "Give --regrade to grade the stored responses again, or name another -
 
 
 def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
-    """Results from before fingerprints were kept are checked by grading them again."""
+    """Results from before fingerprints were kept are checked by grading them again.
+
+    Where it is our own rules that have changed, they take today's verdicts, as the results that join them will.
+    """
     stored, current = folder.settings, task.settings()
     if FINGERPRINTS in stored:
         changes = edited(stored[FINGERPRINTS], current.get(FINGERPRINTS, {}))
@@ -35,7 +40,8 @@ def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience
         problem = f"{folder.path}: the grader now gives another verdict on {changed:,} of the stored responses"
         require(not changed or has_older_rules, f"{problem}. {_ADVICE}")
         if changed:
-            warn(f"{problem}, which keep their old one. To compare models fairly, give --regrade")
+            say(problem)
+            regrade(folder, task, patience)
 
 
 def regrade(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
@@ -49,7 +55,7 @@ def regrade(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
 
     grading = {key: value for key, value in task.settings().items() if key in ("grader", FINGERPRINTS)}
     kept = {key: value for key, value in folder.settings.items() if key != FINGERPRINTS}
-    folder.rewrite(kept | grading, task.questions(), rows())
+    folder.rewrite(kept | grading, task.questions(TrainedQuestions()), rows())
     say(f"{folder.path}: regraded, and {changed:,} verdicts changed")
 
 
@@ -64,11 +70,11 @@ def _regraded(
     rows, grading = folder.responses(), CheckedGrading(task.grader)
     while chunk := list(islice(rows, _GRADED_AT_ONCE)):
         status(f"grading {folder.path} again")
-        answered = [row for row in chunk if "refusal" not in row]
+        answered = [row for row in chunk if is_the_models(row)]
         attempts = [attempt_at(task.problems[row["question"]], row["response"], _ids_of(row, task)) for row in answered]
         verdicts = iter(patience.run(partial(grading.verdicts, attempts)))
         for row in chunk:
-            verdict = Verdict.ERROR if "refusal" in row else next(verdicts)
+            verdict = next(verdicts) if is_the_models(row) else Verdict.ERROR
             problem, kept = task.problems[row["question"]], {key: row[key] for key in row if key != "extracted"}
             new = {"correct": verdict is Verdict.CORRECT, "verdict": verdict.value, "answer": problem.gold}
             yield row, kept | new | task.extracted(problem, row["response"])

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from crt_lightning.base.chat import text_of
+from crt_lightning.base.redaction import redacted
 
 Reply = dict[str, Any]
 
@@ -54,7 +55,7 @@ def read_reply(completion: Any, tags: tuple[str, str]) -> Reply:
     if thought and not reply["reasoning_tokens"]:
         estimate = round(reply["length"] * len(thought) / len(text))
         reply |= {"reasoning_tokens": estimate, "reasoning_is_estimated": True}
-    return reply | ({"served_by": str(completion["model"])} if completion.get("model") else {})
+    return reply | ({"served_by": redacted(str(completion["model"]))} if completion.get("model") else {})
 
 
 def is_uncounted(length: int, text: str) -> bool:

@@ -159,6 +159,7 @@ class TaskReader:
     limit: int | None
     date: str | None
     reading_version: int | None
+    stored_columns: Sequence[str] = ()
 
     def rows(self, benchmarks: Sources, allow_code_execution: bool) -> dict[str, list[Row]]:
         """By benchmark, after the limit."""
@@ -217,7 +218,7 @@ class TaskReader:
         )
         decoding = decoding | {"max_tokens": max_tokens}
         tags = {each.source: _reasoning_tags(each, prompts, grader) for each in problems}
-        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags)
+        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags, self.stored_columns)
 
     def _prompts(self, benchmark: str, model: ModelSource | None) -> PromptFormat:
         """Results that are there already keep their prompts, so that they can be added to."""

@@ -46,6 +46,7 @@ from crt_lightning.models.files import (
 )
 from crt_lightning.models.lora import ADAPTER_CONFIG, merge_adapter, names_multimodal_layers
 from crt_lightning.models.products import Widened, as_stored
+from crt_lightning.models.provenance import base_named, remove_local_details
 from crt_lightning.models.tokenizer import load_tokenizer
 from crt_lightning.testbed import model as testbed
 
@@ -75,11 +76,11 @@ class ModelSource:
         if self._base and not self.has_file("tokenizer_config.json"):
             tokenizer = copy.copy(self._base.tokenizer)
             if self.has_file("chat_template.jinja"):
-                tokenizer.chat_template = (self._folder / "chat_template.jinja").read_text(encoding="utf-8")
+                tokenizer.chat_template = (self.side_folder / "chat_template.jinja").read_text(encoding="utf-8")
             return tokenizer
         config = self.config
         with self._explaining_failure():
-            return load_tokenizer(self._own_location, self._folder, config, self.trust_remote_code)
+            return load_tokenizer(self._own_location, self.side_folder, config, self.trust_remote_code)
 
     @property
     def context_length(self) -> int | None:
@@ -126,7 +127,7 @@ class ModelSource:
         layout = None if self._base else self.file_layout
         if not layout or dtype not in (layout.dtype, torch.float32):
             return self.load(dtype).requires_grad_(False)
-        return self.with_weights(layout.read(self._folder, self.load), dtype, compact=True)
+        return self.with_weights(layout.read(self.side_folder, self.load), dtype, compact=True)
 
     def exact_weights(self) -> dict[str, Tensor]:
         """In as few bits as lose nothing."""
@@ -175,6 +176,10 @@ class ModelSource:
         self._exported_template, self._further_files = chat_template, further_files
         vars(self).pop("export_side_files", None)
 
+    def add_to_exports(self, name: str, contents: bytes) -> None:
+        """It holds until the next call of `export_with`."""
+        self.export_side_files[name] = contents
+
     def prepare_to_save(self) -> None:
         """Read now what saving needs of the model's files, so that a run no longer depends on them."""
         self.export_side_files, self.file_layout  # noqa: B018  (both are cached)
@@ -194,6 +199,7 @@ class ModelSource:
             rounded = {name: each.to(dtype) if each.is_floating_point() else each for name, each in weights}
             model.save_pretrained(folder, state_dict=rounded)
         write_side_files(folder, files)
+        remove_local_details(folder)
         for file in folder.glob("*.safetensors"):  # they are written for their owner alone, and a server may be another
             shutil.copymode(folder / "config.json", file)
 
@@ -217,7 +223,7 @@ class ModelSource:
         return self.name
 
     @cached_property
-    def _folder(self) -> Path:
+    def side_folder(self) -> Path:
         """Where the side files lie on this machine."""
         if Path(self._own_location).is_dir():
             return Path(self._own_location)
@@ -229,13 +235,13 @@ class ModelSource:
                 return Path(str(cached_file(self.name, "config.json"))).parent
 
     def has_file(self, file: str) -> bool:
-        return (self._folder / file).is_file()
+        return (self.side_folder / file).is_file()
 
     def _fetch(self, file: str) -> Path | None:
         if not Path(self._own_location).is_dir():
             with suppress(EntryNotFoundError):
-                hf_hub_download(self.name, file, revision=self._folder.name, tqdm_class=DownloadStatus)
-        return self._folder / file if self.has_file(file) else None
+                hf_hub_download(self.name, file, revision=self.side_folder.name, tqdm_class=DownloadStatus)
+        return self.side_folder / file if self.has_file(file) else None
 
     @cached_property
     def _base(self) -> "ModelSource | None":
@@ -243,9 +249,9 @@ class ModelSource:
         if not self.has_file(ADAPTER_CONFIG):
             return None
         with self._explaining_failure():
-            name = json.loads((self._folder / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path") or ""
+            name = json.loads((self.side_folder / ADAPTER_CONFIG).read_bytes()).get("base_model_name_or_path") or ""
         try:
-            base = ModelSource(name, self.trust_remote_code)
+            base = ModelSource(base_named(name, self.side_folder), self.trust_remote_code)
             require(name and not base.has_file(ADAPTER_CONFIG), "it names none, or names an adapter")
         except CRTError as error:
             raise CRTError(
@@ -295,18 +301,18 @@ class ModelSource:
             return None
 
     def _read_layout(self) -> FileLayout | None:
-        if FileLayout.is_described_in(self._folder):
-            return FileLayout.from_description(self._folder, self.skeleton(torch.float32))
+        if FileLayout.is_described_in(self.side_folder):
+            return FileLayout.from_description(self.side_folder, self.skeleton(torch.float32))
         index = None if self._fetch(SINGLE_FILE) else self._fetch(INDEX)
         files = sorted(set(json.loads(index.read_bytes())["weight_map"].values())) if index else [SINGLE_FILE]
         if not all(map(self._fetch, files)):
             return None
-        return FileLayout.of_model(self._folder, files, self.skeleton(torch.float32))
+        return FileLayout.of_model(self.side_folder, files, self.skeleton(torch.float32))
 
     @cached_property
     def export_side_files(self) -> dict[str, bytes]:
         """The model's own, byte for byte, except where a reader would otherwise depart from what training used."""
-        files = side_files(self._folder)
+        files = side_files(self.side_folder)
         if self._base:
             outdated = ("chat_template",) if "tokenizer_config.json" in files else ()
             inherited = {

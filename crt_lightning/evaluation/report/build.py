@@ -11,10 +11,11 @@ from crt_lightning.base.files import read_log
 from crt_lightning.evaluation.gate import Rule
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.report import figures, tables
-from crt_lightning.evaluation.report.cost import Prices, money_section, usage_record, usage_table
+from crt_lightning.evaluation.report.cost import Traffic, money_section, usage_record, usage_table
+from crt_lightning.evaluation.report.files import ReportFiles
 from crt_lightning.evaluation.report.labelled import with_labels
 from crt_lightning.evaluation.report.levels import levels_section
-from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text, require_page_name
+from crt_lightning.evaluation.report.page import Page, Section, SideBySide, Table, as_text
 from crt_lightning.evaluation.report.race import is_race, race_record, race_section
 from crt_lightning.evaluation.report.records import Record, averages, build_records
 from crt_lightning.evaluation.report.verdict import regressions, side_by_side, slice_tables, typical_question, verdict
@@ -22,6 +23,7 @@ from crt_lightning.evaluation.results import Evaluated, Folders, Results, load_r
 from crt_lightning.evaluation.selection import Selection, candidate, select_among
 from crt_lightning.evaluation.store import TIMELINE
 from crt_lightning.grading.measure import ACCURACY
+from crt_lightning.run.verdict import evidence_of
 
 _READING = (
     "Acc is pass@1 and Len is generated tokens, each averaged over a question's responses and then over questions. "
@@ -59,6 +61,7 @@ def report(
     confidence: float = Rule.confidence,
     reserve: float = Rule.reserve,
     slice_margin: float = Rule.slice_margin,
+    production_cap: int = Rule.production_cap,
     allow_different_settings: bool = False,
     price_in: float | None = None,
     price_out: float | None = None,
@@ -74,17 +77,16 @@ def report(
         results: One folder that `evaluate` wrote, or several. The first holds the base.
         out: The HTML page. A Markdown file, a CSV file and the verdict for `export` are written beside it.
         question: BENCHMARK:N shows each model's response to that question, counting from 0.
-        price_in: The price of a million input tokens.
-        price_out: The price of a million output tokens.
         requests_per_day: Gives the saving in a month.
         price_gpu_hour: Gives the days until training has paid for itself.
         gpu_hours: What training took. None is the time of the run's steps on all its devices.
         disagreements: With no gold answers, write the answers that differ to this CSV file, to be labelled.
         labels: That file, filled in from the top. It gives the true change in accuracy.
     """
-    require_page_name(path := Path(out).expanduser())
-    rule = Rule(margin, confidence, reserve, slice_margin)
-    prices = Prices(price_in, price_out, requests_per_day, price_gpu_hour, gpu_hours)
+    ReportFiles(path := Path(out).expanduser()).claim()
+    rule = Rule(margin, confidence, reserve, slice_margin, production_cap, price_in, price_out)
+    (traffic := Traffic(requests_per_day, price_gpu_hour, gpu_hours)).check(rule)
+    evidence = evidence_of(results, labels, path)
     loaded = load_results(results, benchmarks, allow_different_settings)
     sheet, filled = (Path(each).expanduser() if each else None for each in (disagreements, labels))
     require(loaded.others or not (by or price_out), "--by and prices need a second model to compare with")
@@ -95,16 +97,15 @@ def report(
         f"the report's own figures go to {path.with_suffix('.csv')}. Give the sheet or --out another name",
     )
     selection = with_labels(loaded, select_among(loaded, rule, by), rule, sheet, filled) if loaded.others else None
-    page = _page(loaded, selection, rule, prices, question)
+    page = _page(loaded, selection, rule, traffic, question)
     shown = [section for section in page.sections if section.title in _PRINTED]
     text = "\n\n".join(as_text(section.paragraphs, section.tables) for section in shown)
     opening, decision = (selection.explanation, selection.decision) if selection else (None, None)
-    return Report(
-        [*page.write(path), *filter(None, [sheet])], opening, text, [dict(record) for record in page.records], decision
-    )
+    files = [*page.write(path, evidence), *filter(None, [sheet])]
+    return Report(files, opening, text, [dict(record) for record in page.records], decision)
 
 
-def _page(results: Results, selection: Selection | None, rule: Rule, prices: Prices, question: str | None) -> Page:
+def _page(results: Results, selection: Selection | None, rule: Rule, traffic: Traffic, question: str | None) -> Page:
     records, first = build_records(results), results.benchmarks[0]
     for name in results.benchmarks:
         for model, record in zip(results.models, records[name], strict=True):
@@ -117,7 +118,7 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
         opening = [
             verdict(results, selection, rule),
             levels_section(results),
-            money_section(results, selection, prices),
+            money_section(results, selection, rule, traffic),
             frontier,
         ]
         examples = regressions(results.base, selection.subject.model, selection.tested)
@@ -152,9 +153,8 @@ def _page(results: Results, selection: Selection | None, rule: Rule, prices: Pri
 
 
 def _for_export(selection: Selection, opening: Section, carded: list[Table]) -> dict[str, Any]:
-    """run/card.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
+    """run/verdict.py reads it. Prices, and the notes that quote settings, stay out of a model card."""
     return {
-        "format_version": 1,
         "decision": selection.decision,
         "subject": selection.subject.model.label,
         "paragraphs": opening.paragraphs[:2],
@@ -173,7 +173,7 @@ def _comparison(results: Results, records: dict[str, list[Record]]) -> Section:
         for scope, members in averages(results.benchmarks).items()
     }
     for name in results.benchmarks:
-        settings = results.base.outcomes[name].folder.settings
+        settings = results.base.outcomes[name].settings
         cap = f"a cap of {settings['max_tokens']:,} tokens" if settings["max_tokens"] else "the server's cap"
         notes[name] = (
             f"Responses to each from the base: {settings['samples']}, at {decoding_in_words(**settings)}, with {cap}."

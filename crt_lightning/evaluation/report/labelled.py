@@ -51,7 +51,7 @@ def with_labels(
     elif (
         low >= -rule.margin
         and selection.subject.status == PASSES
-        and not why_void(results, selection.subject.model, rule.margin)
+        and not why_void(results)
     ):
         saving = selection.subject.saving
         decision, reason = SHIP, f"{selection.subject.model.label} is {saving:.0%} shorter, and within the margin."
