@@ -87,9 +87,14 @@ def blank_model(
 ) -> PreTrainedModel:
     """As if loaded from tensors of these names and shapes. They take no memory, and only its buffers have values."""
     blanks = {name: torch.zeros((), dtype=dtype).expand(shape) for name, shape in shapes.items()}
+    return model_from(skeleton, blanks, dtype, **how)
+
+
+def model_from(skeleton: PreTrainedModel, state: dict[str, Tensor], dtype: torch.dtype, **how: Any) -> PreTrainedModel:
+    """Transformers renames the tensors as it would those of files, and drops any that this class has no use for."""
     with _errors_only():
         return type(skeleton).from_pretrained(
-            None, config=copy.deepcopy(skeleton.config), state_dict=blanks, dtype=dtype, use_kernels=False, **how
+            None, config=copy.deepcopy(skeleton.config), state_dict=state, dtype=dtype, use_kernels=False, **how
         )
 
 

@@ -40,6 +40,7 @@ from crt_lightning.models.files import (
     FileLayout,
     Weights,
     blank_model,
+    model_from,
     side_files,
     with_dtype,
     write_side_files,
@@ -119,7 +120,7 @@ class ModelSource:
             self.file_layout.untrained |= {
                 name: state[name] for name in self.file_layout.untrained.keys() & state.keys()
             }
-        return self.with_weights(state, dtype).requires_grad_()
+        return model_from(self.skeleton(dtype), state, dtype, **self._attention).requires_grad_()
 
     def load_compact(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model, frozen, to compute in `dtype`. Matrices that were published in 16 bits take no more than that."""
