@@ -3,6 +3,7 @@
 import os
 import shutil
 from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from crt_lightning.callbacks.reward import attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
-from crt_lightning.run.checkpoint import writing
+from crt_lightning.data.trained import TRAINED_FILE
+from crt_lightning.run.checkpoint import trained_questions_in, writing
 
 
 class Checkpoints(Upkeep, Checkpoint):
@@ -117,6 +119,13 @@ class Export(Upkeep):
         require(every_n_steps is None or every_n_steps >= 1, "export.every_n_steps must be at least 1, or null")
         self._every_n_steps, self._dtype = every_n_steps, getattr(torch, dtype)
         self._last_step: int | None = None
+
+    @rank_zero_only
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        """Checkpoints and exports record what their weights were trained on, in earlier runs too."""
+        earlier = [pl_module.source.side_folder, pl_module.warm_start and pl_module.warm_start.location, trainer.ckpt_path]
+        trained = trainer.datamodule.trained | trained_questions_in(*(Path(each).expanduser() for each in earlier if each))
+        pl_module.source.add_to_exports(TRAINED_FILE, trained.as_text().encode())
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         if is_due(trainer.global_step, self._every_n_steps):

@@ -34,6 +34,11 @@ class RequestFailed(CRTError):
         super().__init__(message)
         self.status = status
 
+    @property
+    def may_be_its_own_fault(self) -> bool:
+        """One request can cause a timeout or a server's error, but not a wrong key or a spent quota."""
+        return self.status is None or self.status == 408 or self.status >= 500
+
 
 class _Retry(urllib3.Retry):
     def parse_retry_after(self, retry_after: str) -> float:

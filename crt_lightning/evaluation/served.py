@@ -62,7 +62,7 @@ class ServedModel:
                     self._cap_name = "max_completion_tokens"
                     return self._ask(body, tags)
                 return refused(str(error))
-            if error.status in (None, 200, 408) or error.status >= 500:
+            if error.may_be_its_own_fault or error.status == 200:
                 return failed(str(error), error.status)
             hint = ". The address usually ends in /v1, and MODEL is the server's name for it" * (error.status == 404)
             raise CRTError(f"{error}{hint}\n{_GOES_ON}") from error

@@ -179,13 +179,13 @@ class PairwiseJudge(Comparing, AfterReasoning):
         try:
             return self._reply(comparison)
         except RequestFailed as error:
-            if not _may_be_its_own_fault(error):
+            if not error.may_be_its_own_fault:
                 raise
         self._reply(_CONTROL)
         try:
             return self._reply(comparison)
         except RequestFailed as error:
-            if not _may_be_its_own_fault(error):
+            if not error.may_be_its_own_fault:
                 raise
             return f"{error}."
 
@@ -219,8 +219,3 @@ class PairwiseJudge(Comparing, AfterReasoning):
         """Several ranks and runs append to one file, so a line that is torn is passed over."""
         lines = self._file.read_bytes() if self._file and self._file.is_file() else b""
         return {found[1].decode(): found[2] == b"1" for found in _CACHED.finditer(lines)}
-
-
-def _may_be_its_own_fault(error: RequestFailed) -> bool:
-    """One request can cause a timeout or a server's error, but not a wrong key or a spent quota."""
-    return error.status is None or error.status == 408 or error.status >= 500

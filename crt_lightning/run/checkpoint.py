@@ -37,6 +37,7 @@ from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import DISK_ADVICE, CRTError, require
 from crt_lightning.base.files import checksum
 from crt_lightning.base.ranks import in_shares, on_first_rank
+from crt_lightning.data.trained import TRAINED_FILE, TrainedQuestions
 from crt_lightning.models.architecture import fingerprint, untied_state
 from crt_lightning.models.products import as_stored
 from crt_lightning.models.source import ModelSource
@@ -148,6 +149,12 @@ def ranks_that_wrote(folder: Path) -> int:
 
 def read_reference(folder: Path) -> dict[str, Tensor]:
     return load_file(folder / _REFERENCE)
+
+
+def trained_questions_in(*places: Path) -> TrainedQuestions:
+    """Each place is a model's folder, a checkpoint or a run."""
+    folders = [each for place in places for each in (place, *RunFolder(place).saved("checkpoints").values())]
+    return TrainedQuestions.in_files(each / inner / TRAINED_FILE for each in folders for inner in ("", _MODEL))
 
 
 def read_policy(

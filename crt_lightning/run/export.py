@@ -11,6 +11,7 @@ from crt_lightning.base.devices import DtypeName
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.data.trained import TRAINED_FILE
 from crt_lightning.effort import LEVELS_FILE
 from crt_lightning.models.architecture import fingerprint, wraps_text_model
 from crt_lightning.models.files import write_side_files
@@ -145,6 +146,8 @@ def _write_adapter(
         not wraps_text_model(source.config),
         f"--adapter: a multimodal model's layers have other names in vLLM. {advice}",
     )
+    if source.has_file(TRAINED_FILE):
+        write_side_files(out, {TRAINED_FILE: source.export_side_files[TRAINED_FILE]})
     if source.has_file(LEVELS_FILE):  # the base model's own template cannot read a level
         write_side_files(out, {name: source.export_side_files[name] for name in (LEVELS_FILE, "chat_template.jinja")})
     save_adapter(out, state, settings, "", dtype)

@@ -18,18 +18,18 @@ class WarmStart:
     """`location` is a checkpoint, a run's folder for its last checkpoint, or a model's folder such as an export."""
 
     def __init__(self, location: str, original: ModelSource) -> None:
-        self._location, self._original = Path(location).expanduser(), original
+        self.location, self._original = Path(location).expanduser(), original
         self._origin: str | None = None  # the fingerprint of the model that a checkpoint was trained from
 
     @cached_property
     def path(self) -> Path:
-        return newest_sound(RunFolder(self._location)) or self._location
+        return newest_sound(RunFolder(self.location)) or self.location
 
     def check(self) -> None:
         """A resumed run must not call this: the folder may be gone by then, and is no longer needed."""
         is_known = self._is_model or (self.path / "meta.pt").is_file()
-        require(is_known, f"model.warm_start: {self._location} is no checkpoint, export, or run that has a checkpoint")
-        if self.path == self._location and not self._is_model:
+        require(is_known, f"model.warm_start: {self.location} is no checkpoint, export, or run that has a checkpoint")
+        if self.path == self.location and not self._is_model:
             verify(self.path)
         self._origin = None if self._is_model else read_metadata(self.path)["fingerprint"]
 
