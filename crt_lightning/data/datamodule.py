@@ -22,8 +22,8 @@ from crt_lightning.base.seeds import digest
 from crt_lightning.data.order import ProblemTable, StepBatches
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
-from crt_lightning.data.readers.rows import Row
 from crt_lightning.data.readers.sources import left_out_of, require_source
+from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.versions import reader_class
 from crt_lightning.data.screening import Screening, question_hash, split_rows
 from crt_lightning.data.sources import (
@@ -64,7 +64,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         user_prompt: The user's message, in which {question} stands for the question.
         chat_template_kwargs: Passed to the chat template, such as enable_thinking.
         date: The day that a chat template prints, as 2025-01-31. null is the day on which the run began.
-        reading_version: How rows become problems, 1 or 2. null is the checkpoint's on resuming, or else the newest.
+        reading_version: How rows become problems, 1 to 3. null is the checkpoint's on resuming, or else the newest.
         adapt_prompts: Suit the default system prompt and logged tool calls to the model's chat template. null is the
             checkpoint's on resuming, or else true.
     """
@@ -128,7 +128,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
 
     def held_out_rows(
         self, grader: Grader, repeats: Repeats, record: Path, model: ModelSource, scored: Callable[[], list[str] | None]
-    ) -> list[Row]:
+    ) -> Iterator[Row]:
         """All of them, for an evaluation. Rows that were split from the training data are those of the run's `record`.
 
         The first release kept none. `scored` then gives the ids of the held-out problems in one of its checkpoints.
@@ -141,7 +141,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
                 rows = self._recorded(chain(trained, rows), questions)
             elif self._val_fraction:
                 rows = self._confirmed(list(trained), list(rows), scored(), model)
-            return list(rows if self._val_fraction and self._train_files else repeats.filter(rows))
+            yield from rows if self._val_fraction and self._train_files else repeats.filter(rows)
 
     @property
     def prompts(self) -> PromptFormat:

@@ -13,10 +13,12 @@ from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, nearest, require
-from crt_lightning.data.readers.logs import Messages
-from crt_lightning.data.readers.rows import Row
+from crt_lightning.data.readers.chats import with_one_system_message
+from crt_lightning.data.readers.table import Row
+from crt_lightning.data.readers.text import Messages
 from crt_lightning.grading.interface import THINK_TAGS
 from crt_lightning.models.conventions import Conventions
+from crt_lightning.models.logged_turns import TurnForm
 from crt_lightning.models.template import ANSWER, ASKED
 from crt_lightning.models.tool_calls import ToolForm, uses_tools
 from crt_lightning.rollouts import Problem
@@ -172,13 +174,26 @@ class PromptFormat:
         ids = tokenizer(prompts, add_special_tokens=False, verbose=False)["input_ids"]
         return list(zip(prompts, ids, strict=True))
 
-    def messages(self, row: Row) -> Messages:
-        """A row that brings its own is sent as it is."""
+    def chats(self, rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase | None) -> list[Messages]:
+        """Each row's messages. With no tokenizer they stay as they were logged, and a server adapts them."""
+        chats = [self._messages(row) for row in rows]
+        if tokenizer is None or not any(row.is_adaptable for row in rows):
+            return chats
+        form = TurnForm.of(self.conventions(tokenizer).template, self.conventions(tokenizer).tool_form)
+        return [_adapted(chat, form) if row.is_adaptable else chat for row, chat in zip(rows, chats, strict=True)]
+
+    def _messages(self, row: Row) -> Messages:
+        """A row that brings its own is sent without the prompts."""
         if row.messages:
             return row.messages
         system = [{"role": "system", "content": self.system_prompt}] if self.system_prompt else []
         # Not str.format: prompts hold braces of their own.
         return [*system, {"role": "user", "content": self.user_prompt.replace(QUESTION, row.question)}]
+
+
+def _adapted(chat: Messages, form: TurnForm) -> Messages:
+    needs_merging = not form.shows_later_system_messages and any(turn["role"] == "system" for turn in chat[1:])
+    return [*map(form.with_reasoning, with_one_system_message(chat) if needs_merging else chat)]
 
 
 def _garbled_tags(system_prompt: str, conventions: Conventions) -> list[str]:

@@ -3,7 +3,7 @@
 import math
 import pickle
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -13,11 +13,12 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import status
-from crt_lightning.base.errors import CRTError
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.seeds import digest
 from crt_lightning.data.prompts import PromptFormat
-from crt_lightning.data.readers.logs import Messages
-from crt_lightning.data.readers.rows import Row
+from crt_lightning.data.readers.skipped import Tally, are_many
+from crt_lightning.data.readers.table import Row
+from crt_lightning.data.readers.text import Messages
 from crt_lightning.grading import GoldStatus, Grader
 from crt_lightning.grading.by_source import gold_statuses
 from crt_lightning.grading.comparing import LOGGED_REPLY
@@ -25,7 +26,6 @@ from crt_lightning.models.tool_calls import uses_tools
 from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
-_EXAMPLES_SHOWN = 3
 _SOURCES_SHOWN = 12
 
 
@@ -42,60 +42,70 @@ class Screening:
     ) -> None:
         self._prompts, self._tokenizer, self._grader = prompts, tokenizer, grader
         self._max_prompt_tokens, self._limit_name = max_prompt_tokens, limit_name
-        self._counts: Counter[str] = Counter()
-        self._examples: defaultdict[str, list[str]] = defaultdict(list)
+        self._tally, self._refusal = Tally(), ""
         self.kept: Counter[str] = Counter()
         self.asked = array("Q")
         self.longest_prompt = 0
         self.chats = 0  # problems that bring their own messages
 
     def problems(self, rows: Iterable[Row]) -> Iterator[Problem]:
-        remaining = iter(rows)
+        remaining, refused, taken = iter(rows), 0, 0
         tags = self._prompts.conventions(self._tokenizer).reasoning_tags if self._tokenizer else None
         while chunk := list(islice(remaining, _CHUNK_ROWS)):
             status(f"reading {chunk[-1].where}")
-            chats = [self._prompts.messages(row) for row in chunk]
+            chats = self._prompts.chats(chunk, self._tokenizer)
             prompts = self._rendered(chunk, chats)
             rewrites_tool_turns = self._prompts.tool_form(chats, self._tokenizer).rewrites_turns
             golds = gold_statuses(self._grader, [(row.source, row.gold) for row in chunk])
             for row, messages, (prompt, prompt_ids), gold in zip(chunk, chats, prompts, golds, strict=True):
+                if row.is_adaptable:
+                    refused, taken = refused + (not prompt), taken + bool(prompt)
                 if not row.question:
-                    self._note(f"skipped, with {row.flaw or 'no question'}", row)
+                    self._tally.note(f"skipped, with {row.flaw or 'no question'}", row)
                 elif not prompt:
-                    self._note("skipped, with messages that the model's chat template refuses", row)
+                    self._tally.note("skipped, with messages that the model's chat template refuses", row)
                 elif gold is GoldStatus.UNUSABLE and not row.is_kept:
                     cause = f" (it has {row.flaw})" if row.flaw else ""
-                    self._note(f"skipped, with no usable gold answer{cause}", row)
+                    self._tally.note(f"skipped, with no usable gold answer{cause}", row)
                 elif len(prompt_ids) > self._max_prompt_tokens:
-                    self._note(f"skipped, with a prompt over {self._limit_name} ({self._max_prompt_tokens})", row)
+                    self._tally.note(f"skipped, with a prompt over {self._limit_name} ({self._max_prompt_tokens})", row)
                 else:
                     if gold is GoldStatus.TEXT:
-                        self._note("kept, with a gold answer that is compared as text, not as maths", row)
+                        self._tally.note("kept, with a gold answer that is compared as text, not as maths", row)
                     if row.tools and self._tokenizer and "tools" not in self._prompts.template(self._tokenizer):
-                        self._note("kept, with tools that the model's chat template never shows it", row)
+                        self._tally.note("kept, with tools that the model's chat template never shows it", row)
                     if rewrites_tool_turns and uses_tools(messages):
-                        self._note("kept, with tool turns written as text, since the chat template drops them", row)
+                        self._tally.note(
+                            "kept, with tool turns written as text, since the chat template drops them", row
+                        )
                     if row.columns.get(LOGGED_REPLY) == "":
-                        self._note("kept, with no logged reply to use, so that the original is asked", row)
+                        self._tally.note("kept, with no logged reply to use, so that the original is asked", row)
                     if row.remark:
-                        self._note(f"kept, {row.remark}", row)
+                        self._tally.note(f"kept, {row.remark}", row)
                     self.kept[row.source] += 1
                     self.chats += bool(row.messages)
                     self.asked.append(question_hash(row))
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
                     texts = digest(row.asked, row.gold), row.source, row.question, row.gold, prompt
                     yield Problem(*texts, prompt_ids, row.columns, messages, tools=row.tools, reasoning_tags=tags)
+        require(
+            not are_many(refused, taken),
+            f"{self._refusal}\nIt refuses {refused:,} of {refused + taken:,} logged chats, so the rest would not stand "
+            "for the whole. Take those rows out if that is intended, or give another chat_template",
+        )
 
     def _rendered(self, rows: list[Row], chats: list[Messages]) -> list[tuple[str, list[int]]]:
         """A log may hold a few chats that this model's template refuses. Their prompts come back empty."""
         try:
             return self._prompts.render(chats, self._tokenizer, [row.tools for row in rows])
-        except CRTError:
+        except CRTError as error:
             if not any(row.is_logged for row in rows):
                 raise
             if len(rows) == 1:
                 assert self._tokenizer
                 self._prompts.template(self._tokenizer)  # a model that has none is no row's fault
+                cause = f"{rows[0].where}: the model's chat template refuses the messages: {error.__cause__}"
+                self._refusal = self._refusal or cause
                 return [("", [])]
             return [
                 self._rendered([row], [chat])[0] if row.question else ("", [])
@@ -106,16 +116,9 @@ class Screening:
         """The count by source, then an indented line for each kind of row that deserves a look."""
         sources = ", ".join(f"{name} {count:,}" for name, count in islice(self.kept.items(), _SOURCES_SHOWN))
         sources += ", ..." if len(self.kept) > _SOURCES_SHOWN else ""
-        lines = [f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"]
-        for kind, count in self._counts.items():
-            more = "; ..." if count > _EXAMPLES_SHOWN else ""
-            lines.append(f"  {count:,} {kind}: {'; '.join(self._examples[kind])}{more}")
-        return "\n".join(lines)
-
-    def _note(self, kind: str, row: Row) -> None:
-        self._counts[kind] += 1
-        if self._counts[kind] <= _EXAMPLES_SHOWN:
-            self._examples[kind].append(row.where)
+        return (
+            f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"
+        ) + self._tally.lines()
 
 
 def question_hash(row: Row) -> int:

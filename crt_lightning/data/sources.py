@@ -8,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import is_scratch, scratch_file
 from crt_lightning.data.readers.arrow import hub_records
-from crt_lightning.data.readers.rows import Row, RowReader
+from crt_lightning.data.readers.rows import RowReader
+from crt_lightning.data.readers.skipped import Skipped
 from crt_lightning.data.readers.sources import file_records, tables_of
-from crt_lightning.data.readers.text import Record, Records
+from crt_lightning.data.readers.table import Row, TableReader
+from crt_lightning.data.readers.text import Record, Records, strictly
 from crt_lightning.testbed import word_problems
 from crt_lightning.testbed.chains import CHAINS
 from crt_lightning.testbed.digit_sums import DIGIT_SUMS
@@ -76,19 +79,26 @@ def dataset_file(root: Path, name: str, split: str) -> Path:
 def stored_records(hub: tuple[str, str], name: str, split: str, root: Path | None, root_flag: str) -> Records:
     if root:
         return file_records(dataset_file(root, name, split))
-    return hub_records(*hub, split, f"To read DIR/{name}/{split}.jsonl instead, give {root_flag} DIR")
+    return strictly(hub_records(*hub, split, f"To read DIR/{name}/{split}.jsonl instead, give {root_flag} DIR"))
 
 
-def named_rows(name: str, split: str, root: Path | None, reader: RowReader = RowReader()) -> Iterator[Row]:
+def named_rows(name: str, split: str, root: Path | None, reader: TableReader = RowReader()) -> Iterator[Row]:
     if name in GENERATED_DATASETS:
         numbered = enumerate(GENERATED_DATASETS[name](split), 1)
         return reader.rows(((f"{name} {split}, row {number}", record) for number, record in numbered), name)
     return reader.rows(stored_records(HUB_DATASETS[name], name, split, root, "--data.root"), name)
 
 
-def own_rows(entry: str, split: str, reader: RowReader) -> Iterator[Row]:
-    """`entry` is a file, a folder, a glob or a Hub id."""
-    for name, records in tables_of(entry, split, reader.expected):
+def own_rows(entry: str, split: str, reader: TableReader) -> Iterator[Row]:
+    """`entry` is a file, a folder, a glob or a Hub id. At its end, the user is told of any rows that were skipped."""
+    skipped = Skipped(Path(entry).stem if is_scratch(entry) else entry)
+    yield from skipped.filter(_all_rows(entry, split, reader))
+    if report := skipped.report():
+        say(report)
+
+
+def _all_rows(entry: str, split: str, reader: TableReader) -> Iterator[Row]:
+    for name, records in tables_of(entry, split, reader.expected, strict=not reader.skips_unusable):
         if is_scratch(entry):  # its folder would mean nothing to the user
             records = ((where.replace(entry, Path(entry).stem), record) for where, record in records)
         yield from reader.rows(records, name)

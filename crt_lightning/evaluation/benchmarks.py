@@ -1,16 +1,21 @@
 """The paper's benchmarks: where each comes from, which rows it uses and how they read."""
 
+import pickle
 import random
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
+from tempfile import TemporaryFile
 from typing import Any, Literal
 
+from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError
-from crt_lightning.data.readers.rows import Row, RowReader
+from crt_lightning.data.readers.rows import RowReader
+from crt_lightning.data.readers.table import Row, TableReader
 from crt_lightning.data.sources import stored_records
 
 Kind = Literal["maths", "choice", "code"]
@@ -93,7 +98,7 @@ BENCHMARKS = {
 }
 
 
-def benchmark_rows(name: str, root: Path | None, reader: RowReader = RowReader()) -> list[Row]:
+def benchmark_rows(name: str, root: Path | None, reader: TableReader = RowReader()) -> list[Row]:
     benchmark = BENCHMARKS[name]
     records = (record for _, record in stored_records(benchmark.hub, name, benchmark.split, root, "--data_root"))
     rows: list[Row] = []
@@ -110,8 +115,23 @@ def benchmark_rows(name: str, root: Path | None, reader: RowReader = RowReader()
     return rows
 
 
-def limited(rows: list[Row], limit: int | None) -> list[Row]:
-    """A fixed random subset, since the first rows of a sorted set would all be of one subject."""
-    places = list(range(len(rows)))
-    random.Random(0).shuffle(places)
-    return [rows[place] for place in sorted(places[:limit])]
+def limited(rows: Iterable[Row], limit: int | None) -> list[Row]:
+    """A fixed random subset, since the first rows of a sorted set would all be of one subject.
+
+    The choice depends on the number of rows, which is known only at the end, so they wait in a file.
+    """
+    if limit is None:
+        return list(rows)
+    with TemporaryFile() as file:
+        offsets = array("Q")
+        for row in rows:
+            status(f"reading {row.where}")
+            offsets.append(file.tell())
+            pickle.dump(row, file)
+        random.Random(0).shuffle(offsets)
+
+        def row_at(offset: int) -> Row:
+            file.seek(offset)
+            return pickle.load(file)
+
+        return [*map(row_at, sorted(offsets[:limit]))]

@@ -18,9 +18,9 @@ from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, PromptFormat, parse_date
 from crt_lightning.data.readers.columns import short_columns
 from crt_lightning.data.readers.repeats import Repeats
-from crt_lightning.data.readers.rows import Row, RowReader
 from crt_lightning.data.readers.shards import is_glob
 from crt_lightning.data.readers.sources import is_on_hub, is_source, left_out_of
+from crt_lightning.data.readers.table import Row, TableReader
 from crt_lightning.data.readers.text import uncompressed
 from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
@@ -163,7 +163,7 @@ class TaskReader:
                 found[name] = limited(benchmark_rows(entry, self.data_root, reader), self.limit)
                 continue
             repeats = Repeats(self.grader, reader.drops_repeats)
-            found[name] = limited(list(self._own_rows(entry, reader, repeats)), self.limit)
+            found[name] = limited(self._own_rows(entry, reader, repeats), self.limit)
             if report := repeats.report():
                 say(f"{name}:{report}")
         return found
@@ -212,17 +212,20 @@ class TaskReader:
             prompts = prompts.suited_to(model.tokenizer)
         return replace(prompts, adapts=_ADAPTED_TOOL_CALLS in stored) if stored else prompts
 
-    def _reader(self, benchmark: str) -> RowReader:
+    def _reader(self, benchmark: str) -> TableReader:
         """Reads as the results that are there already were read, so that they can be added to."""
         of_run = self.run_data["reading_version"] if self.run_data else None
         if benchmark == HELD_OUT and self.run_data:
             version = of_run  # another reading could split the rows elsewhere, and score what was trained on
         elif self.reading_version is not None:
             version = self.reading_version
-        elif stored := self.stored.get(benchmark) or next(iter(self.stored.values()), None):
+        elif stored := self.stored.get(benchmark):
             version = stored.get("reading_version", FIRST_READING)
         else:
-            version = of_run
+            # The first reading words a table's questions differently, so its models and results keep it. The later
+            # ones differ only in what they misread, so a new benchmark gets the newest.
+            beside = (each.get("reading_version", FIRST_READING) for each in self.stored.values())
+            version = FIRST_READING if next(beside, of_run) == FIRST_READING else None
         return reader_class(version, "--reading_version")(*self.columns, self.grader)
 
     def _date(self, benchmark: str) -> datetime.date:
@@ -235,7 +238,7 @@ class TaskReader:
         # Lightning keeps the data module's state under the name of its class.
         return next((state["held_out"] for state in states if isinstance(state, dict) and "held_out" in state), None)
 
-    def _own_rows(self, entry: str, reader: RowReader, repeats: Repeats) -> Iterable[Row]:
+    def _own_rows(self, entry: str, reader: TableReader, repeats: Repeats) -> Iterable[Row]:
         if entry in GENERATED_DATASETS:
             return repeats.filter(named_rows(entry, "test", None, replace(reader, question=None, answer=None)))
         if entry == HELD_OUT:

@@ -18,7 +18,7 @@ _CHAT: list[_Turn] = [
 ]
 _PARAMETERS = {"type": "object", "properties": {"of": {"type": "string", "description": "What."}}, "required": ["of"]}
 # A model may keep a separate template for chats that have tools.
-_TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Looks up.", "parameters": _PARAMETERS}}]
+TOOLS = [{"type": "function", "function": {"name": "lookup", "description": "Looks up.", "parameters": _PARAMETERS}}]
 _CALL_TAGS = ("<tool_call>", "</tool_call>")
 
 
@@ -35,7 +35,7 @@ class ToolForm:
     def of(cls, template: Template) -> "ToolForm":
         """The first form whose call the template shows. One that refuses every form is left to refuse such rows."""
         forms = [cls(as_text, as_null) for as_null in (False, True) for as_text in (False, True)]
-        prompts = [template.prompt(form.applied_to(_CHAT), tools=_TOOLS) for form in forms]
+        prompts = [template.prompt(form.applied_to(_CHAT), tools=TOOLS) for form in forms]
         if not any(prompts):
             return cls()
         # A template that expects text prints an object as Python does, which is not JSON.
@@ -45,7 +45,7 @@ class ToolForm:
         between = (f"{opening}\n", f"\n{closing}") if opening in template.text else ("", "")
         # One that reads `arguments` may print only those of the tools that it knows.
         form = next(shown, cls() if "arguments" in template.names else cls(calls_between=between))
-        return replace(form, results_from_user=ANSWER not in template.prompt(form.applied_to(_CHAT), tools=_TOOLS))
+        return replace(form, results_from_user=ANSWER not in template.prompt(form.applied_to(_CHAT), tools=TOOLS))
 
     @property
     def rewrites_turns(self) -> bool:
@@ -63,7 +63,8 @@ class ToolForm:
         if self.calls_between:
             opening, closing = self.calls_between
             texts = (opening + json.dumps(call["function"], ensure_ascii=False) + closing for call in calls)
-            return {"role": turn["role"], "content": "\n".join(filter(None, [turn["content"], *texts]))}
+            rest = {name: value for name, value in turn.items() if name != "tool_calls"}
+            return rest | {"content": "\n".join(filter(None, [turn["content"], *texts]))}
         if self.empty_content_as_null:
             turn = turn | {"content": turn["content"] or None}
         return with_arguments_as_text(turn) if self.arguments_as_text else turn

@@ -14,8 +14,8 @@ import yaml
 
 import toys
 from crt_lightning import CRTError
+from crt_lightning.data.readers.released.readers import FirstReader
 from crt_lightning.data.readers.rows import RowReader
-from crt_lightning.data.readers.versions import FirstReader
 from crt_lightning.data.sources import own_rows
 from crt_lightning.grading import CodeGrader, ExactGrader
 from toys import epoch, loaded
@@ -235,5 +235,5 @@ def test_the_first_reading_gives_what_stored_runs_hold(capsys):
     }
     assert loaded(reading_version=1, **files).state_dict() == stored
     assert "but reading_version 2 would read it differently" in capsys.readouterr().out
-    with pytest.raises(CRTError, match=r"data\.reading_version must be 1 or 2"):
-        loaded(reading_version=3, **files)
+    with pytest.raises(CRTError, match=r"data\.reading_version must be 1, 2, 3 or null"):
+        loaded(reading_version=4, **files)

@@ -51,7 +51,7 @@ def parts(kind):
         {"custom_id": "1", "body": {"messages": [ASK]}, "response": {"status_code": 200, "body": COMPLETION}},
         {"request": "a\nb", "response": "7"},
         {"prompt": None, "query": {}, "messages": [ASK, REPLY]},
-        {"prompt": "b", "messages": [ASK, {"role": "assistant", "content": "Sure,"}], "response": COMPLETION},
+        {"prompt": "b", "messages": [ASK, REPLY], "response": COMPLETION},
         {"prompt": json.dumps([ASK, REPLY])},
         {"body": json.dumps({"messages": [ASK]}), "response": "7", "status": 200},
         {

@@ -52,10 +52,14 @@ def test_evaluate_reads_as_the_run_or_the_stored_results_did(command, unbroken, 
         settings = json.loads((tmp_path / out / "base/sums/settings.json").read_text())
         return settings["questions"], settings.get("reading_version")
 
-    assert evaluate("new") == (1, 2)
+    assert evaluate("new") == (1, 3)
+    assert evaluate("second", "--reading_version=2") == evaluate("second") == (1, 2)
     assert evaluate("old", "--reading_version=1") == evaluate("old") == (3, None)
     config = yaml.safe_load((run / "config.yaml").read_text())
+    config["data"]["reading_version"] = 2
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    assert evaluate("of a run with the second") == (1, 3)
     del config["data"]["reading_version"], config["data"]["date"]
     (run / "config.yaml").write_text(yaml.safe_dump(config))
-    assert (evaluate("of the run"), evaluate("new")) == ((3, None), (1, 2))
+    assert (evaluate("of the run"), evaluate("new")) == ((3, None), (1, 3))
     assert "its own reading, 1" in command("evaluate", run, "--reading_version=2", "--out", tmp_path / "x", status=1)

@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.errors import CRTError
-from crt_lightning.data.readers.text import Record, Records, require_row_fits
+from crt_lightning.data.readers.text import MAX_ROW_CHARACTERS, Record, Records, Unreadable, too_long
 
 _PARQUET_BATCH_ROWS = 256
+_PARQUET_BUFFER_BYTES = 2**20  # with no buffer, a whole row group is read at once
+
+
+class ArrowRecord(Record):
+    """A row in which each object has the keys that any in its column has, with null for those that it lacked."""
 
 
 class NarrowFloat(float):
@@ -22,7 +27,7 @@ def parquet_records(path: Path) -> Records:
     import pyarrow.parquet as pq
 
     try:
-        file = pq.ParquetFile(path)
+        file = pq.ParquetFile(path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
         records = (record for batch in file.iter_batches(_PARQUET_BATCH_ROWS) for record in batch.to_pylist())
         yield from _numbered(records, file.schema_arrow, str(path))
     except pa.ArrowException as error:
@@ -43,8 +48,9 @@ def hub_records(hub_id: str, config: str | None, split: str, advice: str) -> Rec
 def _numbered(records: Iterable[Record], schema: Any, name: str) -> Records:
     narrow = {column.name: column.type for column in schema if _holds_narrow_floats(column.type)}
     for number, record in enumerate(records, 1):
-        require_row_fits(len(json.dumps(record, default=str)), where := f"{name}, row {number}")
-        yield where, record | {column: _as_written(record[column], kind) for column, kind in narrow.items()}
+        where, written = f"{name}, row {number}", {each: _as_written(record[each], narrow[each]) for each in narrow}
+        fits = len(json.dumps(record, default=str)) <= MAX_ROW_CHARACTERS
+        yield where, ArrowRecord(record | written) if fits else Unreadable(too_long(where))
 
 
 def _holds_narrow_floats(kind: Any) -> bool:

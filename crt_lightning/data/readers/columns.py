@@ -7,6 +7,7 @@ from typing import Any
 
 from crt_lightning.base.errors import CRTError
 from crt_lightning.data.readers.json_text import to_json
+from crt_lightning.data.readers.text import UnusableRow
 
 NO_VALUE = "(none)"  # the group of the rows that lack a column
 _LONGEST_LABEL = 100
@@ -32,7 +33,8 @@ def cell_text(value: Any, column: str, where: str) -> str:
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, list | dict | bytes):
-        raise CRTError(f"{where}: `{column}` must be text or a number, not {to_json(value):.60}")
+        message = f"{where}: `{column}` must be text or a number, not {to_json(value):.60}"
+        raise UnusableRow(message, f"something other than text or a number in `{column}`")
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

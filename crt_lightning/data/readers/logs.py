@@ -1,197 +1,172 @@
-"""Reads one exchange of a log: OpenAI-style messages, or a request with its response."""
+"""Finds the request in a row of a log, and reads it: OpenAI-style messages, or a body for either of OpenAI's APIs."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
+from crt_lightning.data.readers import chats, cuts, replies
 from crt_lightning.data.readers.columns import find_column
+from crt_lightning.data.readers.json_text import SURROGATE, decoded, unwrapped
+from crt_lightning.data.readers.table import REQUEST_COLUMNS, Exchange
+from crt_lightning.data.readers.text import Messages, OtherEvent, UnusableRow
 
-Messages = list[dict[str, Any]]
+NO_REQUEST = ""
 
-REQUEST_COLUMNS = ("messages", "request", "request_body", "body")
-_RESPONSE_COLUMNS = ("response", "response_body", "completion", "output")
-_ROLES = {
-    "system": "system",
-    "developer": "system",
-    "user": "user",
-    "assistant": "assistant",
-    "tool": "tool",
-    "function": "tool",
-}
-_TEXT_PARTS = ("text", "input_text", "output_text")
-_FAILED = re.compile(r"[45]\d\d|error|fail\w*|incomplete|cancelled")
-_MALFORMED = "messages that are not in OpenAI's form"
+_NOT_WHOLE = "a request or chat messages as text that is not whole JSON"
+# A request that was cut, or printed in Python's notation. nginx writes a quote as \x22 unless told otherwise.
+_QUOTE = r"""(?:\\*["']|\\x22)"""
+_BROKEN_REQUEST = re.compile(
+    rf"""\s*"?(?:\[\s*\{{\s*{_QUOTE}(?:role|content){_QUOTE}|\{{\s*{_QUOTE}model{_QUOTE}"""
+    rf"""|\{{.*?{_QUOTE}(?:messages|role|instructions){_QUOTE})\s*:""",
+    re.DOTALL,
+)
+_OPENS_JSON = re.compile(rf"""\s*"?(?:\[\s*)?\{{\s*(?:{_QUOTE}|$)""")
+# What a web server logs as `request`: the request line, a part of it, or a dash for none.
+_REQUEST_LINE = re.compile(r"(?:(?:[A-Z]{3,7} )?(?:https?:/)?/\S*|[A-Z]{3,7} \S+(?= HTTP/))(?: HTTP/[\d.]+)?|-")
+_ROUTE_COLUMNS = (
+    "url",
+    "path",
+    "uri",
+    "request_uri",
+    "endpoint",
+    "call_type",
+    "request",
+    "request.url",
+    "request.path",
+)
+_OTHER_ROUTE = re.compile(r"(?:(?:[A-Z]+ )?\S*/|a)?(?:embeddings?|moderations?|rerank|speech)(?:\?\S*)?(?: HTTP/\S+)?")
+_OTHER_MODEL = re.compile(r"(?i)embed|moderation|rerank|\btts\b")
 
 
-@dataclass(frozen=True)
-class Exchange:
-    """`messages` are all that came before the last turn, and `reply` is that turn's text. `flaw` says why not."""
-
-    messages: Messages = field(default_factory=list)
-    tools: list[dict[str, Any]] = field(default_factory=list)
-    reply: str = ""
-    flaw: str = ""
+def has_request_column(record: Mapping[str, Any], where: str) -> bool:
+    """`body` does not count, since a table may have a passage there."""
+    return bool(find_column(record, REQUEST_COLUMNS[:-1], where)[0])
 
 
-class _Unusable(Exception):
-    """A log holds whatever was sent, so one odd row is no reason to refuse the file."""
+def is_from_proxy(record: Mapping[str, Any], where: str) -> bool:
+    return bool(find_column(record, ["request", "request_body"], where)[0])
+
+
+def holds_request(value: Any) -> bool:
+    """Messages or a request's body, which may be JSON text, and need not be whole."""
+    body = unwrapped(value)
+    if isinstance(body, str):
+        return bool(_BROKEN_REQUEST.match(body))
+    if not isinstance(body, dict):
+        return isinstance(body, list) and any(map(_is_message, body))
+    if body.get("messages") is not None or _is_message(body) or isinstance(body.get("contents"), list):
+        return True
+    # A question may itself be JSON that has an `input`, and a tracer may have wrapped a request in its own fields.
+    is_for_responses = body.keys() & {"model", "instructions", "tools"} or body.keys() == {"input"}
+    inner = (each for each in body.values() if isinstance(each, dict | list))
+    return bool("input" in body and is_for_responses) or any(map(holds_request, inner))
 
 
 def request_of(record: Mapping[str, Any], where: str, takes_text: bool) -> Any:
-    """The first of its columns that holds a request, or None. Only `request` may be plain text."""
-    for name in REQUEST_COLUMNS:
-        column, value = find_column(record, [name], where)
-        if isinstance(_decoded(value), dict | list) or (column and takes_text and name != "body"):
-            return value or []
-    return None
+    """From whichever of its columns holds one, or None. Only `request` may be plain text."""
+    found = {name: cell[1] for name in REQUEST_COLUMNS if (cell := find_column(record, [name], where))[0]}
+    if whole := [value for value in found.values() if holds_request(value) and not isinstance(unwrapped(value), str)]:
+        return whole[0]
+    for name, value in found.items():
+        body = unwrapped(value)
+        is_torn = isinstance(body, str) and name != "body" and _OPENS_JSON.match(body)
+        is_chat = name != "body" and isinstance(body, list) and body
+        if holds_request(value) or is_torn or is_chat or (isinstance(body, dict) and "input" in body):
+            return value
+    text = found.get("request")
+    if not (takes_text and isinstance(decoded(text), str)) or "request_body" in found:
+        return None
+    return None if _REQUEST_LINE.fullmatch(str(text).strip()) else text
 
 
 def exchange_of(request: Any, record: Mapping[str, Any], where: str) -> Exchange:
-    """`request` is one of the record's values: messages, a request's body, a question, or any of those as JSON text."""
+    """`request` is one of the record's values. Raises `UnusableRow` if the prompt cannot be had as it was sent."""
     try:
-        body = _body(request)
-        turns = _turns_of(body)
-        system = _part("system", body, record, where)
-        if system and turns and turns[0]["role"] not in ("system", "developer") and isinstance(system, str | list):
-            turns.insert(0, {"role": "system", "content": system})
-        replies = []
-        while turns and turns[-1]["role"] == "assistant":
-            replies.append(turns.pop())
-        messages = [_message(turn) for turn in turns]
-        if not any(turn["role"] == "user" and turn["content"].strip() for turn in messages):
-            raise _Unusable("no message from the user")
-        tools = _decoded(_part("tools", body, record, where))
-        # Beside a response of its own, a last message from the assistant was only the beginning of one.
-        has_response = find_column(record, _RESPONSE_COLUMNS, where)[1] is not None
-        reply = logged_reply(record, where) if has_response or not replies else _reply(replies[0]) * _is_whole(record)
-        return Exchange(messages, [_tool(each) for each in tools or []], reply)
-    except _Unusable as error:
-        return Exchange(flaw=str(error))
+        return _exchange(unwrapped(request), record, where)
+    except UnusableRow as error:
+        raise type(error)(f"{where} has {error.flaw}", error.flaw) from None
     except (LookupError, TypeError, AttributeError):
-        return Exchange(flaw=_MALFORMED)
+        raise UnusableRow(f"{where} has {chats.MALFORMED}", chats.MALFORMED) from None
 
 
-def logged_reply(record: Mapping[str, Any], where: str) -> str:
-    """From the response's own column. It is empty if the request failed, or the reply was cut off or streamed."""
-    given = find_column(record, _RESPONSE_COLUMNS, where)[1]
-    body = _body(given)
-    if not all(_is_whole(each) for each in (record, _decoded(given), body) if isinstance(each, dict)):
-        return ""
-    if not (isinstance(body, dict) and body.keys() & {"choices", "output", "role"}):
-        return given if isinstance(given, str) and not given.startswith(("data: ", "event: ")) else ""
-    try:
-        if "choices" in body:
-            return _reply(body["choices"][0]["message"]) * _is_whole(body["choices"][0])
-        if "output" in body:
-            return _reply(next(item for item in reversed(body["output"]) if item.get("type") == "message"))
-        return _reply(body)
-    except (LookupError, TypeError, AttributeError, StopIteration):
-        return ""
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value and ("content" in value or str(value["role"]) in chats.ROLES)
 
 
-def _is_whole(part: Mapping[str, Any]) -> bool:
-    statuses = (str(part.get(name) or "").lower() for name in ("status", "status_code"))
-    has_failed = part.get("error") or part.get("object") == "error" or any(map(_FAILED.fullmatch, statuses))
-    return not has_failed and part.get("finish_reason") not in ("length", "content_filter")
+def _exchange(body: Any, record: Mapping[str, Any], where: str) -> Exchange:
+    items, system = _items_of(body, record, where), _part("system", body, record, where)
+    if system and isinstance(system, str | list) and items[0].get("role") not in ("system", "developer"):
+        items.insert(0, {"role": "system", "content": system})
+    turns, ending = chats.turns_of(items), []
+    while turns and turns[-1]["role"] == "assistant":
+        ending.append(turns.pop())
+    messages = chats.messages_of(turns)
+    offered = _part("tools", body, record, where) or _part("functions", body, record, where)
+    tools = [chats.tool_of(each) for each in decoded(offered) or []]
+    if SURROGATE.search(sent := json.dumps([messages, tools], ensure_ascii=False)):
+        raise chats.unusable("half of an escaped character")
+    cuts.require_whole(sent, where)
+    if not any(turn["role"] == "user" and turn["content"].strip() for turn in messages):
+        raise chats.unusable("no message from the user")
+    reply, remark = _reply(ending, record, where)
+    return Exchange(messages, tools, reply, remark=remark or cuts.remark_on(messages))
+
+
+def _reply(ending: Messages, record: Mapping[str, Any], where: str) -> tuple[str, str]:
+    """With any remark on the row. `ending` has the assistant's turns at the end of the messages, the last first."""
+    own = replies.text_of(ending[0]) if ending and replies.is_whole(record) else ""
+    if not replies.has_response(record, where):
+        return own, ""
+    reply = replies.logged_reply(record, where)
+    # Beside another response, the assistant's message was only the beginning of one, and the response is the rest.
+    if own and reply and own.strip() not in reply:
+        return "", "without the beginning of a reply that its request supplied"
+    return reply, ""
 
 
 def _part(name: str, body: Any, record: Mapping[str, Any], where: str) -> Any:
     """One that goes beside the messages, in the request or in the row."""
     if isinstance(body, dict):
         return body.get(name)
-    return find_column(record, [f"{outer}{name}" for outer in ("", "request.", "body.", "model_parameters.")], where)[1]
+    outer = (unwrapped(find_column(record, [each], where)[1]) for each in ("request", "body", "model_parameters"))
+    found = (find_column(each, [name], where)[1] for each in (record, *outer) if isinstance(each, dict))
+    return next(filter(None, found), None)
 
 
-def _decoded(value: Any) -> Any:
-    """A table or a database keeps nested values as JSON text."""
-    try:
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith(("{", "[")) else value
-    except (ValueError, RecursionError):
-        return value
-
-
-def _body(value: Any) -> Any:
-    """The Batch API and many proxies wrap it."""
-    value = _decoded(value)
-    return _decoded(value["body"]) if isinstance(value, dict) and value.get("body") else value
-
-
-def _turns_of(body: Any) -> Messages:
+def _items_of(body: Any, record: Mapping[str, Any], where: str) -> Messages:
+    """Messages, among which the Responses API has tool calls, their results and reasoning as items of their own."""
     if not body:
-        raise _Unusable("no request")
+        raise OtherEvent("", "no request")
     if isinstance(body, str):
-        if body.lstrip().startswith(("{", "[")) and ("role" in body or "messages" in body):
-            raise _Unusable("a request that is not whole JSON")
+        if _BROKEN_REQUEST.match(body) or _OPENS_JSON.match(body):
+            raise chats.unusable(_NOT_WHOLE)
         return [{"role": "user", "content": body}]
     if not isinstance(body, dict):
         return list(body)
-    if body.get("messages") is not None:
-        return list(body["messages"])
-    # The Responses API.
-    if body.get("previous_response_id"):
-        raise _Unusable("earlier turns that only the server has")
-    if "embed" in str(body.get("model")).lower() or "encoding_format" in body or "dimensions" in body:
-        raise _Unusable("a request for embeddings")
+    if "role" in body:
+        return [body]
+    if (messages := decoded(body.get("messages"))) is not None:
+        if isinstance(messages, str):
+            raise chats.unusable(_NOT_WHOLE)
+        return list(messages)
+    if body.get("previous_response_id") or body.get("conversation") or isinstance(body.get("prompt"), dict):
+        raise chats.unusable("earlier turns or a prompt that only the server has")
+    if _is_for_another_route(body, record, where):
+        raise OtherEvent("", "a request for embeddings or something else that is no chat")
     system = [{"role": "system", "content": body["instructions"]}] if body.get("instructions") else []
-    return system + [_turn_of(item) for item in _turns_of(body["input"]) if item.get("type") != "reasoning"]
+    given = body["input"]
+    return system + ([{"role": "user", "content": given}] if isinstance(given, str) else list(given))
 
 
-def _turn_of(item: dict[str, Any]) -> dict[str, Any]:
-    """The Responses API has a tool call and its result as items of their own."""
-    if item.get("type") == "function_call":
-        return {"role": "assistant", "tool_calls": [{"id": item.get("call_id"), "function": item}]}
-    if item.get("type") == "function_call_output":
-        return {"role": "tool", "tool_call_id": item.get("call_id"), "content": item["output"]}
-    return item
-
-
-def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
-    """Earlier reasoning is left out, as chat templates leave it out."""
-    message = {"role": _ROLES[turn["role"]], "content": _text(turn.get("content"))}
-    message |= {name: turn[name] for name in ("name", "tool_call_id") if turn.get(name)}
-    calls = turn.get("tool_calls") or ([{"function": turn["function_call"]}] if turn.get("function_call") else [])
-    return message | ({"tool_calls": [*map(_tool_call, calls)]} if calls else {})
-
-
-def _text(content: Any) -> str:
-    """Parts are joined as vLLM joins them."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if any(not isinstance(part, str) and part["type"] not in _TEXT_PARTS for part in content):
-        raise _Unusable("an image or another part that is not text")
-    if not isinstance(content, list):
-        raise _Unusable(_MALFORMED)
-    return "\n".join(part if isinstance(part, str) else part["text"] for part in content)
-
-
-def _reply(turn: Mapping[str, Any]) -> str:
-    """One that calls a tool is no final answer."""
-    try:
-        return "" if turn.get("tool_calls") else _text(turn.get("content"))
-    except _Unusable:
-        return ""
-
-
-def _tool_call(call: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = _decoded(call["function"].get("arguments") or {})
-    if not isinstance(arguments, dict):
-        raise _Unusable("a tool call whose arguments are not JSON")
-    named = {"id": call["id"]} if call.get("id") else {}
-    return named | {"type": "function", "function": {"name": call["function"]["name"], "arguments": arguments}}
-
-
-def _tool(tool: Mapping[str, Any]) -> dict[str, Any]:
-    """The Responses API has the function's fields at the top."""
-    function = tool.get("function") or {name: value for name, value in tool.items() if name != "type"}
-    if not function.get("name"):
-        raise _Unusable("a tool that only the server can run")
-    return {"type": "function", "function": _without_nulls(function)}
-
-
-def _without_nulls(value: Any) -> Any:
-    """Parquet gives every object the keys that any has."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(each) for name, each in value.items() if each is not None}
-    return value
+def _is_for_another_route(body: Mapping[str, Any], record: Mapping[str, Any], where: str) -> bool:
+    """Embeddings, moderation and speech take an `input`, as the Responses API does."""
+    routes = (find_column(record, [name], where)[1] for name in _ROUTE_COLUMNS)
+    response = replies.response_of(record, where)
+    return bool(
+        _OTHER_MODEL.search(str(body.get("model")))
+        or body.keys() & {"encoding_format", "dimensions", "voice"}
+        or (isinstance(body["input"], list) and not any(isinstance(item, dict) for item in body["input"]))
+        or any(isinstance(route, str) and _OTHER_ROUTE.fullmatch(route) for route in routes)
+        or (isinstance(response, dict) and response.keys() & {"data", "results"})
+    )

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from crt_lightning.data.readers.rows import Row
+from crt_lightning.data.readers.table import Row
 from crt_lightning.grading import (
     ChoiceGrader,
     CodeGrader,

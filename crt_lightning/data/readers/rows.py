@@ -1,282 +1,119 @@
-"""Finds the question, the gold answer and the source among a record's columns."""
+"""The live reading. It takes each record for a logged request or for a question, and marks those that are unusable."""
 
-import json
-import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain, islice
-from typing import Any, ClassVar
+from typing import Any
 
-from crt_lightning.base.errors import CRTError, require
-from crt_lightning.data.readers import escapes, golds
-from crt_lightning.data.readers.columns import cell_text, find_column
-from crt_lightning.data.readers.delimited import RunOnRecord
-from crt_lightning.data.readers.json_text import to_json, typed
-from crt_lightning.data.readers.logs import REQUEST_COLUMNS, Exchange, Messages, exchange_of, logged_reply, request_of
-from crt_lightning.data.readers.options import Choice, ChoiceReader
-from crt_lightning.data.readers.text import Record, Records
-from crt_lightning.data.readers.workbook import UncalculatedCell
-from crt_lightning.grading import ChoiceGrader, Grader, ReferenceVote
-from crt_lightning.grading.answers import gold_answer
+from crt_lightning.data.readers import cuts, logs
+from crt_lightning.data.readers.arrow import ArrowRecord
+from crt_lightning.data.readers.chats import without_nulls
+from crt_lightning.data.readers.columns import find_column
+from crt_lightning.data.readers.credentials import without_credentials, without_key_columns
+from crt_lightning.data.readers.json_text import JsonRecord, decoded, typed
+from crt_lightning.data.readers.options import ChoiceReader
+from crt_lightning.data.readers.replies import logged_reply
+from crt_lightning.data.readers.table import Row, TableReader
+from crt_lightning.data.readers.text import Messages, Record, Records, Unreadable, UnusableRow
 from crt_lightning.grading.comparing import LOGGED_REPLY, Comparing
 
-MAX_ANSWER_CHARACTERS = 100_000
-_ROWS_SEARCHED = 20
-_SOURCE_COLUMNS = ("data_source", "source")
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']\s*:""")
+# A log may begin with events of other kinds, such as health checks.
+_ROWS_SEARCHED = 100
 
 
-@dataclass(frozen=True)
-class Row:
-    """`where` lets a user find it. An empty `question` or `gold` means that it has none.
+class RowReader(TableReader):
+    """Gives one row for each record. Once this version is released, a change in what it reads needs a new one."""
 
-    `flaw` says why it has none, and `remark` why a usable row deserves a look. `identity` stands in for the
-    question in hashes where that would not do, as for a chat of several messages. `is_kept` keeps a row whatever
-    the grader makes of its gold answer. Only a row that `is_logged` has `tools`.
-    """
-
-    source: str
-    where: str
-    question: str
-    gold: str
-    columns: Record = field(default_factory=dict)
-    messages: Messages | None = None
-    flaw: str = ""
-    remark: str = ""
-    identity: str = ""
-    is_kept: bool = False
-    is_logged: bool = False
-    tools: list[dict[str, Any]] = field(default_factory=list)
-
-    @property
-    def asked(self) -> str:
-        """What makes two rows the same question."""
-        return self.identity or self.question
-
-
-@dataclass(frozen=True)
-class RowReader:
-    """`question` and `answer` name columns in place of the usual ones. `grader` says what a gold answer may be."""
-
-    question: str | None = None
-    answer: str | None = None
-    grader: Grader | None = None
-    needs_question: bool = True
-
-    version: ClassVar[int] = 2
-    drops_repeats: ClassVar[bool] = True
-    question_columns: ClassVar[tuple[str, ...]] = ("question", "problem", "prompt", "query")
-    answer_columns: ClassVar[tuple[str, ...]] = (
-        "reward_model.ground_truth", "answer", "final_answer", "solution", "ground_truth",
-        "answerkey", "answer_index", "gold",
-    )  # fmt: skip
-
-    @property
-    def expected(self) -> list[str]:
-        return [*self._question_names, *self._answer_names, *([] if self.question else REQUEST_COLUMNS[:-1])]
-
-    @staticmethod
-    def final_answer(text: str) -> str:
-        return gold_answer(text)
+    version = 3
+    skips_unusable = True
 
     def rows(self, records: Records, source: str) -> Iterator[Row]:
-        """`source` is for records that name none."""
         choices, first = ChoiceReader(), list(islice(records, _ROWS_SEARCHED))
-        is_log = bool(first) and not self._question_cell(first[0][1], first[0][0])[0]
-        for index, (where, record) in enumerate(chain(first, records)):
-            own_source = find_column(record, _SOURCE_COLUMNS, where)[1]
-            named = own_source.strip() if isinstance(own_source, str) and own_source.strip() else source
-            row, own = Row(named, where, "", "", typed(record, where)), self.grader and self.grader.for_source(named)
-            exchange = self._exchange(row.columns, where, is_log, has_no_gold=isinstance(own, Comparing))
-            if index == 0:  # a log may begin with events of other kinds
-                is_logged = is_log and any(self._exchange(each, at, is_log, False) for at, each in first)
-                self._require_columns(record, where, named, is_logged)
-            if exchange:
-                row = self._logged(row, exchange, record, choices)
-            else:
-                question, messages = self._question(record, where)
-                row = self.completed(replace(row, question=question, messages=messages), record, choices)
-            if isinstance(own, Comparing) and own.use_logged_reply and LOGGED_REPLY not in row.columns:
-                row.columns[LOGGED_REPLY] = exchange.reply if exchange else logged_reply(row.columns, where)
-            limit = MAX_ANSWER_CHARACTERS
-            require(len(row.gold) <= limit, f"{where}: an answer may have at most {limit:,} characters")
-            yield row
+        readable = [(where, record) for where, record in first if not isinstance(record, Unreadable)]
+        is_log = any(self._is_from_log(record, where, source) for where, record in readable)
+        for where, record in readable[:1]:
+            self._require_columns(record, where, self._source(record, where, source), is_log)
+        for where, record in chain(first, records):
+            try:
+                yield self._row(record, where, self._source(record, where, source), is_log, choices)
+            except UnusableRow as error:
+                yield Row(source, where, "", "", flaw=error.flaw, error=error)
 
-    @property
-    def _question_names(self) -> tuple[str, ...]:
-        return (self.question.lower(),) if self.question else self.question_columns
+    def _row(self, record: Record, where: str, source: str, is_log: bool, choices: ChoiceReader) -> Row:
+        if isinstance(record, Unreadable):
+            raise record.error
+        columns, grader = typed(record, where), self._comparing(source)
+        # Arrow gives every object the keys that any has, as nulls.
+        given = without_nulls(columns) if isinstance(record, ArrowRecord) else columns
+        row, request = Row(source, where, "", "", columns), self._request(given, where, source, is_log)
+        if grader and isinstance(record, JsonRecord):
+            record = dict(record)  # a program wrote this JSON, so a lost backslash casts no doubt on the other rows
+        if request is None:
+            row, reply = self._typed(row, record, choices), logged_reply(given, where) if grader else ""
+        else:
+            exchange = logs.exchange_of(request, given, where)
+            # The checks on a typed question do not apply to the column that one would be in.
+            asked = self._question_cell(record, where)[0]
+            others = type(record)({name: value for name, value in record.items() if name != asked})
+            row, reply = self._logged(row, exchange, others, choices), exchange.reply
+            row = replace(row, remark=exchange.remark or row.remark, is_adaptable=True)
+        self._require_short_gold(row)
+        if grader or row.is_logged:
+            columns = without_credentials(columns, kept=self._answer_cell(record, where)[0])
+        if grader and grader.use_logged_reply:
+            columns.setdefault(LOGGED_REPLY, reply)
+        return replace(row, columns=without_key_columns(columns))
 
-    @property
-    def _answer_names(self) -> tuple[str, ...]:
-        return (self.answer.lower(),) if self.answer else self.answer_columns
-
-    def _gold_form(self, source: str) -> str:
-        return self.grader.for_source(source).gold_form if self.grader else "final_answer"
-
-    def _require_columns(self, record: Record, where: str, source: str, is_logged: bool) -> None:
-        if self.needs_question and not is_logged and not self._question_cell(record, where)[0]:
-            logs = () if self.question else REQUEST_COLUMNS[:2]
-            raise _no_column("question", [*self._question_names, *logs], record, where)
-        if (self.answer or self._gold_form(source) != "any") and not self._answer_cell(record, where)[0]:
-            advice = ". With no gold answers, make the grader ReferenceVote or PairwiseJudge" * (not self.answer)
-            raise CRTError(f"{_no_column('answer', self._answer_names, record, where)}{advice}")
-
-    def _exchange(self, columns: Record, where: str, is_log: bool, has_no_gold: bool) -> Exchange | None:
-        """None for a row that is to be read by its question. With no gold answers, any request comes before that."""
-        column, value = self._question_cell(columns, where)
-        is_text_of_log = (is_log or has_no_gold) and isinstance(value, str) and _MESSAGES_AS_TEXT.match(value.strip())
-        # In a `prompt` beside a gold answer, a last message from the assistant may be meant to be continued.
-        is_logged = is_from_log(value, may_end_in_reply=column.lower() != "prompt")
-        if is_text_of_log or is_logged or (has_no_gold and isinstance(value, list)):
-            return exchange_of(value, columns, where)
-        if self.question or not (has_no_gold or (is_log and not column)):
-            return None
-        request = request_of(columns, where, takes_text=not (isinstance(value, str) and value))
-        return None if request is None else exchange_of(request, columns, where)
-
-    def _logged(self, row: Row, exchange: Exchange, record: Record, choices: ChoiceReader) -> Row:
-        """The prompt stays exactly as it was sent, so none of the checks on a typed question apply."""
-        row = self.completed(row, record, choices)
-        if exchange.flaw:
-            return replace(row, flaw=exchange.flaw)
-        asked = [text for turn in exchange.messages if turn["role"] == "user" and (text := turn["content"].strip())]
-        identity = json.dumps([exchange.messages, exchange.tools], sort_keys=True)
-        row = replace(row, question=asked[-1], messages=exchange.messages, tools=exchange.tools)
-        row, shown = replace(row, identity=identity, is_logged=True), "\n".join(asked)
-        answer, needs_letter = self._answer_cell(record, row.where)[1], self._gold_form(row.source) == "final_answer"
-        choice = choices.read(record, answer, row.gold, shown, needs_letter, row.where) if row.gold else None
-        return _with_choice(row, choice) if choice else row
-
-    def _question_cell(self, record: Record, where: str) -> tuple[str, Any]:
-        has_chat = not self.question and isinstance(find_column(record, ["prompt"], where)[1], list)
-        return find_column(record, ["prompt"] if has_chat else self._question_names, where)
-
-    def _answer_cell(self, record: Record, where: str) -> tuple[str, Any]:
-        column, value = find_column(record, self._answer_names, where)
-        # Beside a ground_truth, a final_answer is most often a model's own.
-        if not self.answer and column.lower() == "final_answer":
-            other = find_column(record, ["solution", "ground_truth"], where)
-            if find_column(record, ["ground_truth"], where)[0] or (value in (None, "") and isinstance(other[1], str)):
-                return other
-        return column, value
-
-    def _text(self, value: Any, column: str, where: str) -> str:
-        require(
-            not isinstance(value, UncalculatedCell),
-            f"{where}: `{column}` is a formula whose result is not in the file. Save it from a spreadsheet program",
-        )
-        return cell_text(value, column, where)
+    def _typed(self, row: Row, record: Record, choices: ChoiceReader) -> Row:
+        question, messages = self._question(record, row.where)
+        cuts.require_whole(question, row.where)
+        return self.completed(replace(row, question=question, messages=messages), record, choices)
 
     def _question(self, record: Record, where: str) -> tuple[str, Messages | None]:
+        """Text that only begins as messages do is a question, since any request has been found by now."""
         column, value = self._question_cell(record, where)
         if isinstance(value, list):
-            messages = _messages(value, f"{where}: `{column}`")
-            return messages[last_user_turn(messages)]["content"].strip(), messages
-        text = self._text(value, column, where).strip()
-        require(not _MESSAGES_AS_TEXT.match(text), f"{where}: `{column}` holds chat messages as text, not as a list")
-        return text, None
+            return super()._question(record, where)
+        return self._text(value, column, where).strip(), None
 
-    def completed(self, row: Row, record: Record, choices: ChoiceReader) -> Row:
-        """The row with its gold answer, and with whatever else of the record belongs to its question."""
-        where, form = row.where, self._gold_form(row.source)
-        require(
-            not isinstance(record, RunOnRecord),
-            f"{where}: a cell begins with a quote that closes only on a later line, and so takes in the rows between. "
-            "Put such a cell in quotes and double those inside it, or save the table as JSON Lines",
-        )
-        column, value = self._answer_cell(record, where)
-        if form != "any" and isinstance(value, list) and len(value) == 1:
-            value = value[0]
-        text = to_json(value) if form == "any" and isinstance(value, list | dict) else self._text(value, column, where)
-        question_column, unstripped = self._question_cell(record, where)
-        turns = [turn["content"] for turn in row.messages] if row.messages else [str(unstripped)]
-        unescaped = [turn for turn in turns if "\\" not in turn]
-        flaw = golds.flaw_of_question(record, row.question, text)
-        if flaw := flaw or escapes.flaw_of(unescaped, record, f"{where}: `{question_column}`"):
-            return replace(row, question="", flaw=flaw)
-        is_final, gold, remark = form == "final_answer", text.strip(), ""
-        # A slip in the working before the box does not touch the answer.
-        ending = text[max(text.find(r"\boxed"), 0) :] if is_final else text
-        flaw = escapes.flaw_of([ending], record, f"{where}: `{column}`", is_maths=is_final and "####" not in text)
-        if flaw := flaw or golds.placeholder_kind(record, gold, is_final, where):
-            gold = ""
-        elif is_final:
-            gold = self._result_of(gold, column)
-            remark = golds.require_plain_number(record, value, gold, f"{where}: `{column}`")
-        question, remark = _with_body(row, record), remark or escapes.remark_on(turns)
-        is_chat = row.messages and len(row.messages) > 1
-        identity = json.dumps(row.messages, sort_keys=True, default=str) if is_chat else ""
-        shown = "\n".join(turns) if row.messages else question
-        row = replace(row, question=question, gold=gold, flaw=flaw, remark=remark, identity=identity)
-        own = self.grader and self.grader.for_source(row.source)
-        if question and not gold and isinstance(own, ReferenceVote) and isinstance(own.grader, ChoiceGrader):
-            # A letter as the answer is what shows that a row has options. Here the grader does.
-            choice = choices.read(record, "A", "A", shown, True, where)
-            return replace(_with_choice(row, choice), gold="") if choice else row
-        choice = choices.read(record, value, gold, shown, is_final, where) if question else None
-        return _with_choice(row, choice) if choice else row
+    def _comparing(self, source: str) -> Comparing | None:
+        """The source's grader, if it needs no gold answers."""
+        grader = self.grader and self.grader.for_source(source)
+        return grader if isinstance(grader, Comparing) else None
 
-    def _result_of(self, text: str, column: str) -> str:
-        gold = gold_answer(text)
-        # A worked solution without a marked result has no gold answer; it is not one itself.
-        is_unmarked = not self.answer and column.lower() == "solution" and gold == text and " " in text
-        return "" if is_unmarked and not golds.is_bare_answer(text) else gold
+    def _is_from_log(self, record: Record, where: str, source: str) -> bool:
+        if self._request(record, where, self._source(record, where, source), is_log=False) is not None:
+            return True
+        return not (self.question or self._question_cell(record, where)[0]) and logs.has_request_column(record, where)
+
+    def _request(self, record: Record, where: str, source: str, is_log: bool) -> Any:
+        """None for a row that is to be read by its question. With no gold answers, any request comes before that."""
+        has_gold, (column, value) = not self._comparing(source), self._question_cell(record, where)
+        if isinstance(value, list) and has_gold and not _needs_log_reading(value, column, record, where):
+            return None
+        if logs.holds_request(value):
+            return value
+        # Beside a request, a `query` is the end of its URL.
+        is_query_string = column.lower() == "query" and not has_gold and logs.is_from_proxy(record, where)
+        has_question = value not in (None, "") and (bool(self.question) or not is_query_string)
+        is_settled = self.question or (has_question and has_gold)
+        if not is_settled and (request := logs.request_of(record, where, takes_text=not has_question)) is not None:
+            return request
+        is_other_event = is_log and (not has_question or isinstance(decoded(value), dict))
+        return logs.NO_REQUEST if is_other_event else None
 
 
-def _with_body(row: Row, record: Record) -> str:
-    """SVAMP and ASDiv keep the story apart from the question that ends it."""
-    body = find_column(record, ["body"], row.where)[1]
-    if row.messages or not (row.question and isinstance(body, str)) or body.strip() in row.question:
-        return row.question
-    return f"{body.strip()} {row.question}"
-
-
-def _with_choice(row: Row, choice: Choice) -> Row:
-    row = replace(row, gold=choice.gold, flaw=row.flaw or choice.flaw)
-    if not choice.listing:
-        return row
-    question = "\n\n".join(filter(None, [row.question, choice.listing, choice.instruction]))
-    messages = list(row.messages) if row.messages else None
-    if messages:
-        place = last_user_turn(messages)
-        messages[place] = messages[place] | {"content": question}
-    # The instruction goes by the grader, and the held-out split must not.
-    return replace(row, question=question, messages=messages, identity=f"{row.asked}\n\n{choice.listing}")
-
-
-def last_user_turn(messages: Messages) -> int:
-    return max(place for place, turn in enumerate(messages) if turn["role"] == "user")
-
-
-def _no_column(role: str, names: Iterable[str], record: Record, where: str) -> CRTError:
-    return CRTError(
-        f"{where}: no {role} column. Expected one of {', '.join(names)}; found {', '.join(record) or 'none'}. "
-        f"The setting {role}_column names another"
-    )
-
-
-def is_from_log(value: Any, may_end_in_reply: bool) -> bool:
-    """A request's body, or a chat that has the reply, content in parts, or a tool call with no content."""
-    if isinstance(value, dict):
-        return "messages" in value
-    if not (isinstance(value, list) and value and all(isinstance(turn, dict) and "role" in turn for turn in value)):
+def _needs_log_reading(chat: list[Any], column: str, record: Record, where: str) -> bool:
+    """Whether a chat beside a gold answer has more than turns of text, or has the reply at its end."""
+    if not (chat and all(isinstance(turn, dict) for turn in chat)):
         return False
-    is_rich = (
-        isinstance(turn.get("content"), list) or (turn.get("tool_calls") and turn.get("content") is None)
-        for turn in value
+    if chat[-1].get("role") == "assistant":
+        return column.lower() != "prompt"  # there it may be meant to be continued, so the row is not used
+    tools = decoded(find_column(record, ["tools"], where)[1])
+    return (isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools)) or any(
+        isinstance(turn.get("content"), list)
+        or turn.get("tool_calls")
+        or turn.get("role") not in ("system", "user", "assistant")
+        or (turn.get("content") is None and len(chat) > 1)
+        for turn in chat
     )
-    return may_end_in_reply if value[-1]["role"] == "assistant" else any(is_rich)
-
-
-def _messages(turns: list[Any], what: str) -> Messages:
-    require(
-        all(
-            isinstance(turn, dict) and all(isinstance(turn.get(key), str) for key in ("role", "content"))
-            for turn in turns
-        ),
-        f"{what} must be text, or messages that each have a role and text as their content",
-    )
-    require(any(turn["role"] == "user" for turn in turns), f"{what} has no message from the user")
-    require(turns[-1]["role"] != "assistant", f"{what} ends with the assistant's message, which the model is to write")
-    # Parquet gives every message the keys that any has.
-    return [{key: value for key, value in turn.items() if value is not None} for turn in turns]

@@ -10,7 +10,7 @@ from crt_lightning.data.readers.arrow import hub_records, parquet_records
 from crt_lightning.data.readers.delimited import delimited_records
 from crt_lightning.data.readers.json_text import json_records, jsonl_records
 from crt_lightning.data.readers.shards import ENDINGS, is_glob, is_table, shards_of
-from crt_lightning.data.readers.text import Records, uncompressed
+from crt_lightning.data.readers.text import Records, strictly, uncompressed
 from crt_lightning.data.readers.workbook import workbook_records
 
 _HUB_ID = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))?(?:@(?P<split>\w+))?")
@@ -35,25 +35,30 @@ def left_out_of(entry: str, split: str) -> str:
     return "" if is_on_hub(entry) else shards_of(entry, split).notice
 
 
-def tables_of(entry: str, split: str, expected: Collection[str]) -> Iterator[tuple[str, Records]]:
+def tables_of(entry: str, split: str, expected: Collection[str], strict: bool = True) -> Iterator[tuple[str, Records]]:
     """The name and the records of each file, or of the Hub dataset.
 
     `split` is for an entry that has several and names none. `expected` are the lower-case names that a header may hold.
+    Unless `strict`, a record that cannot be parsed comes as an `Unreadable`.
     """
     if is_on_hub(entry) and (hub := _HUB_ID.fullmatch(entry)):
         advice = "If it is a file, check its path"
         tables = [(entry, hub_records(hub["id"], hub["config"], hub["split"] or split, advice))]
     else:
-        tables = [(path.name, file_records(path, expected, split)) for path in shards_of(entry, split).files]
+        tables = [(path.name, _records(path, expected, split)) for path in shards_of(entry, split).files]
     has_rows = False
     for name, records in tables:
         if first := list(islice(records, 1)):
             has_rows = True
-            yield name, chain(first, records)
+            yield name, strictly(chain(first, records)) if strict else chain(first, records)
     require(has_rows, f"{entry} has no rows")
 
 
 def file_records(path: Path, expected: Collection[str] = (), split: str = "train") -> Records:
+    return strictly(_records(path, expected, split))
+
+
+def _records(path: Path, expected: Collection[str], split: str) -> Records:
     ending = uncompressed(path).suffix.lower()
     try:
         if ending in (".parquet", ".xlsx"):
