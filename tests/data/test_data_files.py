@@ -14,7 +14,7 @@ import yaml
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.data.readers.released.readers import FirstReader
+from crt_lightning.data.readers.released.readers import FirstReader, SecondReader
 from crt_lightning.data.readers.rows import RowReader
 from crt_lightning.data.sources import own_rows
 from crt_lightning.grading import CodeGrader, ExactGrader
@@ -148,9 +148,15 @@ def test_a_decimal_comma_is_refused(answer):
 
 
 def test_other_commas_are_kept():
-    answers = ["(1,5)", "1, 5", "1,2,3", "1,000,000", "1,500", "(3)"]
+    answers = ["(1,5)", "1, 5", "1,2,3", "1,000,000", "(3)"]
     rows = rows_of(saved("a.csv", "question;answer\n" + "".join(f"q;{answer}\n" for answer in answers)))
-    assert [row.gold for row in rows] == answers and [row.gold for row in rows if row.remark] == ["1,500", "(3)"]
+    assert [row.gold for row in rows] == answers and [row.gold for row in rows if row.remark] == ["(3)"]
+
+
+def test_a_comma_that_may_be_either_sign_gives_no_gold():
+    (row,) = rows_of(saved("a.csv", "question;answer\nq;1,500\n"))
+    assert not row.gold and "1500 or 1.5" in row.flaw
+    assert golds_of("a.csv", reader=SecondReader()) == ["1,500"]
 
 
 def test_a_float32_is_the_number_that_was_written(monkeypatch):

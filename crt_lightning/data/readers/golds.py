@@ -9,6 +9,8 @@ from crt_lightning.data.readers.delimited import LocalisedRecord
 from crt_lightning.data.readers.text import Record
 from crt_lightning.data.readers.workbook import DateCell
 
+DOUBTFUL_COMMA = "with a comma in its answer that is read as a thousands separator, not as a decimal comma"
+
 # A spreadsheet's error values, and how pandas and databases write a missing one.
 _MISSING = re.compile(r"#(?:N/A(?: N/A)?|NA|NV|N/D|NAME\?|[A-Z/0]{3,8}!|##+)|Err:\d{3}|-?(?:NaN|nan|NAN)|NaT|<NA>|\\N")
 _PLACEHOLDERS = {"proof", "notfound", "not found", "not_found", "n/a", "tbd", "todo", "?", "-", "\N{EM DASH}"}
@@ -79,7 +81,7 @@ def require_plain_number(record: Record, value: Any, gold: str, what: str) -> st
     if not (isinstance(record, LocalisedRecord) and (found := _DECIMAL_COMMA.fullmatch(gold))):
         return ""
     if len(found["rest"]) == 3 and re.fullmatch(r"[1-9]\d{0,2}", found["whole"]):
-        return "with a comma in its answer that is read as a thousands separator, not as a decimal comma"
+        return DOUBTFUL_COMMA
     raise CRTError(
         f"{what} is {gold!r}, which in a workbook or a file with semicolons may have a decimal comma. "
         "Write a decimal with a point, as 1.5, and two values with a space, as 1, 5"

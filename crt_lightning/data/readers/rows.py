@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from crt_lightning.data.readers import cuts, logs
+from crt_lightning.data.readers import cuts, golds, logs
 from crt_lightning.data.readers.arrow import ArrowRecord
 from crt_lightning.data.readers.chats import without_nulls
 from crt_lightning.data.readers.columns import find_column
@@ -58,6 +58,8 @@ class RowReader(TableReader):
             row, reply = self._logged(row, exchange, others, choices), exchange.reply
             row = replace(row, remark=exchange.remark or row.remark, is_adaptable=True)
         self._require_short_gold(row)
+        if row.remark == golds.DOUBTFUL_COMMA:
+            row = replace(row, gold="", remark="", flaw="an answer such as 1,500, which may mean 1500 or 1.5")
         if grader or row.is_logged:
             columns = without_credentials(columns, kept=self._answer_cell(record, where)[0])
         if grader and grader.use_logged_reply:
