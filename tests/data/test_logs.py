@@ -110,6 +110,7 @@ def test_options_are_listed_though_no_answer_is_given(options):
     "more",
     [
         {"response": "Rate limit exceeded", "status": 429},
+        {"response": "Bad gateway", "status": 502.0},
         {"response": json.dumps({"object": "error", "message": "too long"})},
         {"response": 'data: {"choices": []}'},
         {"response": "cut", "finish_reason": "length"},

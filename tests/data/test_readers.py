@@ -62,7 +62,8 @@ def in_every_format(pairs):
 
 @pytest.mark.parametrize("name", in_every_format(PAIRS))
 def test_answers_keep_their_text(read, name):
-    assert pairs_of(read(name, in_every_format(PAIRS)[name])) == PAIRS
+    grader = ExactGrader() if "semicolons" in name else None  # as maths, 1,000 may have a decimal comma there
+    assert pairs_of(read(name, in_every_format(PAIRS)[name], grader=grader)) == PAIRS
 
 
 cells = st.text(st.characters(exclude_categories=["Cs", "Cc"], include_characters="\n\t") | st.sampled_from(',;"|'))

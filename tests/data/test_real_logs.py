@@ -94,6 +94,8 @@ def test_the_request_is_found_beside_what_only_has_its_name(read, row):
 def test_other_events_are_no_questions_and_no_loss(read, event, capsys):
     assert [row.question for row in read(*[event] * 30, {"request": body()})] == ["q"]
     assert "30 of 31 rows cannot be used" in capsys.readouterr().out
+    with pytest.raises(CRTError, match="question_column names the column"):
+        read(event)
 
 
 @pytest.mark.parametrize("as_text", [False, True])

@@ -10,7 +10,7 @@ from crt_lightning.data.readers.json_text import SURROGATE, decoded, unwrapped
 from crt_lightning.data.readers.text import UnusableRow
 
 _COLUMNS = ("response", "response_body", "completion", "output")
-_FAILED = re.compile(r"[45]\d\d|error|fail\w*|incomplete|cancell?ed|timeout|in_progress|queued")
+_FAILED = re.compile(r"[45]\d\d(?:\.0)?|error|fail\w*|incomplete|cancell?ed|timeout|in_progress|queued")
 _STATUS_FIELDS = ("status", "status_code", "level")
 _ENDING_FIELDS = ("finish_reason", "stop_reason", "done_reason")
 _UNFINISHED = {"length", "max_tokens", "content_filter", "refusal", "abort", "error", "repetition", "tool_calls"}

@@ -54,6 +54,8 @@ class Skipped:
             self._tally.note(f"skipped, with {row.flaw}", row)
             if not isinstance(row.error, OtherEvent):
                 lost, first = lost + 1, first or f"{row.error}\n"
+        if not (self._usable or lost):
+            raise CRTError(f"{self.report()}\nThe setting question_column names the column that holds the request")
         if not self._usable or are_many(lost, self._usable):
             advice = "The rest would not stand for the whole. Mend those rows, or take them out if that is intended"
             raise CRTError(first + self.report() + f"\n{advice}" * bool(self._usable))
