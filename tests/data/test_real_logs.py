@@ -115,6 +115,10 @@ def test_a_question_that_is_json_stays_a_question(read):
     assert [row.question for row in read(*({"question": text, "answer": 1} for text in texts))] == texts
 
 
+def test_a_query_is_a_question_where_the_request_is_only_a_label(read):
+    assert [row.question for row in read({"request": "r-12", "query": "Why?"})] == ["Why?"]
+
+
 @pytest.mark.parametrize(
     "response",
     [

@@ -45,7 +45,9 @@ def has_request_column(record: Mapping[str, Any], where: str) -> bool:
 
 
 def is_from_proxy(record: Mapping[str, Any], where: str) -> bool:
-    return bool(find_column(record, ["request", "request_body"], where)[0])
+    request = decoded(find_column(record, ["request"], where)[1])
+    is_http = isinstance(request, dict) or _REQUEST_LINE.fullmatch(str(request).strip())
+    return bool(is_http or find_column(record, ["request_body"], where)[0])
 
 
 def holds_request(value: Any) -> bool:

@@ -96,12 +96,14 @@ class RowReader(TableReader):
         if logs.holds_request(value):
             return value
         # Beside a request, a `query` is the end of its URL.
-        is_query_string = column.lower() == "query" and not has_gold and logs.is_from_proxy(record, where)
-        has_question = value not in (None, "") and (bool(self.question) or not is_query_string)
+        is_query_string = (
+            column.lower() == "query" and not (has_gold or self.question) and logs.is_from_proxy(record, where)
+        )
+        has_question = value not in (None, "") and not is_query_string
         is_settled = self.question or (has_question and has_gold)
         if not is_settled and (request := logs.request_of(record, where, takes_text=not has_question)) is not None:
             return request
-        is_other_event = is_log and (not has_question or isinstance(decoded(value), dict))
+        is_other_event = is_query_string or (is_log and (not has_question or isinstance(decoded(value), dict)))
         return logs.NO_REQUEST if is_other_event else None
 
 
