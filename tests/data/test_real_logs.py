@@ -184,6 +184,11 @@ def test_a_prompt_that_the_logger_shortened_is_skipped(read, row, capsys):
     assert "1 skipped, with a text that the logger shortened or hid" in capsys.readouterr().out
 
 
+def test_a_row_to_be_graded_keeps_its_gold_whatever_its_question(read):
+    rows = read({"request": body(CUT), "answer": 1}, {"question": CUT, "answer": 2}, grader=None, needs_question=False)
+    assert [row.gold for row in rows] == ["1", "2"]
+
+
 def test_what_the_application_shortened_is_kept(read):
     chats = [[*loop(call("f", "{}"))[:2], said("tool", "a b [truncated]")], [said("user", "a [truncated] b. Why?")]]
     rows = read(*({"messages": chat} for chat in [*chats, [said("user", "Why is 1.5 truncated")]]))

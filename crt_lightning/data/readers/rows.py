@@ -13,7 +13,7 @@ from crt_lightning.data.readers.credentials import without_credentials, without_
 from crt_lightning.data.readers.json_text import JsonRecord, decoded, typed
 from crt_lightning.data.readers.options import ChoiceReader
 from crt_lightning.data.readers.replies import logged_reply
-from crt_lightning.data.readers.table import Row, TableReader
+from crt_lightning.data.readers.table import Exchange, Row, TableReader
 from crt_lightning.data.readers.text import Messages, Record, Records, Unreadable, UnusableRow
 from crt_lightning.grading.comparing import LOGGED_REPLY, Comparing
 
@@ -37,6 +37,8 @@ class RowReader(TableReader):
             try:
                 yield self._row(record, where, self._source(record, where, source), is_log, choices)
             except UnusableRow as error:
+                if not self.needs_question:  # `grade` gives a verdict on every record, so it can skip none
+                    raise
                 yield Row(source, where, "", "", flaw=error.flaw, error=error)
 
     def _row(self, record: Record, where: str, source: str, is_log: bool, choices: ChoiceReader) -> Row:
@@ -51,7 +53,7 @@ class RowReader(TableReader):
         if request is None:
             row, reply = self._typed(row, record, choices), logged_reply(given, where) if grader else ""
         else:
-            exchange = logs.exchange_of(request, given, where)
+            exchange = self._exchange(request, given, where)
             # The checks on a typed question do not apply to the column that one would be in.
             asked = self._question_cell(record, where)[0]
             others = type(record)({name: value for name, value in record.items() if name != asked})
@@ -66,9 +68,18 @@ class RowReader(TableReader):
             columns.setdefault(LOGGED_REPLY, reply)
         return replace(row, columns=without_key_columns(columns))
 
+    def _exchange(self, request: Any, record: Record, where: str) -> Exchange:
+        try:
+            return logs.exchange_of(request, record, where)
+        except UnusableRow as error:
+            if self.needs_question:
+                raise
+            return Exchange(flaw=error.flaw)
+
     def _typed(self, row: Row, record: Record, choices: ChoiceReader) -> Row:
         question, messages = self._question(record, row.where)
-        cuts.require_whole(question, row.where)
+        if self.needs_question:
+            cuts.require_whole(question, row.where)
         return self.completed(replace(row, question=question, messages=messages), record, choices)
 
     def _question(self, record: Record, where: str) -> tuple[str, Messages | None]:
