@@ -123,8 +123,14 @@ class Export(Upkeep):
     @rank_zero_only
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         """Checkpoints and exports record what their weights were trained on, in earlier runs too."""
-        earlier = [pl_module.source.side_folder, pl_module.warm_start and pl_module.warm_start.location, trainer.ckpt_path]
-        trained = trainer.datamodule.trained | trained_questions_in(*(Path(each).expanduser() for each in earlier if each))
+        earlier = [
+            pl_module.source.side_folder,
+            pl_module.warm_start and pl_module.warm_start.location,
+            trainer.ckpt_path,
+        ]
+        trained = trainer.datamodule.trained | trained_questions_in(
+            *(Path(each).expanduser() for each in earlier if each)
+        )
         pl_module.source.add_to_exports(TRAINED_FILE, trained.as_text().encode())
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:

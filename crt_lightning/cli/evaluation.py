@@ -177,7 +177,9 @@ def _comparing_parser(command: str, summary: str) -> Parser:
     add("--by", nargs="+", metavar="COLUMN", help="slice by these, beside the small columns and the prompt's length")
     add("--slice_margin", type=float, help="the accuracy that a slice may lose (default: 0.05)")
     add("--production_cap", type=int, help="the most tokens that production allows a response (default: 32768)")
-    add("--price_in", type=float, metavar="N", help="of a million input tokens (default: a quarter of the output price)")
+    add(
+        "--price_in", type=float, metavar="N", help="of a million input tokens (default: a quarter of the output price)"
+    )
     add("--price_out", type=float, metavar="N", help="of a million output tokens")
     add("--allow_different_settings", action="store_true", help="compare results whose caps, prompts or graders differ")
     return parser

@@ -22,8 +22,8 @@ from crt_lightning.base.seeds import digest
 from crt_lightning.data.order import ProblemTable, StepBatches
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
-from crt_lightning.data.readers.rows import Row
 from crt_lightning.data.readers.sources import left_out_of, require_source
+from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.versions import reader_class
 from crt_lightning.data.screening import Screening, question_hash, split_rows
 from crt_lightning.data.sources import (
@@ -36,6 +36,8 @@ from crt_lightning.data.sources import (
     named_rows,
     own_rows,
 )
+from crt_lightning.data.trained import TrainedQuestions
+from crt_lightning.data.units import Outline
 from crt_lightning.grading import Grader
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Problem
@@ -64,7 +66,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         user_prompt: The user's message, in which {question} stands for the question.
         chat_template_kwargs: Passed to the chat template, such as enable_thinking.
         date: The day that a chat template prints, as 2025-01-31. null is the day on which the run began.
-        reading_version: How rows become problems, 1 or 2. null is the checkpoint's on resuming, or else the newest.
+        reading_version: How rows become problems, 1 to 3. null is the checkpoint's on resuming, or else the newest.
         adapt_prompts: Suit the default system prompt and logged tool calls to the model's chat template. null is the
             checkpoint's on resuming, or else true.
     """
@@ -118,6 +120,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
         self.held_out: list[Problem] = []
         self.held_out_in_all = 0  # `evaluate` takes them all, where a run takes val_size
         self._held_out_questions: list[int] = []  # their hashes, where they are split from the training rows
+        self.trained = TrainedQuestions()
         self.longest_prompt = 0  # in tokens
 
     def read_as(self, date: str | None, reading_version: int | None, adapt_prompts: bool, model: ModelSource) -> None:
@@ -128,7 +131,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
 
     def held_out_rows(
         self, grader: Grader, repeats: Repeats, record: Path, model: ModelSource, scored: Callable[[], list[str] | None]
-    ) -> list[Row]:
+    ) -> Iterator[Row]:
         """All of them, for an evaluation. Rows that were split from the training data are those of the run's `record`.
 
         The first release kept none. `scored` then gives the ids of the held-out problems in one of its checkpoints.
@@ -141,7 +144,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
                 rows = self._recorded(chain(trained, rows), questions)
             elif self._val_fraction:
                 rows = self._confirmed(list(trained), list(rows), scored(), model)
-            return list(rows if self._val_fraction and self._train_files else repeats.filter(rows))
+            yield from rows if self._val_fraction and self._train_files else repeats.filter(rows)
 
     @property
     def prompts(self) -> PromptFormat:
@@ -197,27 +200,38 @@ class ProblemDataModule(Remembered, LightningDataModule):
         return self.trainer and self.trainer.lightning_module
 
     def _read_all(self) -> dict[str, Any]:
-        grader, drop, overlap = self._module.grader, self._reader.drops_repeats, 0
+        grader, drop = self._module.grader, self._reader.drops_repeats
         for files, split in ((self._train_files, "train"), (self._val_files if self._val_size else [], "test")):
             for notice in filter(None, (left_out_of(entry, split) for entry in files)):
                 say(notice)
         repeats, held_out_repeats = Repeats(grader, drop), Repeats(grader, drop, by_columns=False)
         with self._splits(repeats) as (train_rows, held_out_rows):
-            self._table, trained = self._read("Training data", train_rows, self._training_prompts(), repeats)
+            self._table, outlines = self._read("Training data", train_rows, self._training_prompts(), repeats)
+            self.trained = TrainedQuestions.of(outlines)
             if self._val_size:
-                held_out_rows = held_out_repeats.filter(held_out_rows)
-                pool, asked = self._read("Held-out data", held_out_rows, self._prompts, held_out_repeats)
+                rows = self._unseen(
+                    held_out_repeats.filter(held_out_rows), TrainedQuestions.of(outlines, is_exact=True)
+                )
+                pool, _ = self._read("Held-out data", rows, self._prompts, held_out_repeats)
         if self._val_size:
             require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
-            chosen, self.held_out_in_all = self._chosen(len(pool)), len(pool)
-            self.held_out, overlap = pool.take(chosen), int(np.isin(asked[chosen], trained).sum())
+            self.held_out, self.held_out_in_all = pool.take(self._chosen(len(pool))), len(pool)
         require(
             self.batch_size <= len(self._table),
             f"data.batch_size is {self.batch_size}, but there are only {len(self._table)} problems to train on",
         )
-        if overlap:
-            warn(f"{overlap} of the {len(self.held_out)} held-out problems are also in the training data")
         return self.state_dict()
+
+    def _unseen(self, rows: Iterable[Row], trained: TrainedQuestions) -> Iterator[Row]:
+        """A run with an earlier reading must find the problems that its checkpoints have scores for."""
+        overlap, is_left_out = 0, self._reader.keeps_units_apart
+        for row in rows:
+            overlap += (is_trained := bool(row.question) and Outline.of(row) in trained)
+            if not (is_trained and is_left_out):
+                yield row
+        if overlap:
+            fate = "are left out" if is_left_out else "flatter the run's own scores"
+            warn(f"{overlap:,} of the held-out problems are also in the training data, and {fate}")
 
     def train_dataloader(self) -> StepBatches:
         trainer: Any = self.trainer
@@ -250,7 +264,8 @@ class ProblemDataModule(Remembered, LightningDataModule):
         # The named datasets are trained on whole: the generated ones draw their rows with replacement.
         rows = repeats.filter(rows) if self._train_files else rows
         if self._val_fraction:
-            with split_rows(rows, self._val_fraction) as (trained, held_out, self._held_out_questions):
+            with split_rows(rows, self._val_fraction, self._reader.keeps_units_apart) as sides:
+                trained, held_out, self._held_out_questions = sides
                 yield trained, held_out
         else:
             yield rows, self._rows(self._val_files, "test")
@@ -263,8 +278,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
 
     def _read(
         self, title: str, rows: Iterable[Row], prompts: PromptFormat, repeats: Repeats
-    ) -> tuple[ProblemTable, np.ndarray]:
-        """The problems, and the hash of each one's question."""
+    ) -> tuple[ProblemTable, list[Outline]]:
         model, max_tokens = self._module.source, self._module.sampling.max_tokens
         screening = Screening(prompts, model.tokenizer, self._module.grader, self._max_prompt_tokens)
         table = ProblemTable(screening.problems(rows))
@@ -276,7 +290,7 @@ class ProblemDataModule(Remembered, LightningDataModule):
             f"exceed the model's context of {model.context_length}; lower max_tokens or data.max_prompt_tokens",
         )
         self.longest_prompt = max(self.longest_prompt, screening.longest_prompt)
-        return table, np.array(screening.asked, np.uint64)
+        return table, screening.outlines
 
     def _files(self, given: Sources | None, key: str) -> list[str]:
         entries = entries_of(given, key)

@@ -32,9 +32,11 @@ class TrainedQuestions:
     sets: frozenset[_Hashes] = frozenset()
 
     @classmethod
-    def of(cls, outlines: Sequence[Outline]) -> "TrainedQuestions":
+    def of(cls, outlines: Sequence[Outline], is_exact: bool = False) -> "TrainedQuestions":
+        """One that `is_exact` has no false matches, and is not for storing."""
         distinct = sorted(set(openings(told_apart(outlines))))
-        salt, bits = digest(*(each.step for each in distinct)), len(distinct).bit_length() + _SPARE_BITS
+        salt = digest(*(each.step for each in distinct))
+        bits = 64 if is_exact else len(distinct).bit_length() + _SPARE_BITS
         return cls(frozenset([_Hashes(salt, bits, frozenset(_hash(each, salt, bits) for each in distinct))]))
 
     @classmethod

@@ -171,7 +171,7 @@ def evaluate(
         user_prompt: By default the run's. Multiple choice and code have their own.
         chat_template_kwargs: Passed to the chat template. By default the run's.
         date: The day that a chat template prints. null is the run's, or else today.
-        reading_version: 1 or 2. null is that of the results that are there already, the run's, or 2.
+        reading_version: 1 to 3. null is that of the results that are there already, or else the newest.
         grader: For all but multiple choice and code. By default the run's, or MathGrader.
         sampler: Draws the responses. By default the run's, or TorchSampler.
         devices: Each samples a share of the questions.

@@ -198,7 +198,7 @@ def _announce(subject: Subject, task: Task, reused: int) -> Score:
     )
     _warn_of_failures(folder)
     if trained := int(was_trained_on(folder).sum()):
-        say(f"  {trained:,} of those questions were in its training data. A report leaves them out.")
+        say(f"  {trained:,} of those questions match its training data. A report leaves them out.")
     if uncounted := int(outcomes.uncounted.sum()):
         warn(
             f"the server's count of tokens is missing or too low for {uncounted:,} of those, so their length is a guess"

@@ -18,7 +18,13 @@ from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import BASE, FORMAT_VERSION, LEVELS, RUN, TIMELINE, ModelFolder, write_json
 from crt_lightning.grading import MathGrader
 from crt_lightning.models.source import ModelSource
-from crt_lightning.run.checkpoint import newest_sound, original_model, ranks_that_wrote, read_metadata, trained_questions_in
+from crt_lightning.run.checkpoint import (
+    newest_sound,
+    original_model,
+    ranks_that_wrote,
+    read_metadata,
+    trained_questions_in,
+)
 from crt_lightning.run.config import read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.trust import needing_trust, require_trusted

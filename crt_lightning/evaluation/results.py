@@ -35,7 +35,7 @@ IN_DOMAIN = ["gsm8k", "math500"]
 OUT_OF_DOMAIN = ["sat_math", "amc23", "aime24", "olympiadbench"]
 # These change the noise in a result, and not what it measures.
 _INCIDENTAL = {"samples", "seed", "sampler", "dtype", "date", "request"}
-LEFT_OUT = "were in the training data, and are left out"
+LEFT_OUT = "match the training data, and are left out"
 # For each benchmark, which of its questions take part.
 Subset = dict[str, np.ndarray]
 # One folder that `evaluate` wrote, or several.

@@ -3,7 +3,7 @@
 import pytest
 
 from crt_lightning.base.errors import CRTError
-from crt_lightning.data.readers.rows import Row
+from crt_lightning.data.readers.table import Row
 from crt_lightning.data.screening import split_rows
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.data.units import Outline, Units

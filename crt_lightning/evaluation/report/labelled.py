@@ -48,11 +48,7 @@ def with_labels(
             CANNOT_TELL_YET,
             f"the labels leave room for a loss of more than the margin. It takes more {more}.",
         )
-    elif (
-        low >= -rule.margin
-        and selection.subject.status == PASSES
-        and not why_void(results)
-    ):
+    elif low >= -rule.margin and selection.subject.status == PASSES and not why_void(results):
         saving = selection.subject.saving
         decision, reason = SHIP, f"{selection.subject.model.label} is {saving:.0%} shorter, and within the margin."
     if decision == selection.decision:
