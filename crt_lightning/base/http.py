@@ -76,7 +76,7 @@ class JsonClient:
         require(timeout > 0, "timeout must be above 0")
         require(retries >= 0, "retries must be 0 or more")
         require(not key or (key.isascii() and key.isprintable()), "the API key holds a line break or is not ASCII")
-        self.url, self._retries = url.rstrip("/"), retries
+        self.url, self.retries = url.rstrip("/"), retries
         self._key = re.compile("".join(map(_spellings, key))) if key else None
         self._pool = pool_for(
             self.url,
@@ -133,7 +133,7 @@ class JsonClient:
             response = self._pool.request(method, url, body=data, headers=headers, redirect=False)
         except urllib3.exceptions.HTTPError as error:
             cause = self.without_key(str(getattr(error, "reason", error))).rpartition("): ")[2]
-            tries = f" in {self._retries + 1} tries" if isinstance(error, urllib3.exceptions.MaxRetryError) else ""
+            tries = f" in {self.retries + 1} tries" if isinstance(error, urllib3.exceptions.MaxRetryError) else ""
             raise RequestFailed(f"no answer from {url}{tries}: {cause}") from error
         if response.status != 200:
             raise RequestFailed(f"{url} answered {response.status}: {self._quoted(response)}", response.status)

@@ -136,7 +136,7 @@ class EndpointEvaluator(Evaluator):
             replies = {}
             for place in some:
                 status(f"asking {subject.label} about {task.name}, question {place[0] + 1} of {len(task.problems)}")
-                replies[place] = arrived.pop(place, None) or coming.pop(place).result()
+                replies[place] = arrived.pop(place) if place in arrived else coming.pop(place).result()
                 reasons_first |= task.tags_of(place[0])[1] in replies[place]["text"]
             self._require_fair_refusals(subject, task, replies)
             if reasons_first:

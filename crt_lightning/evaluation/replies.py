@@ -49,7 +49,8 @@ def read_reply(completion: Any, tags: tuple[str, str]) -> Reply:
         return refused(str(message.get("refusal") or f"finish_reason {finish}")) | counts
     if finish not in _ENDED | _CUT_OFF:
         return failed(f"finish_reason {finish}") | {"length": counts["length"]}
-    reply = {"text": text, "truncated": finish in _CUT_OFF} | counts | ({"looped": True} if finish == _LOOPED else {})
+    reply: Reply = {"text": text, "truncated": finish in _CUT_OFF, **counts}
+    reply |= {"looped": True} if finish == _LOOPED else {}
     before, closed, _ = text.rpartition(tags[1])
     thought = before.split(tags[0], 1)[-1] if closed else text.partition(tags[0])[2]
     if thought and not reply["reasoning_tokens"]:

@@ -94,10 +94,10 @@ def test_requests_run_at_once_and_a_report_has_their_latency(evaluate, server, c
 def test_an_outage_loses_no_reply_and_a_retry_is_not_timed(evaluate, server, tmp_path):
     server.answer = lambda body: (200, completion()) if len(server.requests) < 9 else (503, "down")
     assert "goes on from the replies so far" in evaluate("--concurrency=1", status=1)
-    assert len(server.requests) == 9
-    server.answer = lambda body: (429, "", ("Retry-After", "0")) if len(server.requests) == 10 else (200, completion())
+    assert len(server.requests) == 9 + 3  # the controls
+    server.answer = lambda body: (429, "", ("Retry-After", "0")) if len(server.requests) == 13 else (200, completion())
     evaluate("--retries=1", "--concurrency=1")
-    assert len(server.requests) == 9 + 1 + 13 and not (tmp_path / "out/q/unsaved.jsonl").exists()
+    assert len(server.requests) == 12 + 1 + 13 and not (tmp_path / "out/q/unsaved.jsonl").exists()
     assert [row["seconds"] is None for row in rows(tmp_path)] == [place == 7 for place in range(20)]
 
 
@@ -105,7 +105,7 @@ def test_refused_questions_count_as_wrong_and_a_refused_field_writes_nothing(eva
     server.answer = lambda body: (400, "too long") if body["messages"][0]["content"] > "q5" else (200, completion())
     assert "refused 8 of those requests" in evaluate()
     assert "0 verdicts changed" in evaluate("--regrade")
-    server.answer = lambda body: (200, completion(tokens=5))
+    server.answer = lambda body: (200, completion(tokens=5, thought=2))
     evaluate(out="new")
     assert "refused 40.0% of the base's" in command("select", tmp_path / "out", tmp_path / "new", status=3)
     server.answer = lambda body: (400, "temperature is not supported")

@@ -260,7 +260,7 @@ def test_a_log_whose_errors_cluster_by_conversation(measure, tmp_path):
     draw = np.random.default_rng(27)
     rows, owners = conversations(random.Random(27), 100)
     results = [measure("base", Endpoint(20), rows), measure("new", Endpoint(10), rows)]
-    stored = [row | {"response": "So."} for row in toys.read_rows(file := tmp_path / "new/q/responses.jsonl")]
+    stored = toys.read_rows(file := tmp_path / "new/q/responses.jsonl")
     sizes = np.bincount(owners)
     assert f"{len(rows):,} questions make 100 independent units" in select(results).notes[0]
 
