@@ -264,17 +264,22 @@ def test_a_log_whose_errors_cluster_by_conversation(measure, tmp_path):
     sizes = np.bincount(owners)
     assert f"{len(rows):,} questions make 100 independent units" in select(results).notes[0]
 
-    def ships(chances, margin):
+    def ships(chances):
         is_lost = (draw.random(100) < chances)[owners]
         toys.write_rows(file, [row | {"correct": not lost} for row, lost in zip(stored, is_lost, strict=True)])
-        return select(results, margin=margin, slice_margin=0.99).decision == SHIP
+        return select(results, margin=0.1, slice_margin=0.99).decision == SHIP
+
+    def times_shipped(name, chances):
+        count = sum(ships(chances) for _ in range(100))
+        print(f"A loss just over the margin, {name}, ships {count} times in 100")
+        return count
 
     is_long = sizes >= 15
-    for name, chances in (("any", 0.0505), ("long", 0.0505 * is_long * len(rows) / sizes[is_long].sum())):
-        count = sum(ships(chances, 0.05) for _ in range(100))
-        print(f"A loss on {name} conversations ships {count} times in 100")
-        assert count <= 5
-    assert ships(0, 0.06)
+    assert ships(0) and times_shipped("on any conversations", 0.101) <= 5
+    assert times_shipped("on long ones", 0.101 * is_long * len(rows) / sizes[is_long].sum()) <= 5
+    questions = toys.read_rows(apart := tmp_path / "base/q/questions.jsonl")
+    toys.write_rows(apart, [row | {"unit": place} for place, row in enumerate(questions)])
+    assert times_shipped("if turns were independent", 0.101) > 15
 
 
 def test_near_duplicates_are_one_question(measure):

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from crt_lightning.evaluation.promise import judge_promise, promise_in_words
+from crt_lightning.evaluation.promise import harm_in_words, harmed_slices, judge_promise, promise_in_words
 
 
 def changes(problems, lost=0.0, gained=0.0):
@@ -63,3 +63,23 @@ def test_fit_ends_with_the_verdict_at_the_methods_epsilon(fit, run):
     assert (promise["verdict"], promise["epsilon"], promise["problems"]) == ("kept", 0.9, 10)
     assert promise["change"] == pytest.approx(summary["change"]["accuracy"])
     assert "to lose at most 90 points of the original model's accuracy: kept, to within 1 point.\n  At temp" in output
+
+
+@pytest.mark.parametrize("problems", [60, 256, 4096])
+def test_a_slice_that_nobody_named_is_found_if_harmed_and_seldom_otherwise(problems):
+    draw = np.random.default_rng(27)
+    labels = [{"band": "abc"[n % 3], "shop": str(n % 7), "prompt_length": str(n % 2)} for n in range(problems)]
+
+    def named(loss):
+        skill = draw.beta(1.6, 0.4, problems)
+        chances = skill, skill * (1 - loss * (np.arange(problems) % 3 == 1))
+        before, after = ({"accuracy": draw.binomial(4, each) / 4, "units": range(problems)} for each in chances)
+        return harmed_slices(before, after, labels, 0)
+
+    trials = 400 if problems < 1000 else 100
+    print(
+        f"{problems} problems: a slice is named in {(count := sum(bool(named(0)) for _ in range(trials)))} of {trials}"
+    )
+    assert count <= trials / 20 + 2 * (trials / 20) ** 0.5
+    words = harm_in_words(named(0.7), 0)
+    assert words.splitlines()[1].startswith("  band b (") and words.endswith("guard_by band.")
