@@ -27,6 +27,7 @@ from crt_lightning.effort import Level
 from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
 from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
 from crt_lightning.evaluation.promise import (
+    allowing_for_the_cap,
     harm_in_words,
     harmed_slices,
     judge_level,
@@ -79,7 +80,9 @@ class Summary(Upkeep):
         after = self._scores_at(self.module.variants.default) if self.before else None
         if self.before and after:
             summary |= compare(self.before, after)
-            summary["promise"] = _promise(trainer, self.before["accuracy"], after["accuracy"], after["units"])
+            summary["promise"] = allowing_for_the_cap(
+                lambda before: _promise(trainer, before["accuracy"], after["accuracy"], after["units"]), self.before
+            )
         else:
             summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [], [])}
         measure = self.module.measure
@@ -125,7 +128,8 @@ class Summary(Upkeep):
     def _level(self, level: Level, before: Scores, at_default: Scores) -> dict[str, Any]:
         after = at_default if level.name == self.module.variants.default else self._scores_at(level.name)
         found = compare(before, after)
-        return {"after": found["after"], "change": found["change"], "promise": judge_level(level, [before], [after])}
+        promise = allowing_for_the_cap(lambda original: judge_level(level, [original], [after]), before)
+        return {"after": found["after"], "change": found["change"], "promise": promise}
 
     def _set_before(self, rollouts: Rollouts, module: LightningModule) -> None:
         self.before = _scores(rollouts if module.measure == ACCURACY else rollouts.with_errors_accepted())
@@ -159,7 +163,7 @@ def _levels_in_words(levels: Sequence[Level], results: dict[str, Any], decoding:
         claim = results[level.name]["promise"]
         lines += [
             f"  {level.name}, to {level.promise}: {verdict_in_words(claim)}.",
-            f"    {level_evidence(claim).capitalize()}.",
+            f"    {(evidence := level_evidence(claim))[0].upper()}{evidence[1:]}.",
         ]
     return "\n".join(lines)
 

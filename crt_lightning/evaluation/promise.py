@@ -1,6 +1,6 @@
 """Decides whether a trained model has kept the original's accuracy, and says so in words."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,15 @@ def judge_promise(
     verdicts = {claim["verdict"] for claim in (whole, *parts.values())}
     verdict = worst_of(verdicts)
     return whole | {"verdict": verdict, "epsilon": epsilon, "resolution": RESOLUTION, "slices": parts}
+
+
+def allowing_for_the_cap(judge: Callable[[Scores], dict[str, Any]], before: Scores) -> dict[str, Any]:
+    """A promise is kept only if it would be had the original's cut-off responses all been right."""
+    claim, at_most = judge(before), before.copy()
+    at_most["accuracy"] = np.add(before["accuracy"], before["truncated"]).clip(max=1).tolist()
+    if claim["verdict"] != KEPT or judge(at_most)["verdict"] == KEPT:
+        return claim
+    return claim | {"verdict": CANNOT_TELL, "cut_off": mean_of([before], "truncated")}
 
 
 def harmed_slices(
@@ -114,7 +123,7 @@ def promise_in_words(promise: dict[str, Any], decoding: str) -> str:
     lines += [
         f"  {name!r}: {verdict_in_words(part)}. It {_evidence(part)}." for name, part in promise["slices"].items()
     ]
-    if promise["verdict"] == CANNOT_TELL and "never_right" not in promise:
+    if promise["verdict"] == CANNOT_TELL and not promise.keys() & {"never_right", "cut_off"}:
         lines.append(
             "  More problems would narrow that. Raise data.val_size for the next run, or give more to `evaluate "
             f"--as_trained`\n  and then run `report --margin {promise['epsilon'] + RESOLUTION:g}`."
@@ -140,4 +149,10 @@ def _evidence(claim: dict[str, Any]) -> str:
     if "never_right" in claim:
         return f"was 0 for both models on all {claim['problems']:,} problems, which shows nothing. Check the grader"
     change, worst, best = (f"{100 * claim[name]:+.2f}" for name in ("change", "at_worst", "at_best"))
-    return f"changed by {change} points on {claim['problems']:,} problems: at worst {worst}, and at best {best}"
+    found = f"changed by {change} points on {claim['problems']:,} problems: at worst {worst}, and at best {best}"
+    if "cut_off" not in claim:
+        return found
+    return (
+        f"{found}. But the cap cut off {claim['cut_off']:.1%} of the original's responses, which might have been "
+        "right. `evaluate` has a higher cap"
+    )

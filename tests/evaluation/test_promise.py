@@ -3,7 +3,13 @@ import json
 import numpy as np
 import pytest
 
-from crt_lightning.evaluation.promise import harm_in_words, harmed_slices, judge_promise, promise_in_words
+from crt_lightning.evaluation.promise import (
+    allowing_for_the_cap,
+    harm_in_words,
+    harmed_slices,
+    judge_promise,
+    promise_in_words,
+)
 
 
 def changes(problems, lost=0.0, gained=0.0):
@@ -83,3 +89,11 @@ def test_a_slice_that_nobody_named_is_found_if_harmed_and_seldom_otherwise(probl
     assert count <= trials / 20 + 2 * (trials / 20) ** 0.5
     words = harm_in_words(named(0.7), 0)
     assert words.splitlines()[1].startswith("  band b (") and words.endswith("guard_by band.")
+
+
+@pytest.mark.parametrize(("gained", "verdict"), [(0, "cannot tell"), (100, "kept")])
+def test_a_promise_is_not_kept_by_cutting_off_the_original(gained, verdict):
+    before = {"accuracy": [0] * 100 + [1] * 900, "truncated": [1] * 100 + [0] * 900}
+    after = np.array([1] * gained + [0] * (100 - gained) + [1] * 900)
+    promise = allowing_for_the_cap(lambda old: judge_promise(after - old["accuracy"], 0), before)
+    assert promise["verdict"] == verdict and ("cut off 10.0%" in promise_in_words(promise, "")) == (not gained)
