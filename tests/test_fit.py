@@ -119,7 +119,7 @@ def test_the_sampler_sleeps_through_each_update_and_is_woken_to_sample(fit, monk
     awake_in_update, forward = [], LlamaAttention.forward
 
     def watched(layer, **inputs):
-        if layer.training:
+        if torch.is_grad_enabled():
             awake_in_update.append(Sleeper.is_awake)
         return forward(layer, **inputs)
 
@@ -170,7 +170,9 @@ def test_activation_checkpointing_recomputes_in_train_mode_and_changes_nothing(
 ):
     calls, forward = [], LlamaAttention.forward
     monkeypatch.setattr(
-        LlamaAttention, "forward", lambda layer, **x: calls.append(layer.training) or forward(layer, **x)
+        LlamaAttention,
+        "forward",
+        lambda layer, **x: calls.append(layer.training and torch.is_grad_enabled()) or forward(layer, **x),
     )
     fit(into=tmp_path / "plain")
     plain = sum(calls)

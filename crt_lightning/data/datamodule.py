@@ -1,8 +1,9 @@
 """The LightningDataModule."""
 
+import inspect
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
@@ -145,6 +146,18 @@ class ProblemDataModule(Remembered, LightningDataModule):
             elif self._val_fraction:
                 rows = self._confirmed(list(trained), list(rows), scored(), model)
             yield from rows if self._val_fraction and self._train_files else repeats.filter(rows)
+
+    def trained_questions(self, grader: Grader) -> TrainedQuestions:
+        """From the rows as they are now, for a run that kept no record."""
+        self._reader = replace(self._reader, grader=grader)
+        with self._splits(Repeats(grader, self._reader.drops_repeats)) as (rows, _):
+            return TrainedQuestions.of([Outline.of(row) for row in rows if row.question], is_exact=True)
+
+    @classmethod
+    def of_settings(cls, settings: Mapping[str, Any]) -> "ProblemDataModule":
+        """Those of a run, in which a subclass may have recorded more."""
+        known = inspect.signature(cls).parameters
+        return cls(**{key: value for key, value in settings.items() if key in known})
 
     @property
     def prompts(self) -> PromptFormat:

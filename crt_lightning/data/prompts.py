@@ -153,9 +153,7 @@ class PromptFormat:
 
         def apply(chat: Any, **further: Any) -> Any:
             arguments = {**self.chat_template_kwargs, **further}
-            if self.date and self.prints_date(tokenizer):
-                template = tokenizer.get_chat_template(*map(arguments.get, ("chat_template", "tools")))
-                arguments["chat_template"] = on_day(template, self.date)
+            arguments |= on_day(tokenizer, arguments, self.date) if self.date else {}
             return tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **arguments)
 
         prompts: Any

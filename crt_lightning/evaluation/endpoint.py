@@ -20,8 +20,9 @@ from crt_lightning.collector import attempt_at
 from crt_lightning.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
 from crt_lightning.evaluation.replies import Reply, is_the_models
+from crt_lightning.evaluation.request_fields import with_cap_of_at_most
 from crt_lightning.evaluation.served import Body, ServedModel
-from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch, with_cap_of_at_most
+from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import BenchmarkFolder
 from crt_lightning.evaluation.tasks import Task

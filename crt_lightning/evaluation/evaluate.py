@@ -33,7 +33,7 @@ from crt_lightning.evaluation.origin import (
     run_at,
     run_data,
     subjects_of_run,
-    trained_on,
+    with_trained_questions,
 )
 from crt_lightning.evaluation.original_answers import OriginalAnswers
 from crt_lightning.evaluation.shortcuts import CONCISE_PROMPT, Shortcut
@@ -231,10 +231,8 @@ def evaluate(
         client = JsonClient(url, key_from(key_env), timeout, retries, concurrency) if url else None
         name = served_name or (only_model(client) if client and run else str(model))
         subjects = [lone_subject(name, folder)]
-    subjects = [
-        replace(each, shortcut=shortcut, trained=trained_on(str(model) if url else each.model, is_served=bool(url)))
-        for each in subjects
-    ]
+    subjects = [replace(subject, shortcut=shortcut) for subject in subjects]
+    subjects = with_trained_questions(subjects, str(model), bool(url), grader, train_files)
     if effort:
         require(not shortcut, "give --effort or --thinking_budget, and not both")
         require(not free_baselines or subjects[0].is_base, "with --effort, only a run has a base for --free_baselines")

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,16 @@ import yaml
 
 from crt_lightning import effort
 from crt_lightning.base.arguments import config_entry
-from crt_lightning.base.errors import require
+from crt_lightning.base.console import warn
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import as_lines, require_replaceable, sound_rows, write_text
+from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.evaluation.evaluator import Subject
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.store import BASE, FORMAT_VERSION, LEVELS, RUN, TIMELINE, ModelFolder, write_json
-from crt_lightning.grading import MathGrader
+from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.checkpoint import (
     newest_sound,
@@ -101,10 +104,27 @@ def record_run(run: RunFolder, out: Path) -> None:
     )
 
 
-def trained_on(model: str, is_served: bool) -> TrainedQuestions:
-    """A served model's name is the server's, so it is known only if it names a folder here."""
-    place = Path(model).expanduser() if is_served else ModelSource(model).side_folder
-    return trained_questions_in(place)
+def with_trained_questions(
+    subjects: Sequence[Subject], model: str, is_served: bool, grader: Grader, train_files: Any
+) -> list[Subject]:
+    """A served model is known only if MODEL names its folder here. The first two releases kept no record."""
+    run = run_at(model) or RunFolder.of_export(model)
+
+    @cache
+    def of_the_runs_data(run: RunFolder) -> TrainedQuestions:
+        data = read_config(run)["data"]
+        try:
+            data["train_files"] = train_files or data["train_files"]
+            return ProblemDataModule.of_settings(data).trained_questions(grader)
+        except CRTError as error:
+            warn(f"the run's training data cannot be read, so keep it out of the benchmarks yourself: {error}")
+            return TrainedQuestions()
+
+    def own(subject: Subject) -> TrainedQuestions:
+        found = trained_questions_in(Path(model).expanduser() if is_served else ModelSource(subject.model).side_folder)
+        return of_the_runs_data(run) if run and not (found.sets or subject.is_base) else found
+
+    return [replace(subject, trained=own(subject)) for subject in subjects]
 
 
 def lone_subject(model: str, out: Path) -> Subject:

@@ -10,7 +10,7 @@ import numpy as np
 from crt_lightning.data.readers.repeats import COLUMN_BLIND_GRADERS, without_indexes
 from crt_lightning.data.units import Outline, Units, first_linked
 from crt_lightning.evaluation.replies import is_the_models, is_uncounted
-from crt_lightning.evaluation.server_fields import as_sent
+from crt_lightning.evaluation.request_fields import as_sent
 from crt_lightning.evaluation.statistics import Scores
 from crt_lightning.evaluation.store import BenchmarkFolder
 from crt_lightning.grading.measure import ACCURACY, Measure

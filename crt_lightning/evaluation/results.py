@@ -14,7 +14,7 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.seeds import digest
 from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.outcomes import Outcomes, Questions, was_trained_on
-from crt_lightning.evaluation.server_fields import as_sent
+from crt_lightning.evaluation.request_fields import as_sent
 from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.statistics import Scores
 from crt_lightning.evaluation.store import (

@@ -2,7 +2,6 @@
 
 import datetime
 import hashlib
-import inspect
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -262,8 +261,7 @@ class TaskReader:
                 self.reading_version in (None, reader.version),
                 f"--reading_version: the run's held-out problems are those of its own reading, {reader.version}",
             )
-            known = inspect.signature(ProblemDataModule).parameters  # a subclass may have recorded more
-            data = ProblemDataModule(**{key: value for key, value in (self.run_data or {}).items() if key in known})
+            data = ProblemDataModule.of_settings(self.run_data or {})
             assert self.run
             return data.held_out_rows(self.grader, repeats, self.run.held_out, self.base, self._scored_by_run)
         if notice := left_out_of(entry, "test"):

@@ -19,9 +19,15 @@ ANSWERED = {"role": "assistant", "content": ANSWER}
 _ANY_DAY = datetime.date(2025, 1, 31)
 
 
+def on_day(tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any], day: datetime.date) -> dict[str, str]:
+    """The further argument with which `apply_chat_template` takes this day for today."""
+    template = tokenizer.get_chat_template(*map(arguments.get, ("chat_template", "tools")))
+    return {"chat_template": _with_clock(template, day)}
+
+
 @lru_cache(maxsize=16)
-def on_day(template: str, day: datetime.date) -> str:
-    """The template with its own `strftime_now`, which hides that of Transformers. It cannot be given a function."""
+def _with_clock(template: str, day: datetime.date) -> str:
+    """A macro hides the `strftime_now` of Transformers, which would turn a function among the arguments into text."""
     if "strftime_now" not in template:
         return template
     codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in string.ascii_letters]
@@ -63,8 +69,8 @@ class Template:
 
     def _rendered(self, chat: Sequence[Mapping[str, Any]], further: dict[str, Any]) -> str:
         apply: Any = self.tokenizer.apply_chat_template
+        arguments = {**self.arguments, **further, "tokenize": False}
         try:
-            fixed = {"chat_template": on_day(self.text, _ANY_DAY) or None, "tokenize": False}
-            return apply(list(chat), **{**self.arguments, **further, **fixed})
+            return apply(list(chat), **arguments | on_day(self.tokenizer, arguments, _ANY_DAY))
         except Exception:  # a template is a program, and may raise anything on a chat that it does not expect
             return ""

@@ -95,7 +95,7 @@ def test_each_slice_has_its_own_price_where_the_mean_hides_a_transfer():
 
 
 def test_a_column_that_cannot_be_guarded_is_refused():
-    with pytest.raises(CRTError, match=r"no column 'levle'\. They have level, source"):
+    with pytest.raises(CRTError, match=r"no column 'levle'\. They have level, prompt_length, source"):
         Method(AccuracyGuard(guard_by="levle"))
     with pytest.raises(CRTError, match="over 100 values"):
         Method(AccuracyGuard(guard_by="level"), levels=list(range(101)))

@@ -1,5 +1,6 @@
 """A user's own data, verifier and model, through the commands."""
 
+import csv
 import json
 import os
 import pickle
@@ -33,7 +34,8 @@ def test_the_example_of_the_manual(command, tmp_path, monkeypatch):
     assert "4 problems (sentences.csv 4)" in outputs[0] and "weather" in Path("report.md").read_text()
     questions = toys.read_rows(Path("results/step-2/held_out/questions.jsonl"))
     responses = toys.read_rows(Path("results/step-2/held_out/responses.jsonl"))
-    words = [questions[row["question"]]["columns"]["words"].split() for row in responses]
+    asked = {row["prompt"]: row["words"] for row in csv.DictReader(Path("sentences.csv").read_text().splitlines())}
+    words = [asked[questions[row["question"]]["question"]].split() for row in responses]
     expected = [all(word in row["response"].lower() for word in own) for row, own in zip(responses, words, strict=True)]
     assert [row["correct"] for row in responses] == expected and any(expected)
     assert f"{tmp_path}/verifier.py:uses_the_words" in Path("run/config.yaml").read_text()

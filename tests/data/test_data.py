@@ -51,8 +51,10 @@ def test_held_out_rows_are_never_trained_on_and_overlap_is_reported(tmp_path, ca
     data = loaded(train_files=path, val_fraction=0.25, val_size=3)
     trained = {problem.id for (problem,) in epoch(data)}
     assert len(trained) == 15 and len({problem.id for problem in data.held_out} - trained) == 3
-    loaded(train_files=path, val_files=path, val_size=3)
-    assert "3 of the 3 held-out problems are also in the training data" in capsys.readouterr().err
+    with pytest.raises(CRTError, match="no held-out problem is usable"):
+        loaded(train_files=path, val_files=path, val_size=3)
+    assert "20 of the held-out problems are also in the training data, and are left out" in capsys.readouterr().err
+    assert len(loaded(train_files=path, val_files=path, val_size=3, reading_version=2).held_out) == 3
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,8 @@ def test_repeats_are_left_out_before_they_are_tokenised(write, capsys, monkeypat
 
 def test_rows_that_a_verifier_can_tell_apart_are_not_repeats(write):
     rows = [{"question": "q", "answer": "1", "task_id": task, "index": place} for place, task in enumerate("aabc")]
-    files = {"train_files": write(rows), "val_files": write(rows), "val_size": 9}
+    others = write([row | {"question": "r"} for row in rows], "val.jsonl")
+    files = {"train_files": write(rows), "val_files": others, "val_size": 9}
     verified = loaded(grader=Verifier("operator.truth", workers=1), **files)
     assert len(epoch(verified)) == len(verified.held_out) == 3
     assert len(loaded(**files).held_out) == 1
@@ -165,7 +166,7 @@ def test_chats_are_told_apart_by_all_their_messages(write, capsys):
     assert len({problem.id for (problem,) in epoch(data)} | {problem.id for problem in data.held_out}) == 8
     assert len(data.held_out) == 2 and not capsys.readouterr().err
     loaded(train_files=write(rows[:5]), val_files=write(rows[4:], "val.jsonl"), val_size=9)
-    assert "1 of the 4 held-out problems are also" in capsys.readouterr().err
+    assert "1 of the held-out problems are also" in capsys.readouterr().err
 
 
 def test_a_lone_question_has_the_same_id_as_text_and_as_a_chat(write):

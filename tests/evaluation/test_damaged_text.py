@@ -31,7 +31,7 @@ def test_a_damaged_reply_is_the_only_one_that_is_asked_for_again(tmp_path):
 
     def answer(request):
         asked.append(served.number(request))
-        return (503, "down") if is_down and asked[-1] == 4 else served.right(request)
+        return (503, "down") if is_down and 4 in asked else served.right(request)
 
     with served.endpoint(answer) as flags:
         flags["benchmarks"] = served.questions(tmp_path / "q.jsonl")

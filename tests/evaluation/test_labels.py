@@ -83,7 +83,7 @@ def results(folder, rows, split=0):
         }
         settings |= {"grader": {"class": "ReferenceVote", "measure": "agreement"}}
         questions = [
-            {"id": str(n), "question": "q", "prompt": str(n), "answer": "1", "columns": {}, "is_split": n < split}
+            {"id": str(n), "question": str(n), "prompt": str(n), "answer": "1", "columns": {}, "is_split": n < split}
             for n in range(600)
         ]
         benchmark.begin(settings, questions)
@@ -100,7 +100,8 @@ def test_a_graders_failures_on_the_base_cannot_hide_a_loss(tmp_path):
         "base": lambda n: ("error" if n < 50 else "correct", 100, "1"),
         "new": lambda n: ("wrong" if n % 25 == 0 else "correct", 50, "1"),
     }
-    assert "Cannot tell yet: the grader failed on 8.3% of the base's" in select(results(tmp_path, rows)).explanation
+    choice = select(results(tmp_path, rows))
+    assert choice.decision == "cannot tell yet" and "The grader failed on 8.3% of the base's" in choice.explanation
 
 
 @pytest.mark.parametrize(("right", "decision"), [("old", "do not ship"), ("", "ship this"), (None, "cannot tell yet")])

@@ -18,10 +18,14 @@ class Remote(TorchSampler):
     is_remote = True
 
 
-class HoldsAdapters(TorchSampler):
-    """As a vLLM engine with LoRA does. It notes how many of each batch's requests were for the base."""
+class Merges(TorchSampler):
+    """It gets merged weights, and so rounds as `HoldsAdapters` does."""
 
     shares_base = False
+
+
+class HoldsAdapters(Merges):
+    """As a vLLM engine with LoRA does. It notes how many of each batch's requests were for the base."""
 
     def start(self, model, dtype, device):
         super().start(model, dtype, device)
@@ -140,7 +144,7 @@ def test_drawing_the_base_in_the_policys_pass_changes_nothing_else_even_across_a
         run.with_name("apart"),
         run.with_name("resumed"),
     )
-    fit(*lora, f"--trainer.default_root_dir={apart}")
+    fit(*lora, f"--model.sampler={__name__}.Merges", into=apart)
     fit(*lora, f"--model.sampler={__name__}.HoldsAdapters")
     toys.assert_same_run(run, apart)
     together = [row["step"] for row in toys.read_rows(run / "metrics.jsonl") if "time/reference_early" in row]
@@ -252,6 +256,6 @@ class FreezesInTheUpdate(Callback):
 def test_the_bases_responses_do_not_pass_for_those_of_a_reference_frozen_meanwhile(fit, run):
     flags = [*STALE, "--model.lora.rank=2", "--config=methods/crt_steady"]
     flags += ["--model.reference_steps=1", f"--trainer.callbacks+={__name__}.FreezesInTheUpdate"]
-    fit(*flags, into=run.with_name("apart"))
+    fit(*flags, f"--model.sampler={__name__}.Merges", into=run.with_name("apart"))
     fit(*flags, f"--model.sampler={__name__}.HoldsAdapters")
     toys.assert_same_run(run, run.with_name("apart"))

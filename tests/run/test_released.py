@@ -11,6 +11,7 @@ trains adapters over a model that is stored in bfloat16. Never write these files
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -47,8 +48,13 @@ def assert_goes_on_as(run, released, first_step):
 def test_a_run_resumes_and_its_next_checkpoint_does_too(config, released, command, tmp_path):
     command("fit", f"--config={config}", "--ckpt_path=last")
     assert_goes_on_as(tmp_path / "example/run", released, first_step=1)
+
+    def without_intervals(part):  # the first release took a question's repeats for further evidence
+        return {name: value for name, value in part.items() if released.name != "1df8fee" or "_interval" not in name}
+
     summary, expected = (
-        json.loads((root / "run/summary.json").read_text()) for root in (tmp_path / "example", released)
+        json.loads((root / "run/summary.json").read_text(), object_hook=without_intervals)
+        for root in (tmp_path / "example", released)
     )
     assert {name: summary[name] for name in expected} == expected
     assert "Resuming after step 4" in command("fit", f"--config={config}", "--ckpt_path=last", "--trainer.max_steps=5")
@@ -76,10 +82,15 @@ def test_a_checkpoint_validates_and_exports(released, command, tmp_path):
 
 
 def test_results_are_reused_and_reported(released, command, tmp_path):
+    assert STORED_ACCURACY[released.name] in command("report", "results", "--out=report.html")
     assert command("evaluate", "run", *EVALUATION, "--out=results").count("questions reused") == 4
     for path in (released / "results").rglob("*.jsonl"):
-        assert (tmp_path / "example" / path.relative_to(released)).read_bytes() == path.read_bytes()
-    assert STORED_ACCURACY[released.name] in command("report", "results", "--out=report.html")
+        found = toys.read_rows(tmp_path / "example" / path.relative_to(released))
+        for row in found if path.name == "questions.jsonl" else ():
+            del row["unit"], row["original"], row["columns"]["prompt_length"]
+            row.pop("was_trained_on", None)
+        assert found == toys.read_rows(path)
+    assert re.search(r"On problems, \d+ of \d+ questions match", command("report", "results", "--out=report.html"))
 
 
 def test_a_stored_verdict_knows_the_weights_of_a_new_export(released, command, tmp_path):

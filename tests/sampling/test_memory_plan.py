@@ -57,7 +57,7 @@ def test_full_fine_tuning_that_cannot_fit_is_refused_and_lora_is_named(planned):
 
 def test_the_passes_and_the_cache_are_sized_to_fit(planned, capsys):
     assert planned(128, LORA)[0] == UpdateSettings()
-    assert planned(23, LORA, dtype=torch.bfloat16) == (UpdateSettings(token_budget=2048), pytest.approx(5.73, abs=0.01))
+    assert planned(23, LORA, dtype=torch.bfloat16) == (UpdateSettings(token_budget=2048), 23 / 4)
     update, cache = planned(10, LORA)
     assert update.activation_checkpointing and cache == 2.5
     assert capsys.readouterr().err == ""
