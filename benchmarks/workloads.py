@@ -84,7 +84,7 @@ WORKLOADS = {
         problems=12,
         group_size=4,
         steps=1,
-        continuous_batching={"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256},
+        continuous_batching={"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256, "max_requests_per_batch": 48},
         engine={"block_size": 32},
     ),
     "overlap": Workload(_SMOL, 64, 1280, ours=_ONE_SERVER, a_core_each=True),
