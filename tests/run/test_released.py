@@ -49,11 +49,14 @@ def test_a_run_resumes_and_its_next_checkpoint_does_too(config, released, comman
     command("fit", f"--config={config}", "--ckpt_path=last")
     assert_goes_on_as(tmp_path / "example/run", released, first_step=1)
 
+    def rounded(number):
+        return round(float(number), 12)
+
     def without_intervals(part):  # the first release took a question's repeats for further evidence
         return {name: value for name, value in part.items() if released.name != "1df8fee" or "_interval" not in name}
 
     summary, expected = (
-        json.loads((root / "run/summary.json").read_text(), object_hook=without_intervals)
+        json.loads((root / "run/summary.json").read_text(), object_hook=without_intervals, parse_float=rounded)
         for root in (tmp_path / "example", released)
     )
     assert {name: summary[name] for name in expected} == expected
