@@ -5,7 +5,7 @@ import sys
 
 # Control characters but the tab and the line feed, those that reverse the direction of writing, and lone surrogates.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+SURROGATE = re.compile("[\ud800-\udfff]")
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -16,7 +16,7 @@ def printable(text: str) -> str:
 
 def encodable(text: str) -> str:
     """JSON can hold half of a character, as when a cap cuts an emoji in two. UTF-8 and tokenizers cannot."""
-    return _SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
+    return SURROGATE.sub("\N{REPLACEMENT CHARACTER}", text)
 
 
 def warn_on_any_rank(text: str) -> None:

@@ -105,8 +105,10 @@ class Outcomes:
 
     @classmethod
     def load(cls, folder: BenchmarkFolder, questions: Questions | None = None) -> "Outcomes":
+        # Only a server's counts are in doubt, and checking one means splitting the response into words.
+        flags = _FLAGS if folder.settings.get("sampler") == "endpoint" else _FLAGS | {"uncounted": lambda row: False}
         rows = (
-            [*(bool(read(row)) for read in _FLAGS.values()), *(read(row) for read in _FIGURES.values())]
+            [*(bool(read(row)) for read in flags.values()), *(read(row) for read in _FIGURES.values())]
             for row in folder.responses()
         )
         table: np.ndarray = np.fromiter(rows, np.dtype((float, len(_FLAGS) + len(_FIGURES))))
@@ -114,7 +116,6 @@ class Outcomes:
         columns = table.T.reshape(table.shape[1], -1, folder.settings["samples"])
         named = dict(zip([*_FLAGS, *_FIGURES], columns, strict=True))
         named |= {name: named[name] > 0 for name in _FLAGS}
-        named["uncounted"] &= folder.settings.get("sampler") == "endpoint"
         loaded = cls(folder, questions or Questions.of(folder), **named)
         usual = loaded.lengths[loaded.has_count].mean() if loaded.has_count.any() else 0
         np.copyto(loaded.lengths, np.maximum(loaded.text_bytes / _BYTES_A_TOKEN, usual), where=~loaded.has_count)

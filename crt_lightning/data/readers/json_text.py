@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from crt_lightning.base.errors import require
+from crt_lightning.base.text import SURROGATE
 from crt_lightning.data.readers.text import (
     MAX_ROW_CHARACTERS,
     LongLine,
@@ -20,7 +21,6 @@ from crt_lightning.data.readers.text import (
     too_long,
 )
 
-SURROGATE = re.compile("[\ud800-\udfff]")
 _DEEPEST = 100
 # Bytes that are not UTF-8 then spoil only their own row. A log can be torn inside a character.
 _KEEP_BAD_BYTES = "surrogateescape"

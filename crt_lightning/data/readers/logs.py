@@ -5,9 +5,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from crt_lightning.base.text import SURROGATE
 from crt_lightning.data.readers import chats, cuts, replies
 from crt_lightning.data.readers.columns import find_column
-from crt_lightning.data.readers.json_text import SURROGATE, decoded, unwrapped
+from crt_lightning.data.readers.json_text import decoded, unwrapped
 from crt_lightning.data.readers.table import REQUEST_COLUMNS, Exchange
 from crt_lightning.data.readers.text import Messages, OtherEvent, UnusableRow
 

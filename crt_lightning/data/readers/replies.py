@@ -4,9 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from crt_lightning.base.text import SURROGATE
 from crt_lightning.data.readers import chats, cuts
 from crt_lightning.data.readers.columns import find_column
-from crt_lightning.data.readers.json_text import SURROGATE, decoded, unwrapped
+from crt_lightning.data.readers.json_text import decoded, unwrapped
 from crt_lightning.data.readers.text import UnusableRow
 
 _COLUMNS = ("response", "response_body", "completion", "output")
