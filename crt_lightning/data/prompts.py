@@ -18,7 +18,7 @@ from crt_lightning.data.readers.text import Messages
 from crt_lightning.grading.interface import THINK_TAGS
 from crt_lightning.models.conventions import Conventions
 from crt_lightning.models.logged_turns import TurnForm
-from crt_lightning.models.template import ANSWER, ASKED, on_day
+from crt_lightning.models.template import ANSWER, ASKED, pinned_template
 from crt_lightning.models.tool_calls import ToolForm, uses_tools
 from crt_lightning.rollouts import Problem
 
@@ -153,7 +153,7 @@ class PromptFormat:
 
         def apply(chat: Any, **further: Any) -> Any:
             arguments = {**self.chat_template_kwargs, **further}
-            arguments |= on_day(tokenizer, arguments, self.date) if self.date else {}
+            arguments |= pinned_template(tokenizer, arguments, self.date)
             return tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **arguments)
 
         prompts: Any

@@ -146,6 +146,12 @@ class _Mask:
     def tensor(self) -> Tensor | None:
         return AttentionMaskInterface()["sdpa"](**self._arguments)
 
+    def __getitem__(self, index: tuple[slice, ...]) -> "_Mask | Tensor":
+        """A model may slice its mask to the queries whose logits are wanted, which is usually all of them."""
+        if all(not part.start and part.stop is None for part in index):
+            return self
+        return AttentionMaskInterface()["sdpa"](**self._arguments | {"allow_is_causal_skip": False})[index]
+
     def is_causal(self) -> bool:
         keys = torch.arange(_FAR + 2, device=self._arguments.get("device"))
         queries, first = keys[[0, 1, _FAR - 1, _FAR], None], keys[0]

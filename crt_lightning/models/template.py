@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,12 +18,23 @@ ASKED = {"role": "user", "content": QUESTION}
 ANSWERED = {"role": "assistant", "content": ANSWER}
 # Two renderings must not differ because a template prints the time.
 _ANY_DAY = datetime.date(2025, 1, 31)
+_TESTS_FOR_NULL_CONTENT = re.compile(r"content\W* (?:is (?:not )?|[!=]= )none", re.IGNORECASE)
+# Transformers 5.27 drops a message's null content, and these templates show a tool call only beside one.
+_RESTORING_NULL_CONTENT = (
+    "{% set crt = namespace(turns=[]) %}{% for turn in messages %}"
+    "{% set crt.turns = crt.turns + [dict(turn, content=turn.get('content'))] %}"
+    "{% endfor %}{% set messages = crt.turns %}\n"
+)
 
 
-def on_day(tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any], day: datetime.date) -> dict[str, str]:
-    """The further argument with which `apply_chat_template` takes this day for today."""
+def pinned_template(
+    tokenizer: PreTrainedTokenizerBase, arguments: Mapping[str, Any], day: datetime.date | None
+) -> dict[str, str]:
+    """The further argument with which `apply_chat_template` takes `day` for today, and keeps null content."""
     template = tokenizer.get_chat_template(*map(arguments.get, ("chat_template", "tools")))
-    return {"chat_template": _with_clock(template, day)}
+    if _TESTS_FOR_NULL_CONTENT.search(template):
+        template = _RESTORING_NULL_CONTENT + template
+    return {"chat_template": _with_clock(template, day) if day else template}
 
 
 @lru_cache(maxsize=16)
@@ -71,6 +83,6 @@ class Template:
         apply: Any = self.tokenizer.apply_chat_template
         arguments = {**self.arguments, **further, "tokenize": False}
         try:
-            return apply(list(chat), **arguments | on_day(self.tokenizer, arguments, _ANY_DAY))
+            return apply(list(chat), **arguments | pinned_template(self.tokenizer, arguments, _ANY_DAY))
         except Exception:  # a template is a program, and may raise anything on a chat that it does not expect
             return ""
