@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from crt_lightning.evaluation.store import ModelFolder
+from crt_lightning.results.store import ModelFolder
 
 QUESTIONS, SAMPLES, CHECKPOINTS = 1319, 16, 12
 TOKENS, CHARACTERS_A_TOKEN = 1869, 4  # the 1.5B model's mean on GSM8K

@@ -13,9 +13,9 @@ from crt_lightning.base.errors import Outage, require
 from crt_lightning.base.ranks import in_shares
 from crt_lightning.callbacks.crt import RectificationController, score_gap
 from crt_lightning.callbacks.reward import attached, needed_by
-from crt_lightning.collector import attempt_at
 from crt_lightning.grading import Attempt
 from crt_lightning.grading.functions import Function, UserFunction
+from crt_lightning.grading.interface import attempt_at
 from crt_lightning.grading.outages import Patience
 from crt_lightning.rollouts import Rollouts
 

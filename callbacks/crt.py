@@ -13,7 +13,7 @@ from torch import Tensor
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, attached, has_evidence, needed_by
-from crt_lightning.grading.measure import ACCURACY
+from crt_lightning.core.measure import ACCURACY
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Rollouts
 

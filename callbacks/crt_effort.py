@@ -12,16 +12,17 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from crt_lightning import effort
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
-from crt_lightning.batches import Variants
 from crt_lightning.callbacks.crt_steady import Steering, TokenPrice
 from crt_lightning.callbacks.reward import Guard, has_evidence
+from crt_lightning.collect.collector import Variants
+from crt_lightning.core import effort
+from crt_lightning.core.problem import Problem
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.module import GRPOModule
-from crt_lightning.rollouts import Problem, Response, Rollouts
+from crt_lightning.rollouts import Response, Rollouts
 
 _LEVELS: list[dict[str, str | float]] = [
     {"name": "low", "max_loss": 0.05},

@@ -17,10 +17,11 @@ from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_plus import Evidence
 from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, has_evidence, needed_by
+from crt_lightning.core.problem import Problem
 from crt_lightning.data.labels import MOST_VALUES, labels_of
 from crt_lightning.data.readers.columns import NO_VALUE
 from crt_lightning.grpo import centred
-from crt_lightning.rollouts import Problem, Rollouts
+from crt_lightning.rollouts import Rollouts
 
 # At the highest price a right answer of the original's mean length just pays for itself, so giving up never pays.
 _LOWEST_PRICE, _HIGHEST_PRICE = 0.01, 1.0

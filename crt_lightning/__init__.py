@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from crt_lightning.base.errors import CRTError
-from crt_lightning.evaluation.measures import aes
+from crt_lightning.results.measures import aes
 
 if TYPE_CHECKING:
+    from crt_lightning.compare.selection import Choice, select
     from crt_lightning.data.datamodule import ProblemDataModule
     from crt_lightning.evaluation.evaluate import Evaluation, evaluate
-    from crt_lightning.evaluation.report.build import Report, report
-    from crt_lightning.evaluation.selection import Choice, select
+    from crt_lightning.exporting.export import Exported, export
     from crt_lightning.module import GRPOModule
-    from crt_lightning.preflight import CheckResult
-    from crt_lightning.run.export import Exported, export
-    from crt_lightning.trainer import Trainer
+    from crt_lightning.reporting.build import Report, report
+    from crt_lightning.training.check import CheckResult
+    from crt_lightning.training.trainer import Trainer
 
 __all__ = [
     "CRTError",
@@ -37,12 +37,12 @@ __all__ = [
 _HOMES = {
     "data.datamodule": ["ProblemDataModule"],
     "evaluation.evaluate": ["Evaluation", "evaluate"],
-    "evaluation.report.build": ["Report", "report"],
-    "evaluation.selection": ["Choice", "select"],
+    "reporting.build": ["Report", "report"],
+    "compare.selection": ["Choice", "select"],
     "module": ["GRPOModule"],
-    "preflight": ["CheckResult"],
-    "run.export": ["Exported", "export"],
-    "trainer": ["Trainer"],
+    "training.check": ["CheckResult"],
+    "exporting.export": ["Exported", "export"],
+    "training.trainer": ["Trainer"],
 }
 
 

@@ -29,8 +29,11 @@ from crt_lightning.base.devices import gpu_bytes_in_use, named_dtype, prepare_de
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, require_every_rank
-from crt_lightning.batches import PLAIN, Load, RunCollector, StepPlan, timed
-from crt_lightning.collector import Collector
+from crt_lightning.collect.collector import PLAIN, Load, RunCollector, StepPlan, timed
+from crt_lightning.collect.drawing import Collector
+from crt_lightning.collect.pseudo_labels import check_graders, paid_calls
+from crt_lightning.collect.reference import FrozenReference
+from crt_lightning.core.problem import Problem
 from crt_lightning.grading import MathGrader
 from crt_lightning.grading.by_source import comparing_graders, measure_of
 from crt_lightning.grading.outages import Patience
@@ -44,14 +47,12 @@ from crt_lightning.models.lora import LoraSettings
 from crt_lightning.models.sharding import kept_by_first_rank, read_by_first_rank, whole
 from crt_lightning.models.source import ModelSource
 from crt_lightning.models.weights import Placement, PolicyWeights, Snapshot
-from crt_lightning.rollouts import Problem, Rollouts
+from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.warm_start import WarmStart
 from crt_lightning.sampling import Sampler, SamplingSettings, ServingSettings, TorchSampler, VLLMSampler
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.memory_budget import Training, plan_memory
-from crt_lightning.sampling.reference import FrozenReference
 from crt_lightning.sampling.vllm.server import ServerPool
-from crt_lightning.standards import check_graders, paid_calls
 
 __all__ = ["GRPOModule", "LoraSettings", "OptimizerSettings", "UpdateSettings"]
 
@@ -292,7 +293,7 @@ class GRPOModule(Remembered, LightningModule):
             raise CRTError("no callback set this step's rewards: add a RewardCallback to trainer.callbacks")
         # The ranks must plan the same update, even if a callback's rewards are random.
         advantages = cast(Tensor, on_first_rank(lambda: batch.advantages)).float()
-        if batch.problems[0].is_split:  # so were all the step's others, and brevity must not go unopposed
+        if batch.problems[0].has_no_majority:  # so were all the step's others, and brevity must not go unopposed
             advantages = batch.advantages = torch.zeros_like(advantages)
         if rehearsed := batch.rehearsed:
             rehearsed.advantages = on_first_rank(lambda: rehearsed.advantages)

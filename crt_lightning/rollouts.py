@@ -3,51 +3,16 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from crt_lightning.base.errors import CRTError
+from crt_lightning.core.problem import Problem
 from crt_lightning.grading import Verdict
-
-__all__ = ["Problem", "Response", "Rollouts"]
 
 # Whose responses a step may draw. The names of each one's metrics begin with it.
 ROLES = ("policy", "reference", "served_policy", "served_reference")
-
-
-@dataclass(frozen=True)
-class Problem:
-    """One question, ready to be sampled from. `id` is a hash of it and its gold answer; `columns` is its data row.
-
-    The prompt was rendered from `messages` and `tools`, with any `instruction` after the last user message. A
-    `variant`, such as a level of effort, has a prompt of its own. Where `gold` is the original model's answer,
-    `is_split` says that it had no clear one. `reasoning_tags` are those of the model that the prompt is for.
-    """
-
-    id: str
-    source: str
-    question: str
-    gold: str
-    prompt: str
-    prompt_ids: list[int]
-    columns: dict[str, Any] = field(default_factory=dict)
-    messages: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    variant: str = ""
-    tools: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    instruction: str = ""
-    is_split: bool = False
-    reasoning_tags: tuple[str, str] | None = None
-
-    @property
-    def chat(self) -> list[dict[str, Any]]:
-        """The messages as they are sent."""
-        if not self.instruction:
-            return self.messages
-        place = max(place for place, turn in enumerate(self.messages) if turn["role"] == "user")
-        turn = self.messages[place] | {"content": f"{self.messages[place]['content']}\n\n{self.instruction}"}
-        return [*self.messages[:place], turn, *self.messages[place + 1 :]]
 
 
 @dataclass(frozen=True)

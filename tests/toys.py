@@ -28,9 +28,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from crt_lightning.base.ranks import rank
 from crt_lightning.callbacks import RewardCallback
 from crt_lightning.cli import main
+from crt_lightning.core.problem import Problem
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.grading import MathGrader, Verdict
-from crt_lightning.rollouts import Problem, Response, Rollouts
+from crt_lightning.rollouts import Response, Rollouts
 from crt_lightning.sampling import SamplingSettings, TorchSampler
 
 TESTS = Path(__file__).parent

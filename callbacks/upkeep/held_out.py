@@ -21,12 +21,7 @@ from crt_lightning.callbacks.reward import allowed_loss, attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
-from crt_lightning.data.labels import labels_of
-from crt_lightning.data.units import Outline, Units
-from crt_lightning.effort import Level
-from crt_lightning.evaluation.measures import GAMMAS, decoding_in_words
-from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
-from crt_lightning.evaluation.promise import (
+from crt_lightning.compare.promise import (
     allowing_for_the_cap,
     harm_in_words,
     harmed_slices,
@@ -37,9 +32,16 @@ from crt_lightning.evaluation.promise import (
     verdict_in_words,
     worst_of,
 )
-from crt_lightning.evaluation.statistics import Scores, compare, in_brackets, per_problem
-from crt_lightning.grading.measure import ACCURACY, Measure
-from crt_lightning.rollouts import Problem, Rollouts
+from crt_lightning.core.effort import Level
+from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.core.problem import Problem
+from crt_lightning.data.labels import labels_of
+from crt_lightning.data.units import Outline, Units
+from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, Stability, Truncated
+from crt_lightning.results.measures import GAMMAS
+from crt_lightning.results.statistics import Scores, compare, in_brackets, per_problem
+from crt_lightning.rollouts import Rollouts
+from crt_lightning.settings.decoding import decoding_in_words
 
 _FORMAT_VERSION = 1
 _SHOWN = {"accuracy": ".1%", "length": ".1f", "aes1": ".2f", "aes2": ".2f"}

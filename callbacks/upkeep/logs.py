@@ -17,7 +17,7 @@ from crt_lightning.base.files import append, as_lines, write_text
 from crt_lightning.base.markdown import verbatim
 from crt_lightning.base.ranks import on_first_rank, require_every_rank
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
-from crt_lightning.grading.measure import ACCURACY, Measure
+from crt_lightning.core.measure import ACCURACY, Measure
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.config import RunConfig
 from crt_lightning.run.resume import Resumption

@@ -13,8 +13,9 @@ from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.reward import attached
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
-from crt_lightning.evaluation.measures import MOST_CUT_OFF, decoding_in_words
+from crt_lightning.results.measures import MOST_CUT_OFF
 from crt_lightning.rollouts import ROLES, Rollouts
+from crt_lightning.settings.decoding import decoding_in_words
 
 _SAMPLER_GAP_LIMIT = 0.15
 _STEPS_BETWEEN_WARNINGS = 25

@@ -117,9 +117,9 @@ def select(args: list[str]) -> None:
         "Name the cheapest checkpoint or free setting that keeps the base's accuracy. Exits with 3 if there is none."
     )
     given = _comparing_parser("select", summary).parse_args(args)
-    from crt_lightning.evaluation.report.page import as_text
-    from crt_lightning.evaluation.report.tables import candidates
-    from crt_lightning.grading.measure import Measure
+    from crt_lightning.core.measure import Measure
+    from crt_lightning.reporting.page import as_text
+    from crt_lightning.reporting.tables import candidates
 
     choice = crt_lightning.select(**vars(given))
     table = candidates(

@@ -26,7 +26,7 @@ _HOMES = {
     "UpdateSettings": "grpo/update.py",
     "LoraSettings": "models/lora.py",
     "ProblemDataModule": "data/datamodule.py",
-    "Trainer": "trainer.py",
+    "Trainer": "training/trainer.py",
     "Checkpoints": "callbacks/upkeep/saving.py",
     "Export": "callbacks/upkeep/saving.py",
     "Samples": "callbacks/upkeep/logs.py",

@@ -27,7 +27,7 @@ from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
 from crt_lightning.run.trust import require_trusted
 from crt_lightning.sampling import TorchSampler
-from crt_lightning.trainer import UPKEEP, Trainer, as_list
+from crt_lightning.training.trainer import UPKEEP, Trainer, as_list
 
 _CONFIG_FLAGS = ("-c", *("--config"[:end] for end in range(4, 9)))  # the parser takes abbreviations
 

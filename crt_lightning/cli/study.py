@@ -11,8 +11,8 @@ from jsonargparse.typing import PositiveInt
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.text import printable
 from crt_lightning.cli.errors import explain, parser_flags
-from crt_lightning.evaluation.study.plan import Plan, Variant
 from crt_lightning.run.config import with_shipped_configs
+from crt_lightning.study.plan import Plan, Variant
 
 
 def study(args: list[str]) -> None:
@@ -27,8 +27,8 @@ def study(args: list[str]) -> None:
         given.evaluate,
     )
     # Imported here, so that --help is quick.
-    from crt_lightning.evaluation.report.page import as_text
-    from crt_lightning.evaluation.study.run import run_study
+    from crt_lightning.reporting.page import as_text
+    from crt_lightning.study.run import run_study
 
     page, files = run_study(plan, given.jobs, given.by)
     for section in page.sections:

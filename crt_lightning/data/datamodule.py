@@ -20,6 +20,7 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import write_text
 from crt_lightning.base.ranks import on_every_rank
 from crt_lightning.base.seeds import digest
+from crt_lightning.core.problem import Problem
 from crt_lightning.data.order import ProblemTable, StepBatches
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
@@ -41,7 +42,6 @@ from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.data.units import Outline
 from crt_lightning.grading import Grader
 from crt_lightning.models.source import ModelSource
-from crt_lightning.rollouts import Problem
 
 _DEFAULT_VAL_FRACTION = 0.05
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.rollouts import Problem
+from crt_lightning.core.problem import Problem
 
 _CHUNK_ROWS = 1024
 _SAMPLED_ROWS = 2048

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, nearest, require
+from crt_lightning.core.problem import Problem
 from crt_lightning.data.readers.chats import with_one_system_message
 from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.text import Messages
@@ -20,7 +21,6 @@ from crt_lightning.models.conventions import Conventions
 from crt_lightning.models.logged_turns import TurnForm
 from crt_lightning.models.template import ANSWER, ASKED, pinned_template
 from crt_lightning.models.tool_calls import ToolForm, uses_tools
-from crt_lightning.rollouts import Problem
 
 QUESTION = "{question}"
 _ASKING_FOR_TAGS = (

@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from crt_lightning.base.console import status
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.seeds import digest
+from crt_lightning.core.problem import Problem
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.data.readers.skipped import Tally, are_many
 from crt_lightning.data.readers.table import Row
@@ -24,7 +25,6 @@ from crt_lightning.grading import GoldStatus, Grader
 from crt_lightning.grading.by_source import gold_statuses
 from crt_lightning.grading.comparing import LOGGED_REPLY
 from crt_lightning.models.tool_calls import uses_tools
-from crt_lightning.rollouts import Problem
 
 _CHUNK_ROWS = 1024
 _SOURCES_SHOWN = 12

@@ -1,1 +1,1 @@
-"""Measures what training did."""
+"""Has models answer benchmarks, from their weights or through an endpoint, and stores the graded responses."""

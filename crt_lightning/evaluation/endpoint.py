@@ -16,26 +16,26 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import append, sound_rows
 from crt_lightning.base.http import JsonClient, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
-from crt_lightning.collector import attempt_at
-from crt_lightning.effort import API_NAMES, VARIABLE
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.effort import API_NAMES, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
 from crt_lightning.evaluation.replies import Reply, is_the_models
-from crt_lightning.evaluation.request_fields import with_cap_of_at_most
 from crt_lightning.evaluation.served import Body, ServedModel
 from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch
-from crt_lightning.evaluation.shortcuts import Shortcut
-from crt_lightning.evaluation.store import BenchmarkFolder
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Verdict
-from crt_lightning.grading.outages import CheckedGrading, Patience
+from crt_lightning.grading.interface import attempt_at
+from crt_lightning.grading.outages import Grading, Patience
 from crt_lightning.models.tool_calls import with_arguments_as_text
+from crt_lightning.results.request_fields import with_cap_of_at_most
+from crt_lightning.results.store import BenchmarkFolder
 
 _UNSAVED = "unsaved.jsonl"
 _RESPONSES_BETWEEN_SAVES = 256
 _OWN_FIELDS = {"model", "messages", "n", "stream"}
 _TRIAL_TOKENS, _TOKENS_OF_AN_EMPTY_THOUGHT = 32, 4
 _CONTROLS = 3
-_AS_IT_IS = Shortcut()
+_AS_IT_IS = Condition()
 
 Place = tuple[int, int]  # the question and the sample
 
@@ -62,12 +62,12 @@ class EndpointEvaluator(Evaluator):
         self._client, self._model, self._fields, self._concurrency = client, model, fields, concurrency
         self._served = ServedModel(client)
 
-    def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
+    def obstacle_to(self, shortcut: Condition, task: Task) -> str | None:
         """Servers ignore fields that they do not know, so only a trial can tell."""
         if shortcut.stops_at_recheck:
             return "a chat endpoint cannot go on from a part of a response"
         field = next(iter(shortcut.template_arguments), "thinking_token_budget")
-        reply = self._trial(task, shortcut if shortcut.switches_thinking_off else Shortcut(thinking_budget=0))
+        reply = self._trial(task, shortcut if shortcut.switches_thinking_off else Condition(thinking_budget=0))
         if "refusal" in reply:
             return f"the server refuses {field}. {reply['refusal']}"
         if reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT:
@@ -91,10 +91,10 @@ class EndpointEvaluator(Evaluator):
         warn_of_ignored_switch(controls[0], has_reasoned=reply["reasoning_tokens"] > _TOKENS_OF_AN_EMPTY_THOUGHT)
         super().try_out(subject, task)
 
-    def _trial(self, task: Task, shortcut: Shortcut) -> Reply:
+    def _trial(self, task: Task, shortcut: Condition) -> Reply:
         return self._served.first_answer(self._controls(task, shortcut), task.tags_of(0))
 
-    def _controls(self, task: Task, shortcut: Shortcut = _AS_IT_IS) -> list[Body]:
+    def _controls(self, task: Task, shortcut: Condition = _AS_IT_IS) -> list[Body]:
         """Short requests, of which a working server should answer one."""
         task = replace(task, problems=task.problems[:_CONTROLS]).under(shortcut)
         bodies = (self._body(task, shortcut, (question, 0)) for question in range(len(task.problems)))
@@ -109,7 +109,7 @@ class EndpointEvaluator(Evaluator):
         return done
 
     def _draw(self, subject: Subject, task: Task, done: int) -> int:
-        folder, grading = subject.folder.benchmark(task.name), CheckedGrading(task.grader)
+        folder, grading = subject.folder.benchmark(task.name), Grading(task.grader, self._patience)
         missing, reasons_first = [], False
         for row in folder.responses():
             missing += [(row["question"], row["sample"])] * ("failure" in row)
@@ -156,7 +156,7 @@ class EndpointEvaluator(Evaluator):
         (folder.path / _UNSAVED).unlink(missing_ok=True)
         return len({question for question, _ in wanted})
 
-    def _reply(self, task: Task, shortcut: Shortcut, place: Place) -> Reply:
+    def _reply(self, task: Task, shortcut: Condition, place: Place) -> Reply:
         body, tags = self._body(task, shortcut, place), task.tags_of(place[0])
         return self._served.reply(body, tags, lambda: self._controls(task)) | {"concurrency": self._concurrency}
 
@@ -169,16 +169,16 @@ class EndpointEvaluator(Evaluator):
         if control is None or "refusal" in self._reply(task, subject.shortcut, control):
             raise _refused(refusals[0])
 
-    def _graded(self, task: Task, replies: Mapping[Place, Reply], grading: CheckedGrading) -> list[Reply]:
+    def _graded(self, task: Task, replies: Mapping[Place, Reply], grading: Grading) -> list[Reply]:
         answered = {place: reply for place, reply in replies.items() if is_the_models(reply)}
         attempts = [attempt_at(task.problems[question], reply["text"]) for (question, _), reply in answered.items()]
-        verdicts = dict(zip(answered, self._patience.run(lambda: grading.verdicts(attempts)), strict=True))
+        verdicts = dict(zip(answered, grading.verdicts(attempts), strict=True))
         return [
             stored_row(place, task, verdict=verdicts.get(place, Verdict.ERROR), **reply)
             for place, reply in replies.items()
         ]
 
-    def _body(self, task: Task, shortcut: Shortcut, place: Place) -> Body:
+    def _body(self, task: Task, shortcut: Condition, place: Place) -> Body:
         """The seed has 31 bits, which every server takes."""
         problem = task.problems[place[0]]
         body: dict[str, Any] = {

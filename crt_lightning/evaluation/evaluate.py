@@ -17,11 +17,12 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import locked_folder
 from crt_lightning.base.http import JsonClient, key_from
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
+from crt_lightning.collect.pseudo_labels import check_graders, paid_calls
+from crt_lightning.core.condition import CONCISE_PROMPT, Condition
 from crt_lightning.data.prompts import QUESTION, PromptFormat
 from crt_lightning.evaluation.endpoint import EndpointEvaluator, only_model
 from crt_lightning.evaluation.evaluator import Evaluator, Score
 from crt_lightning.evaluation.local import LocalEvaluator
-from crt_lightning.evaluation.measures import decoding_in_words
 from crt_lightning.evaluation.origin import (
     adapts_prompts,
     at_levels,
@@ -36,19 +37,18 @@ from crt_lightning.evaluation.origin import (
     with_trained_questions,
 )
 from crt_lightning.evaluation.original_answers import OriginalAnswers
-from crt_lightning.evaluation.shortcuts import CONCISE_PROMPT, Shortcut
-from crt_lightning.evaluation.store import stored_settings
 from crt_lightning.evaluation.tasks import Task, TaskReader
 from crt_lightning.grading import Grader
 from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 from crt_lightning.models.source import ModelSource
+from crt_lightning.results.store import stored_settings
 from crt_lightning.run.config import built_from, read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.launch import collective_timeout, require_rank_timeout, seeded, supervising
 from crt_lightning.run.rendezvous import LoopbackDDPStrategy
 from crt_lightning.sampling import Decoding, Sampler, SamplingSettings
-from crt_lightning.standards import check_graders, paid_calls
+from crt_lightning.settings.decoding import decoding_in_words
 
 _PAPERS_DECODING = {"max_tokens": None, "temperature": 0.6, "top_p": 0.95}
 _DECODING_FIELDS = asdict(Decoding()).keys()
@@ -309,7 +309,7 @@ def evaluate(
 
 def _budgets(
     given: int | Sequence[int] | None, end: str | None, free_baselines: bool, concise_prompt: str
-) -> tuple[list[int], Shortcut]:
+) -> tuple[list[int], Condition]:
     """Those that the free baselines try, and else the one for the models themselves."""
     budgets = [given] if isinstance(given, int) else list(given or [])
     require(
@@ -319,7 +319,7 @@ def _budgets(
     require(free_baselines or len(budgets) < 2, "--thinking_budget takes several only with --free_baselines")
     require(free_baselines or budgets or not end, "--thinking_end needs --thinking_budget or --free_baselines")
     is_for_all = budgets and not free_baselines
-    return budgets, Shortcut(thinking_budget=budgets[0], thinking_end=end) if is_for_all else Shortcut()
+    return budgets, Condition(thinking_budget=budgets[0], thinking_end=end) if is_for_all else Condition()
 
 
 def _decoding(

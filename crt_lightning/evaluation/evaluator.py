@@ -11,16 +11,17 @@ from typing import Any
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank
+from crt_lightning.core.condition import RECHECK, Condition
 from crt_lightning.data.trained import TrainedQuestions
-from crt_lightning.evaluation.measures import gzip_ratio
-from crt_lightning.evaluation.outcomes import Outcomes, was_trained_on
+from crt_lightning.evaluation.free_baselines import typical_budgets
 from crt_lightning.evaluation.regrade import has_same_questions, regrade, require_same_grading
 from crt_lightning.evaluation.replies import is_the_models
-from crt_lightning.evaluation.shortcuts import RECHECK, Shortcut, typical_budgets
-from crt_lightning.evaluation.store import FREE_BASELINES, BenchmarkFolder, ModelFolder, model_folders, stored_settings
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import Patience
+from crt_lightning.results.measures import gzip_ratio
+from crt_lightning.results.outcomes import Outcomes, was_trained_on
+from crt_lightning.results.store import FREE_BASELINES, BenchmarkFolder, ModelFolder, model_folders, stored_settings
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Subject:
     name: str
     step: int | None = None
     is_base: bool = False
-    shortcut: Shortcut = Shortcut()
+    shortcut: Condition = Condition()
     details: Mapping[str, Any] = field(default_factory=dict)
     trained: TrainedQuestions = field(default_factory=TrainedQuestions)
 
@@ -70,7 +71,7 @@ class Evaluator(ABC):
         self._provenance, self._patience = provenance, patience
 
     @abstractmethod
-    def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
+    def obstacle_to(self, shortcut: Condition, task: Task) -> str | None:
         """Why this shortcut cannot be tried here, if it cannot."""
 
     @abstractmethod
@@ -130,7 +131,7 @@ class Evaluator(ABC):
                 # The first release did not count them.
                 lengths.append(row.get("reasoning_tokens", row["length"] * bool(closed)))
                 rechecks = rechecks or bool(lengths[-1] and RECHECK.search(thought if closed else row["response"]))
-        shortcuts = [Shortcut(instruction)]
+        shortcuts = [Condition(instruction)]
         if any(lengths):
             budgets = budgets or typical_budgets(lengths, out / FREE_BASELINES / "budgets.json")
             shortcuts += self._limits_on_thinking(tasks[0], budgets, rechecks, end)
@@ -141,17 +142,17 @@ class Evaluator(ABC):
 
     def _limits_on_thinking(
         self, task: Task, budgets: Sequence[int], rechecks: bool, end: str | None
-    ) -> Iterator[Shortcut]:
+    ) -> Iterator[Condition]:
         conventions = task.model and task.prompts.conventions(task.model.tokenizer)
-        switch = Shortcut.no_thinking(conventions.thinking_switch if conventions else None)
+        switch = Condition.no_thinking(conventions.thinking_switch if conventions else None)
         if has_switch := not self.obstacle_to(switch, task):
             yield switch
-        if obstacle := self.obstacle_to(Shortcut(thinking_budget=0), task):
+        if obstacle := self.obstacle_to(Condition(thinking_budget=0), task):
             say(f"No thinking budget is tried: {obstacle}")
         else:
             sizes = sorted({*budgets} - {0} if has_switch else {0, *budgets})
-            yield from (Shortcut(thinking_budget=size, thinking_end=end) for size in sizes)
-        stop = Shortcut(stops_at_recheck=True, thinking_end=end)
+            yield from (Condition(thinking_budget=size, thinking_end=end) for size in sizes)
+        stop = Condition(stops_at_recheck=True, thinking_end=end)
         if obstacle := self.obstacle_to(stop, task) if rechecks else "the model makes none":
             say(f"Stopping at the first re-check is not tried: {obstacle}")
         else:

@@ -16,7 +16,7 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.files import append, locked_folder, require_replaceable, sound_rows
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
 from crt_lightning.base.redaction import redacted, redacted_text
-from crt_lightning.evaluation.store import (
+from crt_lightning.results.store import (
     FORMAT_VERSION,
     BenchmarkFolder,
     differences,

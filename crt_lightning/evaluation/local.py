@@ -10,10 +10,10 @@ import torch
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank, world_size
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collector import Collector
-from crt_lightning.effort import LEVELS_FILE, VARIABLE
+from crt_lightning.collect.drawing import Collector
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.effort import LEVELS_FILE, VARIABLE
 from crt_lightning.evaluation.evaluator import Evaluator, Subject, stored_row
-from crt_lightning.evaluation.shortcuts import Shortcut
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.evaluation.thinking import Reasoning, Steered, draw_steered, reasoning_by_source
 from crt_lightning.grading.outages import Patience
@@ -46,7 +46,7 @@ class LocalEvaluator(Evaluator):
         self._sampler, self._dtype, self._device, self._cache_setting = sampler, dtype, device, cache
         self._trust_remote_code, self._has_planned, self._has_started = trust_remote_code, False, False
 
-    def obstacle_to(self, shortcut: Shortcut, task: Task) -> str | None:
+    def obstacle_to(self, shortcut: Condition, task: Task) -> str | None:
         is_ignored = shortcut.switches_thinking_off and task.under(shortcut).problems == task.problems
         return "the chat template has no switch for thinking" if is_ignored else None
 

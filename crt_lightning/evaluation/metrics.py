@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from crt_lightning.evaluation.measures import aes_of_each, gzip_ratio, stability_counts
+from crt_lightning.results.measures import aes_of_each, gzip_ratio, stability_counts
 
 __all__ = ["AES", "Accuracy", "GzipRatio", "Length", "Stability", "Truncated"]
 

@@ -8,19 +8,19 @@ from typing import Any
 
 import yaml
 
-from crt_lightning import effort
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import as_lines, require_replaceable, sound_rows, write_text
+from crt_lightning.core import effort
+from crt_lightning.core.condition import Condition
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.evaluation.evaluator import Subject
-from crt_lightning.evaluation.shortcuts import Shortcut
-from crt_lightning.evaluation.store import BASE, FORMAT_VERSION, LEVELS, RUN, TIMELINE, ModelFolder, write_json
 from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.models.source import ModelSource
+from crt_lightning.results.store import BASE, FORMAT_VERSION, LEVELS, RUN, TIMELINE, ModelFolder, write_json
 from crt_lightning.run.checkpoint import (
     newest_sound,
     original_model,
@@ -167,7 +167,7 @@ def at_levels(subjects: Sequence[Subject], names: Sequence[str], out: Path, expo
             place = levels.index(known[name]) if known else effort.API_NAMES.index(name)
             details = {"place": place} | ({"level": asdict(known[name])} if known else {})
             folder = ModelFolder(out / LEVELS / (name if subject.step is None else f"step-{subject.step}-{name}"))
-            found.append(replace(subject, folder=folder, shortcut=Shortcut(effort=name), details=details))
+            found.append(replace(subject, folder=folder, shortcut=Condition(effort=name), details=details))
     return found
 
 

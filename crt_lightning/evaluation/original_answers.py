@@ -9,16 +9,16 @@ from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.base.seeds import digest
+from crt_lightning.collect.pseudo_labels import with_pseudo_labels
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.measure import ACCURACY
+from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.evaluator import Evaluator, Subject
-from crt_lightning.evaluation.shortcuts import Shortcut
-from crt_lightning.evaluation.store import FINGERPRINTS, ORIGINAL_ANSWERS, STANDARDS, BenchmarkFolder, ModelFolder
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
-from crt_lightning.grading.measure import ACCURACY
-from crt_lightning.rollouts import Problem
-from crt_lightning.standards import with_standards
+from crt_lightning.results.store import FINGERPRINTS, ORIGINAL_ANSWERS, STANDARDS, BenchmarkFolder, ModelFolder
 
 _IN_PLACE_OF_GREEDY = 0.6
 
@@ -44,9 +44,9 @@ class OriginalAnswers:
                 f"{labelled:,} questions of {task.name} have gold answers, which are ignored. --grader can name "
                 "one that uses them"
             )
-        problems = with_standards(task.problems, task.grader, partial(self._responses, task))
+        problems = with_pseudo_labels(task.problems, task.grader, partial(self._responses, task))
         judged = [each for each in problems if task.has_no_gold(each)]
-        split = sum(each.is_split for each in judged)
+        split = sum(each.has_no_majority for each in judged)
         say(f"{task.name}: the original has no clear answer to {split:,} of {len(judged):,} questions.")
         fingerprints = task.recipe.get(FINGERPRINTS, {}) | {STANDARDS: digest(*(each.gold for each in judged))}
         return replace(task, problems=problems, recipe=task.recipe | {FINGERPRINTS: fingerprints})
@@ -66,7 +66,7 @@ class OriginalAnswers:
             recipe={key: value for key, value in task.recipe.items() if key != FINGERPRINTS} | {"grader": {}},
         )
         if self.original:
-            self.evaluator.draw_only(replace(self.original, folder=model, shortcut=Shortcut(), details={}), panel)
+            self.evaluator.draw_only(replace(self.original, folder=model, shortcut=Condition(), details={}), panel)
         return on_first_rank(partial(_stored, model, panel))
 
 

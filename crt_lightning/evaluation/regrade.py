@@ -1,22 +1,19 @@
 """Keeps stored verdicts from being compared with those of a grader that has since been edited."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import islice
 from typing import Any
 
-import torch
-
 from crt_lightning.base.console import say, status
 from crt_lightning.base.errors import require
-from crt_lightning.collector import attempt_at
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.evaluation.replies import is_the_models
-from crt_lightning.evaluation.store import FINGERPRINTS, BenchmarkFolder, differences
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading import ChoiceGrader, CodeGrader, MathGrader, Verdict
 from crt_lightning.grading.fingerprint import edited
-from crt_lightning.grading.outages import CheckedGrading, Patience
+from crt_lightning.grading.interface import attempt_at
+from crt_lightning.grading.outages import Grading, Patience
+from crt_lightning.results.store import FINGERPRINTS, BenchmarkFolder, differences
 
 _GRADED_AT_ONCE = 4096
 _ADVICE = "Give --regrade to grade the stored responses again, or name another --out"
@@ -67,12 +64,12 @@ def _regraded(
     folder: BenchmarkFolder, task: Task, patience: Patience
 ) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Each row as it is and as it would be. Token ids are not stored, so a grader gets those of the text."""
-    rows, grading = folder.responses(), CheckedGrading(task.grader)
+    rows, grading = folder.responses(), Grading(task.grader, patience)
     while chunk := list(islice(rows, _GRADED_AT_ONCE)):
         status(f"grading {folder.path} again")
         answered = [row for row in chunk if is_the_models(row)]
         attempts = [attempt_at(task.problems[row["question"]], row["response"], _ids_of(row, task)) for row in answered]
-        verdicts = iter(patience.run(partial(grading.verdicts, attempts)))
+        verdicts = iter(grading.verdicts(attempts))
         for row in chunk:
             verdict = next(verdicts) if is_the_models(row) else Verdict.ERROR
             problem, kept = task.problems[row["question"]], {key: row[key] for key in row if key != "extracted"}
@@ -80,9 +77,9 @@ def _regraded(
             yield row, kept | new | task.extracted(problem, row["response"])
 
 
-def _ids_of(row: dict[str, Any], task: Task) -> torch.Tensor | None:
+def _ids_of(row: dict[str, Any], task: Task) -> list[int]:
     if task.model is None:
-        return None
+        return []
     tokenizer = task.model.tokenizer
     end = [] if tokenizer.eos_token_id is None or row["truncated"] else [tokenizer.eos_token_id]
-    return torch.tensor(tokenizer.encode(row["response"], add_special_tokens=False, verbose=False) + end)
+    return tokenizer.encode(row["response"], add_special_tokens=False, verbose=False) + end

@@ -12,7 +12,10 @@ from typing import Any
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
-from crt_lightning.collector import attempt_at
+from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.core.problem import Problem
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.labels import labels_of, shareable
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, PromptFormat, parse_date
@@ -27,19 +30,15 @@ from crt_lightning.data.sources import GENERATED_DATASETS, Sources, entries_of, 
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.data.units import Outline, Units
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
-from crt_lightning.evaluation.gate import DEFAULT_MAX_TOKENS
-from crt_lightning.evaluation.shortcuts import Shortcut
-from crt_lightning.evaluation.store import FINGERPRINTS
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
 from crt_lightning.grading.by_source import graders_within, measure_of
 from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.fingerprint import grading_fingerprints
 from crt_lightning.grading.functions import without_pickle_files
-from crt_lightning.grading.interface import THINK_TAGS, chosen_tags
-from crt_lightning.grading.measure import ACCURACY, Measure
+from crt_lightning.grading.interface import THINK_TAGS, attempt_at, chosen_tags
 from crt_lightning.models.source import ModelSource
 from crt_lightning.models.tool_calls import ToolForm
-from crt_lightning.rollouts import Problem
+from crt_lightning.results.store import FINGERPRINTS
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.sampling import Decoding, SamplingSettings
@@ -92,7 +91,7 @@ class Task:
     def tags_of(self, question: int) -> tuple[str, str]:
         return self.reasoning_tags[self.problems[question].source]
 
-    def under(self, shortcut: Shortcut) -> "Task":
+    def under(self, shortcut: Condition) -> "Task":
         """The same questions and settings, with the prompts that this shortcut sends."""
         problems, arguments = self.problems, shortcut.template_arguments
         if shortcut.instruction:
@@ -136,7 +135,7 @@ class Task:
                 "unit": int(unit),
             }
             | ({"was_trained_on": True} if outline in trained else {})
-            | ({"is_split": problem.is_split} if self.has_no_gold(problem) else {})
+            | ({"is_split": problem.has_no_majority} if self.has_no_gold(problem) else {})
             for problem, outline, own, original, unit in zip(
                 self.problems, outlines, labels, *Units.of(outlines), strict=True
             )

@@ -9,8 +9,8 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.evaluation.shortcuts import RECHECK, Shortcut
-from crt_lightning.rollouts import Problem
+from crt_lightning.core.condition import RECHECK, Condition
+from crt_lightning.core.problem import Problem
 from crt_lightning.sampling import Completion, Request, SamplingSettings
 
 # The first pass goes this far past a budget, which leaves room for the opening tag.
@@ -49,7 +49,7 @@ class Reasoning:
             return None
         return _fewest(len(ids), lambda count: self.tags[0] in self.decode(ids[:count]))
 
-    def cut(self, shortcut: Shortcut, prompt: str, ids: list[int]) -> tuple[int, int] | None:
+    def cut(self, shortcut: Condition, prompt: str, ids: list[int]) -> tuple[int, int] | None:
         """The tokens to keep, and those after them that a server would have drawn. None if the reasoning may stand."""
         if (start := self.start(prompt, ids, self.decode(ids))) is None:
             return None
@@ -121,7 +121,7 @@ def draw_steered(
     problems: Sequence[Problem],
     requests: Sequence[Request],
     settings: SamplingSettings,
-    shortcut: Shortcut,
+    shortcut: Condition,
     reasoning: Mapping[str, Reasoning],
 ) -> list[list[Steered]]:
     """The first pass has the seeds of a plain evaluation, so that both begin alike and differ only by the cut."""

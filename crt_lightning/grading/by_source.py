@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from typing import TypeVar
 
 from crt_lightning.base.errors import CRTError
+from crt_lightning.core.measure import ACCURACY, Measure
 from crt_lightning.grading.comparing import Comparing, ReferenceVote
 from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict
-from crt_lightning.grading.measure import ACCURACY, Measure
 from crt_lightning.grading.verifier import GraderOrFunction, as_grader
 
 _Item = TypeVar("_Item")

@@ -1,7 +1,7 @@
 """Grading with no gold answers: the original model answers first, and what it says stands in for the gold.
 
 Its responses for that purpose are drawn apart from those that the guard compares the policy with. So neither model is
-ever graded against itself, and the two meet exactly the same standard.
+ever graded against itself, and the two are held to exactly the same pseudo-label.
 """
 
 import math
@@ -13,27 +13,27 @@ from itertools import product
 from typing import Any
 
 from crt_lightning.base.errors import require
+from crt_lightning.core.measure import Measure
 from crt_lightning.grading.code.grader import CodeGrader
 from crt_lightning.grading.interface import THINK_TAGS, Attempt, GoldStatus, Grader, Verdict
 from crt_lightning.grading.math.grader import MathGrader
-from crt_lightning.grading.measure import Measure
 
 # The column in which a row from a log has the reply that was given at the time.
 LOGGED_REPLY = "logged_reply"
 
 
 @dataclass(frozen=True)
-class Standard:
-    """What stands in for one problem's gold answer. A problem that `is_split` is not trained on."""
+class PseudoLabel:
+    """What stands in for one problem's gold answer. One that `has_no_majority` is not trained on."""
 
     answer: str
-    is_split: bool
+    has_no_majority: bool
 
 
 class Comparing(Grader):
-    """`grade` finds the standard in each attempt's `gold`.
+    """`grade` finds the pseudo-label in each attempt's `gold`.
 
-    A standard is made of `panel_size` responses, which are drawn at `temperature`, or as served if that is None.
+    It is made of `panel_size` responses, which are drawn at `temperature`, or as served if that is None.
     """
 
     gold_form = "any"
@@ -43,7 +43,7 @@ class Comparing(Grader):
     use_logged_reply = False
 
     @abstractmethod
-    def standards(self, panels: Sequence[Sequence[Attempt]]) -> list[Standard]:
+    def pseudo_labels(self, panels: Sequence[Sequence[Attempt]]) -> list[PseudoLabel]:
         """Each panel has the original model's responses to one problem. One that was cut off is empty."""
 
     def check(self) -> None:
@@ -93,8 +93,8 @@ class ReferenceVote(Comparing):
         self.failures, self.max_error_share = inner.failures, inner.max_error_share
         self.reasoning_tags = getattr(inner, "reasoning_tags", THINK_TAGS)
 
-    def standards(self, panels: Sequence[Sequence[Attempt]]) -> list[Standard]:
-        """The answer that most votes agree with, or the first such. It takes over half of all votes not to be split."""
+    def pseudo_labels(self, panels: Sequence[Sequence[Attempt]]) -> list[PseudoLabel]:
+        """The answer that most votes agree with, or the first such. A majority is over half of all votes."""
         found = [list(dict.fromkeys(filter(None, map(self.extract, panel)))) for panel in panels]
         distinct = list({answer for answers in found for answer in answers})
         is_usable = dict(zip(distinct, self.grader.check_golds(distinct), strict=True))
@@ -109,7 +109,7 @@ class ReferenceVote(Comparing):
             support[place][vote.gold] += verdict is Verdict.CORRECT
         winners = (max((+counts).items(), key=lambda each: each[1], default=("", 0)) for counts in support)
         return [
-            Standard(answer, 2 * count <= len(panel)) for (answer, count), panel in zip(winners, panels, strict=True)
+            PseudoLabel(answer, 2 * count <= len(panel)) for (answer, count), panel in zip(winners, panels, strict=True)
         ]
 
     def extract(self, attempt: Attempt) -> str | None:
@@ -117,12 +117,12 @@ class ReferenceVote(Comparing):
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         verdicts = iter(self.grader.grade([attempt for attempt in attempts if attempt.gold]))
-        return [next(verdicts) if each.gold else without_standard(self.extract(each)) for each in attempts]
+        return [next(verdicts) if each.gold else without_pseudo_label(self.extract(each)) for each in attempts]
 
     def close(self) -> None:
         self.grader.close()
 
 
-def without_standard(answer: str | None) -> Verdict:
+def without_pseudo_label(answer: str | None) -> Verdict:
     """Where the original gave no answer, no model's can pass."""
     return Verdict.WRONG if answer else Verdict.NO_ANSWER

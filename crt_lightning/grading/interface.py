@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
+from crt_lightning.core.problem import Problem
 
 THINK_TAGS = ("<think>", "</think>")
 # A grader's share of failures is taken over at least this many responses.
@@ -31,6 +32,12 @@ class Attempt:
     token_ids: Iterable[int] = ()
     messages: Sequence[dict[str, Any]] = ()
     reasoning_tags: tuple[str, str] | None = None
+
+
+def attempt_at(problem: Problem, response: str, token_ids: Iterable[int] = ()) -> Attempt:
+    """An endpoint gives no token ids."""
+    texts = problem.gold, response, problem.prompt, problem.question, problem.source
+    return Attempt(*texts, problem.columns, token_ids, problem.messages, problem.reasoning_tags)
 
 
 class Verdict(StrEnum):

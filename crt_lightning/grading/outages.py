@@ -30,6 +30,10 @@ class Patience:
     def __post_init__(self) -> None:
         require(self.seconds >= 0, f"{self.setting} must be 0 or more")
 
+    def note_success(self) -> None:
+        """From now on an outage gets the whole wait."""
+        self.has_worked = True
+
     def run(self, work: Callable[[], _Result]) -> _Result:
         allowed = self.seconds if self.has_worked else min(self.seconds, _FIRST_PATIENCE)
         deadline, pause = None, _FIRST_PAUSE
@@ -53,18 +57,22 @@ class Patience:
             else:
                 if deadline is not None:
                     warn_on_any_rank("grading works again")
-                self.has_worked = True
+                self.note_success()
                 return result
 
 
-class CheckedGrading:
-    """Gives a grader's verdicts, or raises `Outage` if that of any source has failed on too many responses."""
+class Grading:
+    """The one way in which training and evaluation ask a grader for verdicts."""
 
-    def __init__(self, grader: Grader) -> None:
-        self._grader = grader
+    def __init__(self, grader: Grader, patience: Patience) -> None:
+        self._grader, self._patience = grader, patience
         self._recent: dict[int, list[bool]] = {}  # for each grader's identity, which of its last verdicts failed
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
+        """It waits out an outage, or raises. It never gives the verdicts of a batch on which too many failed."""
+        return self._patience.run(lambda: self._tried_once(attempts))
+
+    def _tried_once(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         def grade(own: Grader, some: list[Attempt]) -> list[Verdict]:
             return self._checked(own, some, is_whole_batch=len(some) == len(attempts))
 

@@ -19,10 +19,10 @@ from crt_lightning.base.files import cache_folder
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, key_from, request_threads
 from crt_lightning.base.seeds import digest
 from crt_lightning.base.text import warn_on_any_rank
+from crt_lightning.core.measure import Measure
 from crt_lightning.grading import judge_trial
-from crt_lightning.grading.comparing import Comparing, Standard, without_standard
+from crt_lightning.grading.comparing import Comparing, PseudoLabel, without_pseudo_label
 from crt_lightning.grading.interface import THINK_TAGS, AfterReasoning, Attempt, Verdict
-from crt_lightning.grading.measure import Measure
 
 _INSTRUCTIONS = (
     "You compare two replies to the same conversation. The user's message is a JSON object with the conversation, "
@@ -125,8 +125,8 @@ class PairwiseJudge(Comparing, AfterReasoning):
     def extract(self, attempt: Attempt) -> str | None:
         return self._final_part(attempt).strip() or None
 
-    def standards(self, panels: Sequence[Sequence[Attempt]]) -> list[Standard]:
-        return [Standard(answer or "", not answer) for answer in (self.extract(panel[0]) for panel in panels)]
+    def pseudo_labels(self, panels: Sequence[Sequence[Attempt]]) -> list[PseudoLabel]:
+        return [PseudoLabel(answer or "", not answer) for answer in (self.extract(panel[0]) for panel in panels)]
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         cases = [self._case(attempt) for attempt in attempts]
@@ -160,7 +160,7 @@ class PairwiseJudge(Comparing, AfterReasoning):
 
     def _case(self, attempt: Attempt) -> Comparison | Verdict:
         if not ((answer := self.extract(attempt)) and attempt.gold):
-            return without_standard(answer)
+            return without_pseudo_label(answer)
         messages = attempt.messages or [{"role": "user", "content": attempt.question}]
         return Verdict.CORRECT if answer == attempt.gold else Comparison(messages, attempt.gold, answer)
 

@@ -12,7 +12,7 @@ import yaml
 
 import toys
 from crt_lightning.callbacks import baselines, normalised_lengths
-from crt_lightning.collector import Collector
+from crt_lightning.collect.drawing import Collector
 from crt_lightning.grading import MathGrader, Verdict
 from crt_lightning.grpo import LossSettings, leave_one_out, standardised
 from crt_lightning.grpo.loss import clipped_loss

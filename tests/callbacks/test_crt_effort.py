@@ -5,9 +5,10 @@ import torch
 from transformers import AutoTokenizer
 
 import toys
-from crt_lightning import CRTError, effort, evaluate, export, report
+from crt_lightning import CRTError, evaluate, export, report
 from crt_lightning.callbacks import EffortLevels
-from crt_lightning.evaluation.promise import judge_level
+from crt_lightning.compare.promise import judge_level
+from crt_lightning.core import effort
 from crt_lightning.sampling import ModelSource
 from toys import Spy
 

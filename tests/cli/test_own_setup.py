@@ -14,7 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import toys
-from crt_lightning.preflight import Prospects
+from crt_lightning.training.check import Prospects
 
 pytestmark = pytest.mark.slow
 

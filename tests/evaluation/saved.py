@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from crt_lightning.evaluation.measures import gzip_ratio
-from crt_lightning.evaluation.shortcuts import Shortcut
-from crt_lightning.evaluation.store import ModelFolder
+from crt_lightning.core.condition import Condition
+from crt_lightning.results.measures import gzip_ratio
+from crt_lightning.results.store import ModelFolder
 
 
-def save(path, benchmarks, name="model", step=None, is_base=False, text="So it is.", shortcut=Shortcut(), **settings):
+def save(path, benchmarks, name="model", step=None, is_base=False, text="So it is.", shortcut=Condition(), **settings):
     """`benchmarks` maps names to (correct, lengths), each [questions][samples]."""
     folder = ModelFolder(path)
     description = {"name": name, "step": step, "is_base": is_base, "weights": f"{name} {step}", "dtype": "float32"}

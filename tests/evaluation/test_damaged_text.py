@@ -9,8 +9,8 @@ import served
 import toys
 from crt_lightning import CRTError, evaluate, report
 from crt_lightning.base.files import append, keep_whole_groups, read_log
+from crt_lightning.compare.labels import Disagreement, Disagreements
 from crt_lightning.evaluation.judge import DIMENSIONS
-from crt_lightning.evaluation.labels import Disagreement, Disagreements
 
 HALF = "\ud83d"
 

@@ -6,8 +6,8 @@ import pytest
 import saved
 import toys
 from crt_lightning import report, select
-from crt_lightning.evaluation import gate
-from crt_lightning.evaluation.shortcuts import Shortcut
+from crt_lightning.compare import gate
+from crt_lightning.core.condition import Condition
 
 RULE = gate.Rule()
 PRICES = {"price_in": 1, "price_out": 4, "requests_per_day": 1e6, "price_gpu_hour": 3}
@@ -152,7 +152,7 @@ def test_a_gain_on_one_benchmark_does_not_hide_the_collapse_of_another(tmp_path)
 def with_free(path, free, **steps):
     run = saved.save_run(path, {0: (0.8, 100), **{int(name[1:]): each for name, each in steps.items()}}, questions=400)
     results = {"gsm8k": saved.steady(400, *free)}
-    saved.save(run / "free-baselines/b", results, "start", is_base=True, shortcut=Shortcut(thinking_budget=40))
+    saved.save(run / "free-baselines/b", results, "start", is_base=True, shortcut=Condition(thinking_budget=40))
     return run
 
 

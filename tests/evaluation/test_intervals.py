@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from crt_lightning import aes
-from crt_lightning.evaluation import statistics
-from crt_lightning.evaluation.statistics import Scores, accuracy_interval, changes, compare, per_problem
+from crt_lightning.results import statistics
+from crt_lightning.results.statistics import Scores, accuracy_interval, changes, compare, per_problem
 
 
 def test_one_response_a_problem_gives_wilsons_interval():

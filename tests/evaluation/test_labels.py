@@ -8,8 +8,8 @@ import pytest
 
 import saved
 from crt_lightning import CRTError, report, select
-from crt_lightning.evaluation.labels import Disagreement, Disagreements, true_change
-from crt_lightning.evaluation.store import ModelFolder
+from crt_lightning.compare.labels import Disagreement, Disagreements, true_change
+from crt_lightning.results.store import ModelFolder
 
 # The chances that a disagreement is a loss, neither, or a gain.
 MIXES = [(0.45, 0.1, 0.45), (0.6, 0.2, 0.2), (0.9, 0.1, 0), (1, 0, 0), (0.05, 0.95, 0), (0.1, 0.1, 0.8)]

@@ -6,7 +6,7 @@ import saved
 import served
 from crt_lightning import CRTError, evaluate, report
 from crt_lightning.base.files import write_text
-from crt_lightning.evaluation.labels import Disagreement, Disagreements
+from crt_lightning.compare.labels import Disagreement, Disagreements
 
 MINE = '{"question": "1", "answer": "2"}\n'
 STEPS = {0: (0.8, 100), 1: (0.8, 50)}
@@ -52,7 +52,7 @@ def test_a_report_that_was_stopped_between_its_files_runs_again(results, tmp_pat
     report(results, tmp_path / "r.html")
     other = saved.save_run(tmp_path / "other", STEPS)
     with monkeypatch.context() as patch, pytest.raises(CRTError, match="No space"):
-        patch.setattr("crt_lightning.evaluation.report.files.write_text", fail_at_the_table)
+        patch.setattr("crt_lightning.reporting.files.write_text", fail_at_the_table)
         report(other, tmp_path / "r.html")
     assert "other step 1" in report(other, tmp_path / "r.html").files[2].read_text()
 
@@ -123,7 +123,7 @@ def test_a_study_keeps_the_users_file(name, command, toy_config, tmp_path, monke
         log.write_text("stopped")
         return 1
 
-    monkeypatch.setattr("crt_lightning.evaluation.study.trials.run_command", fail)
+    monkeypatch.setattr("crt_lightning.study.trials.run_command", fail)
     write_text(tmp_path / name, MINE)
     said = command("study", "--config", toy_config, "--methods=crt", "--seeds=1", "--out", tmp_path, status=1)
     assert (tmp_path / name).read_text() == MINE and ("stopped" in said) == ("run/" in name)

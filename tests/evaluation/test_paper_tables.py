@@ -7,8 +7,8 @@ import sys
 import pytest
 
 from crt_lightning import CRTError, aes
-from crt_lightning.evaluation.report.records import averages, comparison_record
-from crt_lightning.evaluation.statistics import Scores
+from crt_lightning.reporting.records import averages, comparison_record
+from crt_lightning.results.statistics import Scores
 
 MATHS = ["gsm8k", "math500", "sat_math", "amc23", "aime24", "olympiadbench"]
 

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from crt_lightning.evaluation.promise import (
+from crt_lightning.compare.promise import (
     allowing_for_the_cap,
     harm_in_words,
     harmed_slices,

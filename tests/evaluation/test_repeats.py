@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 import toys
-from crt_lightning.evaluation.gate import Rule
-from crt_lightning.evaluation.report.records import build_records
-from crt_lightning.evaluation.results import load_results
-from crt_lightning.evaluation.selection import select_among
+from crt_lightning.compare.gate import Rule
+from crt_lightning.compare.selection import select_among
+from crt_lightning.reporting.records import build_records
+from crt_lightning.results.loading import load_results
 from saved import save
 
 

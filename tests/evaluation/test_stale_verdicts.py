@@ -7,8 +7,8 @@ import pytest
 
 import saved
 from crt_lightning import CRTError, export, report
-from crt_lightning.evaluation.store import ModelFolder
-from crt_lightning.run.verdict import Verdict, evidence_of
+from crt_lightning.results.store import ModelFolder
+from crt_lightning.results.verdict import Verdict, evidence_of
 
 STEPS = {0: (0.8, 100), 1: (0.8, 50)}
 

@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import toys
-from crt_lightning.evaluation.study.trials import Runner, run_command
+from crt_lightning.study.trials import Runner, run_command
 
 pytestmark = pytest.mark.slow
 
@@ -21,7 +21,7 @@ def ran(monkeypatch):
         commands.append(command)
         return run_command(command, *rest)
 
-    monkeypatch.setattr("crt_lightning.evaluation.study.trials.run_command", call)
+    monkeypatch.setattr("crt_lightning.study.trials.run_command", call)
     return commands
 
 

@@ -7,10 +7,10 @@ import torch
 
 import toys
 from crt_lightning import evaluate
-from crt_lightning.evaluation.shortcuts import Shortcut
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.thinking import Reasoning, draw_steered
 from crt_lightning.grading import MathGrader
-from crt_lightning.rollouts import Problem
 from crt_lightning.sampling import Completion, Request, SamplingSettings
 from crt_lightning.testbed.model import build_tokenizer
 
@@ -53,15 +53,15 @@ def steered(response, shortcut, tags=THINK, prompt="Q", cap=99):
     ],
 )
 def test_a_budget_ends_only_the_reasoning(response, budget, expected):
-    assert steered(response, Shortcut(thinking_budget=budget)) == expected
+    assert steered(response, Condition(thinking_budget=budget)) == expected
 
 
 def test_tags_of_several_tokens_an_open_prompt_a_handover_and_the_cap():
-    budget, long = Shortcut(thinking_budget=3), "<think>123456</think>7"
+    budget, long = Condition(thinking_budget=3), "<think>123456</think>7"
     assert steered("[T]123456[/T]7", budget, SPELT) == ("[T]123[/T]forced!", 3, 4, 0)
     assert steered("[T]12[/T]7", budget, SPELT) == ("[T]12[/T]7", 2, 0, 0)
     assert steered("123456</think>7", budget, prompt="Q<think>\n") == ("123</think>forced!", 3, 1, 0)
-    handover = Shortcut(thinking_budget=3, thinking_end="So</think>")
+    handover = Condition(thinking_budget=3, thinking_end="So</think>")
     assert steered(long, handover) == ("<think>123So</think>forced!", 5, 3, 0)
     assert steered(long, budget, cap=7)[0] == "<think>123</think>fo"
 
@@ -75,7 +75,7 @@ def test_tags_of_several_tokens_an_open_prompt_a_handover_and_the_cap():
     ],
 )
 def test_the_first_recheck_is_discarded_and_counted(response, expected):
-    assert steered(response, Shortcut(stops_at_recheck=True)) == expected
+    assert steered(response, Condition(stops_at_recheck=True)) == expected
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from judges import completion, sound
 import toys
 from crt_lightning import CRTError
 from crt_lightning.base.errors import Outage
+from crt_lightning.core.measure import Measure
 from crt_lightning.evaluation.tasks import _described
 from crt_lightning.grading import (
     Attempt,
@@ -23,7 +24,6 @@ from crt_lightning.grading import (
     Verifier,
 )
 from crt_lightning.grading.by_source import measure_of
-from crt_lightning.grading.measure import Measure
 
 
 def boxed(*answers):
@@ -43,8 +43,8 @@ def boxed(*answers):
 )
 def test_the_vote_goes_by_the_inner_graders_equivalence(inner, answers, expected):
     with closing(ReferenceVote(inner)) as vote:
-        (standard,) = vote.standards([boxed(*answers)])
-    assert (standard.answer, standard.is_split) == expected
+        (standard,) = vote.pseudo_labels([boxed(*answers)])
+    assert (standard.answer, standard.has_no_majority) == expected
 
 
 def test_a_vote_needs_a_grader_that_can_compare_two_answers():

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import toys
+from crt_lightning.core.problem import Problem
 from crt_lightning.grading import Verdict
 from crt_lightning.grpo import LossSettings, group_advantages
 from crt_lightning.grpo import log_probs as log_probs_module
@@ -16,7 +17,7 @@ from crt_lightning.grpo.packing import Trajectory, collate, deal
 from crt_lightning.grpo.update import Objective
 from crt_lightning.models.attention import takes_layouts, use_own_attention
 from crt_lightning.models.lean_layers import use_lean_layers, use_sliced_head
-from crt_lightning.rollouts import Problem, Response, Rollouts
+from crt_lightning.rollouts import Response, Rollouts
 
 TEMPERATURE = 0.6
 REWARDS = torch.tensor([[1.0, 0, 0, 1], [0.3, 0.3, 0.3, 0.3], [-0.2, -0.9, -0.5, -0.1]])

@@ -10,8 +10,8 @@ from judges import completion, sound
 
 import toys
 from crt_lightning import CRTError, evaluate, report, select
-from crt_lightning.evaluation.store import BenchmarkFolder
 from crt_lightning.grading import ExactGrader, MathGrader, ReferenceVote
+from crt_lightning.results.store import BenchmarkFolder
 from toys import Spy
 
 pytestmark = pytest.mark.slow

@@ -18,9 +18,9 @@ from crt_lightning.base.errors import Outage
 from crt_lightning.callbacks import AccuracyGuard, RectificationController, TokenPrice
 from crt_lightning.callbacks.baselines import PrimalDual
 from crt_lightning.callbacks.upkeep.collapse import Record
-from crt_lightning.evaluation.promise import judge_promise, promise_in_words
+from crt_lightning.compare.promise import judge_promise, promise_in_words
 from crt_lightning.grading import Attempt, BySource, ExactGrader, Grader, Verdict, Verifier
-from crt_lightning.grading.outages import CheckedGrading, Patience
+from crt_lightning.grading.outages import Grading, Patience
 from crt_lightning.sampling import TorchSampler
 
 LAST = "--ckpt_path=last"
@@ -54,8 +54,8 @@ def verifier_flags(switch):
     return f"--model.grader={json.dumps(entry)}", f"--trainer.callbacks+={__name__}.BreakVerifier"
 
 
-def sound_verdicts(grader, attempts):
-    return CheckedGrading(grader).verdicts(attempts)
+def sound_verdicts(grader, attempts, patience=None):
+    return Grading(grader, patience or Patience(0)).verdicts(attempts)
 
 
 class BreakVerifier(Callback):
@@ -69,9 +69,9 @@ def test_every_kind_of_outage_is_waited_out(kind, switch, monkeypatch, capsys):
     attempts, patience = [Attempt("1", "1"), Attempt("1", "2")], Patience(60)
     monkeypatch.setattr("crt_lightning.grading.outages._sleep_until", lambda moment: switch.unlink(missing_ok=True))
     with verifier(switch, timeout=1) as grader:
-        before = patience.run(lambda: sound_verdicts(grader, attempts))
+        before = sound_verdicts(grader, attempts, patience)
         switch.write_text(kind)
-        assert patience.run(lambda: sound_verdicts(grader, attempts)) == before == [Verdict.CORRECT, Verdict.WRONG]
+        assert sound_verdicts(grader, attempts, patience) == before == [Verdict.CORRECT, Verdict.WRONG]
     assert "Trying again for 60 seconds" in capsys.readouterr().err
 
 
@@ -106,7 +106,9 @@ def test_an_outage_of_one_source_or_of_some_calls_is_seen(tmp_path):
 
 
 def test_one_awkward_problem_is_no_outage_but_a_lasting_share_is():
-    grading = CheckedGrading(type("Echo", (Grader,), {"grade": lambda _, some: [each.response for each in some]})())
+    grading = Grading(
+        type("Echo", (Grader,), {"grade": lambda _, some: [each.response for each in some]})(), Patience(0)
+    )
     grading.verdicts([Attempt("1", Verdict.CORRECT)])
     grading.verdicts([Attempt("1", Verdict.ERROR)] * 16)
     with pytest.raises(Outage, match="15 of 16"):
@@ -117,7 +119,7 @@ def test_one_awkward_problem_is_no_outage_but_a_lasting_share_is():
 def test_a_grader_of_the_users_own_is_watched_too(grade):
     grader = type("Own", (Grader,), {"grade": staticmethod(grade)})()
     with pytest.raises(CRTError, match=r"still fails after 0 seconds \(model.grader_patience\). Own"):
-        Patience(0).run(lambda: sound_verdicts(grader, [Attempt("1", "1")]))
+        sound_verdicts(grader, [Attempt("1", "1")])
 
 
 @pytest.mark.slow

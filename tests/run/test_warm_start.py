@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import toys
-from crt_lightning.evaluation.store import ModelFolder
+from crt_lightning.results.store import ModelFolder
 
 pytestmark = pytest.mark.slow
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.batches import requests_for
-from crt_lightning.rollouts import Problem
+from crt_lightning.collect.collector import requests_for
+from crt_lightning.core.problem import Problem
 from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
 from crt_lightning.sampling.torch import batches, kv_cache
 from crt_lightning.sampling.torch.drawing import _nucleus_floor, draw_tokens

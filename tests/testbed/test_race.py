@@ -9,7 +9,7 @@ from statistics import fmean
 import pytest
 
 from crt_lightning import report
-from crt_lightning.evaluation.store import ModelFolder
+from crt_lightning.results.store import ModelFolder
 from crt_lightning.testbed import race
 from crt_lightning.testbed.model import build_tokenizer
 

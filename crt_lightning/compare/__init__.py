@@ -1,0 +1,1 @@
+"""Decides from results whether a model is cheaper and no worse, and says why."""

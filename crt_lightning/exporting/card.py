@@ -1,0 +1,111 @@
+"""The model card of an export."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard
+
+from crt_lightning.base.markdown import plain, table, verbatim
+from crt_lightning.base.text import printable
+from crt_lightning.core import effort
+from crt_lightning.grading.fingerprint import shareable
+from crt_lightning.results.verdict import Verdict
+
+CARD, BASE_CARD = "README.md", "BASE_MODEL.md"
+_INHERITED = ("license", "license_name", "license_link", "language")
+
+
+def write_card(
+    folder: Path, config: Mapping[str, Any], step: int, form: str, evaluated: tuple[Verdict, Mapping[str, Any]] | None
+) -> None:
+    """`form` says what the weights are. The base model's own card is kept, since its terms still hold."""
+    model, inherited = config["model"], {}
+    if (folder / CARD).exists():
+        inherited = _front_matter((folder / CARD).rename(folder / BASE_CARD))
+    # A path says nothing to anyone else, and should not be published.
+    is_on_hub = not Path(model["name"]).is_absolute() and not model["name"].startswith("testbed:")
+    base = model["name"] if is_on_hub else Path(model["name"]).name
+    header = {name: inherited[name] for name in _INHERITED if name in inherited} | {"tags": ["crt-lightning"]}
+    header |= {"pipeline_tag": "text-generation"} | ({"base_model": base} if is_on_hub else {})
+    parts = [
+        f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
+        f"# {plain(base)}, trained to answer in fewer tokens",
+        f"This is {plain(base)} after {step:,} steps of reinforcement learning with crt-lightning, as {form}."
+        + f" The base model's own card is in {BASE_CARD}." * (folder / BASE_CARD).exists(),
+        "## Evaluation",
+        *(_evaluation(*evaluated) if evaluated else ["No evaluation came with this export."]),
+        *_levels(folder),
+        "## Method",
+        verbatim(_method(config)),
+        "## Prompts and decoding",
+        *_prompts(config, has_own_template=(folder / effort.LEVELS_FILE).exists()),
+    ]
+    (folder / CARD).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
+
+
+def _front_matter(card: Path) -> dict[str, Any]:
+    try:
+        return ModelCard(card.read_text(encoding="utf-8"), ignore_metadata_errors=True).data.to_dict()
+    except (ValueError, yaml.YAMLError):  # the card is kept whole all the same
+        return {}
+
+
+def _evaluation(verdict: Verdict, own: Mapping[str, Any]) -> list[str]:
+    parts = [f"These weights were evaluated in {own['dtype']}, under the name {plain(own['label'])}."]
+    if own["label"] != verdict.subject:
+        parts.append(f"**The verdict is about another candidate.** The result for this one is: {own['status']}.")
+    parts += map(plain, verdict.paragraphs)
+    for each in verdict.tables:
+        parts += [f"### {plain(each['title'])}", table(each["header"], each["rows"]), plain(each["note"])]
+    return list(filter(None, parts))
+
+
+def _levels(folder: Path) -> list[str]:
+    if not (folder / effort.LEVELS_FILE).exists():
+        return []
+    levels = effort.from_file((folder / effort.LEVELS_FILE).read_bytes())
+    nearest = effort.nearest_levels(levels)
+    rows = [
+        [each.name, each.promise, ", ".join(name for name in effort.API_NAMES if nearest[name] is each)]
+        for each in levels
+    ]
+    return [
+        "## Levels of effort",
+        f"The chat template reads `{effort.VARIABLE}`. The default is {plain(effort.default_level(levels).name)}.",
+        *["Start vLLM with `--chat-template` and this folder's `chat_template.jinja`."]
+        * (not (folder / "config.json").exists()),
+        table(["Level", "Was trained to", f"Values of {effort.VARIABLE}"], rows),
+    ]
+
+
+def _method(config: Mapping[str, Any]) -> str:
+    """Only callbacks of ours come with their arguments, since another's may hold a path or a key."""
+    lines = []
+    for entry in config["trainer"].get("callbacks") or []:
+        is_ours = entry["class_path"].startswith("crt_lightning.")
+        given = shareable(entry.get("init_args", {}))
+        arguments = ", ".join(f"{name}={value}" for name, value in given.items() if is_ours and name != "levels")
+        lines.append(f"{entry['class_path'].rpartition('.')[2]}({arguments})")
+    grader = config["model"]["grader"]["class_path"].rpartition(".")[2]
+    return "\n".join([*lines, f"with answers graded by {grader}"])
+
+
+def _prompts(config: Mapping[str, Any], has_own_template: bool) -> list[str]:
+    model, data = config["model"], config["data"]
+    decoding = model["sampling"] | {name: value for name, value in model.get("serving", {}).items() if value}
+    measure = "quality" if re.search("ReferenceVote|PairwiseJudge", str(model["grader"])) else "accuracy"
+    parts = [
+        f"Training judged its {measure} at temperature {decoding['temperature']:g} and top-p {decoding['top_p']:g}, "
+        f"with at most {decoding['max_tokens']:,} tokens. That {measure} may not hold at other settings or prompts. "
+        "Rows that were chats kept their own messages."
+    ]
+    texts = {"System prompt": data["system_prompt"], "User prompt": data["user_prompt"]}
+    if (arguments := data["chat_template_kwargs"]) and not has_own_template:
+        texts["Send these as chat_template_kwargs"] = json.dumps(shareable(arguments), ensure_ascii=False)
+    for title, text in texts.items():
+        parts += [f"{plain(title)}:", verbatim(text)] if text else [f"{title}: none."]
+    return parts

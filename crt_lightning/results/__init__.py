@@ -1,0 +1,1 @@
+"""Stored evaluation results: their rows, their folders, and statistics on them."""

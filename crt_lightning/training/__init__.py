@@ -1,0 +1,1 @@
+"""Puts a run together, and tries one out."""
