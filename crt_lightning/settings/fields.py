@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast, get_args, get_origin
 
 from crt_lightning.base.errors import CRTError, nearest
 
@@ -78,13 +78,21 @@ def is_group(kind: Any) -> bool:
     return isinstance(kind, type) and is_dataclass(kind)
 
 
+def as_list(value: Any) -> list[Any]:
+    """For a setting that takes one value, several, or a switch."""
+    if value is None or isinstance(value, bool):
+        return []
+    return list(value) if isinstance(value, list | tuple | range) else [value]
+
+
 def from_plain(group: type[_Group], values: Mapping[str, Any]) -> _Group:
     """From what a config file holds. A key that is no setting is ignored, and one that is absent has its default."""
 
     def read(kind: Any, value: Any) -> Any:
         if is_group(kind):
             return from_plain(kind, value)
-        return tuple(value) if getattr(kind, "__origin__", None) is tuple else value
+        is_tuple = tuple in map(get_origin, (kind, *get_args(kind)))
+        return tuple(value) if is_tuple and isinstance(value, list) else value
 
     known = (each for each in fields(cast(Any, group)) if each.name in values)
     return group(**{each.name: read(each.type, values[each.name]) for each in known})
