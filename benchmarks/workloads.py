@@ -108,7 +108,7 @@ def questions(count: int) -> list[str]:
 
 def chats(count: int, user_prompt: str | None = None) -> list[list[dict[str, str]]]:
     """Word problems, in the shipped prompts."""
-    from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION
+    from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION
 
     system = [] if user_prompt else [{"role": "system", "content": DEFAULT_SYSTEM_PROMPT}]
     asked = ((user_prompt or DEFAULT_USER_PROMPT).replace(QUESTION, each) for each in questions(count))

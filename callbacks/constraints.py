@@ -18,6 +18,7 @@ from crt_lightning.grading.functions import Function, UserFunction
 from crt_lightning.grading.interface import attempt_at
 from crt_lightning.grading.outages import Patience
 from crt_lightning.rollouts import Rollouts
+from crt_lightning.run.job import job_of
 
 
 class Constraints(Remembered, Callback):
@@ -45,7 +46,7 @@ class Constraints(Remembered, Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(len(attached(trainer, Constraints)) == 1, "trainer.callbacks: put all the scores in one Constraints")
         needed_by(self, trainer, RectificationController).slots.further_reward.claim(self, self._reward)
-        self._patience = Patience(getattr(pl_module, "grader_patience", 0))
+        self._patience = Patience(job_of(trainer).settings.model.grader_patience)
 
     def state_dict(self) -> dict[str, Any]:
         return {"turns": self._turns}
@@ -70,7 +71,7 @@ class Constraints(Remembered, Callback):
 
 def _scores(function: UserFunction, rollouts: Rollouts, patience: Patience) -> Tensor:
     groups = zip(rollouts.problems, rollouts.responses, strict=True)
-    attempts = [attempt_at(problem, each.text, each.token_ids) for problem, group in groups for each in group]
+    attempts = [attempt_at(problem, each.text, each.token_ids.numpy()) for problem, group in groups for each in group]
 
     def score(share: Sequence[Attempt]) -> list[float | None]:
         scores = function.scores(share)

@@ -1,7 +1,7 @@
 """Constraint-Rectified Training: the paper's three callbacks, then the arithmetic of Algorithm 1 and Eq. 5 and 6."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fractions import Fraction
 from statistics import fmean
 from typing import Any, cast
@@ -12,10 +12,11 @@ from torch import Tensor
 
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
-from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, attached, has_evidence, needed_by
-from crt_lightning.core.measure import ACCURACY
+from crt_lightning.callbacks.reward import Guard, Page, RewardCallback, Slot, attached, has_evidence, needed_by
+from crt_lightning.core.measure import Measure
 from crt_lightning.module import GRPOModule
 from crt_lightning.rollouts import Rollouts
+from crt_lightning.run.job import job_of
 
 DEFAULT_WINDOW = 20
 
@@ -64,6 +65,25 @@ class RectificationController(Guard, RewardCallback):
         if further is not None:
             return further
         return slots.length_reward.value(batch, lengths) if rewards_length else batch.correct.double()
+
+    def step_words(self, metrics: Mapping[str, float], measure: Measure) -> list[str]:
+        reward = (
+            "score" if metrics.get("constraints/rectifying") else "length" if metrics["crt/length_reward"] else measure
+        )
+        return [
+            f"stage {'I' * int(metrics['crt/stage']):<2}",
+            f"reward {reward:<8}",
+            *super().step_words(metrics, measure),
+        ]
+
+    def charts(self, measure: Measure) -> Page:
+        own = {
+            f"Active reward (1 length, 0 {measure})": ["crt/length_reward"],
+            "Violation rate": ["crt/violation_rate"],
+            "Stage": ["crt/stage"],
+            "Constraint gap (over tau is a violation)": ["crt/gap"],
+        }
+        return super().charts(measure) | {"CRT: controller": own}
 
     def on_stage_switch(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.stage, self.violations, self.gaps = 2, [], []
@@ -137,7 +157,7 @@ class StageSwitch(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         require(len(attached(trainer, StageSwitch)) == 1, "trainer.callbacks: there can be only one StageSwitch")
-        self._controller = needed_by(self, trainer, RectificationController)
+        self._controller, self._measure = needed_by(self, trainer, RectificationController), job_of(trainer).measure
         self._controller.slots.rate_window.claim(self, self.window)
         if not attached(trainer, FreezeLengthStats):
             warn(
@@ -161,26 +181,22 @@ class StageSwitch(Callback):
             return
         self.switched_after, self.forced = trainer.global_step, not is_due
         why = f"forced by at_latest. {self._why_not_yet()}" if self.forced else self._by_rule()
-        module = cast(GRPOModule, pl_module)
-        why = _worded(module, why)
         say(f"Switching to Stage II after step {self.switched_after}, {why}. This policy is now the reference.")
         if self._deficit():
             advice = "A later at_latest" if self.forced else "StageSwitch's wait_for_accuracy"
-            deficit = _worded(module, self._deficit_in_words())
             warn(
-                f"the switch locks in a loss: {deficit}, and Stage II no longer compares with the original model. "
-                f"{advice} gives it time to recover, and methods/crt_steady keeps the original"
+                f"the switch locks in a loss: {self._deficit_in_words()}, and Stage II no longer compares with the "
+                f"original model. {advice} gives it time to recover, and methods/crt_steady keeps the original"
             )
-        module.is_consistent = False
-        module.freeze_reference()
-        for callback in attached(trainer, Callback):
-            if hasattr(callback, "on_stage_switch"):
-                callback.on_stage_switch(trainer, pl_module)
-        module.is_consistent = True
+        with (module := cast(GRPOModule, pl_module)).changing():
+            module.freeze_reference()
+            for callback in attached(trainer, Callback):
+                if hasattr(callback, "on_stage_switch"):
+                    callback.on_stage_switch(trainer, pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.switched_after is None:
-            say(_worded(pl_module, f"The run ended in Stage I. {self._why_not_yet()}."))
+            say(f"The run ended in Stage I. {self._why_not_yet()}.")
         elif self.switched_after == trainer.global_step:
             say("The run ended in Stage I: the switch came after its last step.")
 
@@ -198,7 +214,7 @@ class StageSwitch(Callback):
 
     def _deficit_in_words(self) -> str:
         steps = len(self._controller.gaps[-self.window :])
-        return f"accuracy averaged {100 * self._deficit():.2f} points under its floor in the last {steps} steps"
+        return f"{self._measure} averaged {100 * self._deficit():.2f} points under its floor in the last {steps} steps"
 
     def _why_not_yet(self) -> str:
         if self._is_waiting() and rate_is_stable(self._controller.violations, self.window):
@@ -214,9 +230,9 @@ class StageSwitch(Callback):
             return f"it needs {2 * self.window} steps (twice the window) and had {len(violations)}"
         latest = window_counts(violations, self.window)[1]
         if latest == 0:
-            return f"accuracy held in all of the last {self.window} steps, so there may be more length to cut"
+            return f"{self._measure} held in all of the last {self.window} steps, so there may be more length to cut"
         if latest == self.window:
-            return f"accuracy was under the reference's in all of the last {self.window} steps"
+            return f"{self._measure} was under the reference's in all of the last {self.window} steps"
         return f"the violation rate was still moving, at {self._counts()}"
 
     def _counts(self) -> str:
@@ -261,10 +277,6 @@ class FreezeLengthStats(Callback):
         ]
         statistics = torch.tensor(kept, dtype=torch.float64)
         return normalised_lengths(batch.lengths, statistics), normalised_lengths(batch.reference.lengths, statistics)
-
-
-def _worded(module: LightningModule, text: str) -> str:
-    return getattr(module, "measure", ACCURACY).worded(text)
 
 
 def missing_from_method(given: Iterable[type]) -> list[type[Callback]]:

@@ -4,25 +4,33 @@ docs/crt-effort.md gives the reasons.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
+from lightning import LightningModule
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_steady import Steering, TokenPrice
-from crt_lightning.callbacks.reward import Guard, has_evidence
-from crt_lightning.collect.collector import Variants
+from crt_lightning.callbacks.reward import Guard, Page, Promise, has_evidence
+from crt_lightning.collect.regimen import Regimen
+from crt_lightning.compare.promise import allowing_for_the_cap, judge_level, level_evidence, verdict_in_words
 from crt_lightning.core import effort
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.measure import Measure
 from crt_lightning.core.problem import Problem
-from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import PromptFormat
-from crt_lightning.module import GRPOModule
+from crt_lightning.grpo.optimizer import learning_rate
+from crt_lightning.models.source import Additions, ModelSource
+from crt_lightning.results.statistics import Scores
 from crt_lightning.rollouts import Response, Rollouts
+from crt_lightning.run.job import job_of
+from crt_lightning.settings.run import ModelSettings
+from crt_lightning.settings.update import OptimizerSettings
 
 _LEVELS: list[dict[str, str | float]] = [
     {"name": "low", "max_loss": 0.05},
@@ -67,25 +75,17 @@ class EffortLevels(Guard, TokenPrice):
         self._steering: dict[str, Steering] = {}  # by level
         self.prices.claim(self, self._prices)
 
-    def attach(self, module: GRPOModule, data: ProblemDataModule) -> None:
-        """The Trainer calls it, also where no method takes part, as in `validate`."""
-        prompts, tokenizer = data.prompts, module.source.tokenizer
-        is_native, names = self._is_native(prompts, tokenizer), [level.name for level in self.levels]
+    def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
+        is_native, names = self._is_native(prompts, source.tokenizer), {level.name for level in self.levels}
         arguments = prompts.chat_template_kwargs
-        template = effort.chat_template(prompts.template(tokenizer), self.levels, arguments, is_native)
-        if module.source.config.model_type == _UNTEMPLATED_IN_VLLM and not (is_native and set(names) <= _ITS_LEVELS):
+        template = effort.chat_template(prompts.template(source.tokenizer), self.levels, arguments, is_native)
+        if source.config.model_type == _UNTEMPLATED_IN_VLLM and not (is_native and names <= _ITS_LEVELS):
             warn(
                 "vLLM builds this model's prompts without its chat template, so it will not serve these levels. It "
                 "serves low, medium and high, if they have no markers of their own and data.adapt_prompts is true"
             )
-        module.source.export_with(template, {effort.LEVELS_FILE: effort.as_file(self.levels)})
-
-        def render(problems: Sequence[Problem], name: str) -> list[Problem]:
-            arguments = {"chat_template": template, effort.VARIABLE: name}
-            return [replace(each, variant=name) for each in prompts.rendered_with(arguments, problems, tokenizer)]
-
-        module.variants = Variants(names, effort.default_level(self.levels).name, render, *self._cold_start)
-        self._module, self._render = module, render
+        with_levels = replace(prompts, chat_template_kwargs={**arguments, "chat_template": template})
+        return EveryLevel(self.levels, with_levels, source.tokenizer, *self._cold_start)
 
     def _is_native(self, prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase) -> bool:
         """Whether the model's own reasoning_effort can carry the levels. A marker or an effort that is given wins."""
@@ -100,18 +100,15 @@ class EffortLevels(Guard, TokenPrice):
         # Some templates put another effort, such as their highest, in place of one that they do not know.
         return len(set(rendered.values())) == len(rendered) and all(name in text for name, text in rendered.items())
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        data, steps = trainer.datamodule, self._cold_start[0]
-        plain = data.train_dataloader().sample()[:1]
-        prompts = {tuple(self._render(plain, level.name)[0].prompt_ids) for level in self.levels}
-        require(len(prompts) == len(self.levels), "EffortLevels: two levels' markers come to the same tokens")
-        longest = data.longest_prompt + max(map(len, prompts)) - len(plain[0].prompt_ids)
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        self._job = job = job_of(trainer)
+        self._module, problem = pl_module, trainer.datamodule.train_dataloader().batch(0)[0]
+        longest = trainer.datamodule.longest_prompt + job.regimen.added_tokens(problem)
         require(
-            longest + pl_module.sampling.max_tokens <= (pl_module.source.context_length or math.inf),
+            longest + job.settings.model.served_decoding.max_tokens <= (job.source.context_length or math.inf),
             "with a level's marker, the longest prompt and model.sampling.max_tokens exceed the model's context",
         )
-        data.longest_prompt = longest
-        if pl_module.warm_start and steps:
+        if job.warm_start and self._cold_start[0]:
             warn("the cold start imitates the original model, which undoes a warm start. Set cold_start_steps to 0")
 
     def rewards(self, batch: Rollouts) -> Tensor:
@@ -119,11 +116,40 @@ class EffortLevels(Guard, TokenPrice):
             members = _members(batch, level)
             batch.metrics[f"effort/{level.name}/accuracy"] = batch.correct[members].double().mean().item()
             batch.metrics[f"effort/{level.name}/length"] = batch.lengths[members].double().mean().item()
-        batch.metrics["effort/cold_start"] = int(self._module.is_in_cold_start)
-        if not self._module.is_in_cold_start:
+        is_cold_start = not self._job.regimen.is_rewarded(self._module.global_step + 1)
+        batch.metrics["effort/cold_start"] = int(is_cold_start)
+        if not is_cold_start:
             return super().rewards(batch)
         batch.rehearsed = sorted_by_length(batch.reference, [level.name for level in self.levels])
         return torch.zeros_like(batch.lengths)
+
+    def step_words(self, metrics: Mapping[str, float], measure: Measure) -> list[str]:
+        places = {level.name: f"effort/{level.name}" for level in self.levels} | {"ref": "reference"}
+        return ["cold start"] * int(metrics["effort/cold_start"]) + [
+            f"{name} {metrics[f'{at}/accuracy']:4.0%} in {metrics[f'{at}/length']:.1f}"
+            for name, at in places.items()
+            if f"{at}/length" in metrics
+        ]
+
+    def charts(self, measure: Measure) -> Page:
+        own = {
+            f"{measure.capitalize()} of each level": ["effort/.*/accuracy"],
+            "Length of each level": ["effort/.*/length"],
+            "Price of each level": ["effort/.*/price"],
+        }
+        return super().charts(measure) | {"CRT: levels of effort": own}
+
+    def own_promises(
+        self, before: Scores, scores_under: Callable[[Condition], Scores], measure: Measure
+    ) -> dict[str, Promise]:
+        def promise(level: effort.Level) -> Promise:
+            after = scores_under(Condition(effort=level.name))
+            claim = allowing_for_the_cap(lambda original: judge_level(level, [original], [after]), before)
+            evidence = level_evidence(claim, measure)
+            words = f"to {level.promise(measure)}: {verdict_in_words(claim)}.\n    {evidence[0].upper()}{evidence[1:]}."
+            return Promise(after, claim, words)
+
+        return {level.name: promise(level) for level in self.levels}
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"steering": {name: asdict(each) for name, each in self._steering.items()}}
@@ -157,8 +183,73 @@ class EffortLevels(Guard, TokenPrice):
         return prices
 
 
+@dataclass(frozen=True)
+class EveryLevel(Regimen):
+    """Asks each problem at every level, with `prompts` whose template reads the level.
+
+    In the cold start each level draws one response, which earns no reward, and the rate is a multiple of the usual.
+    """
+
+    levels: Sequence[effort.Level]
+    prompts: PromptFormat
+    tokenizer: PreTrainedTokenizerBase
+    cold_start_steps: int
+    cold_start_rate: float
+    shows_level: bool = True
+
+    @property
+    def conditions(self) -> Sequence[Condition]:
+        return [Condition(effort=level.name) for level in self.levels]
+
+    @property
+    def default(self) -> Condition:
+        return Condition(effort=effort.default_level(self.levels).name)
+
+    @property
+    def additions(self) -> Additions:
+        template = self.prompts.chat_template_kwargs["chat_template"]
+        return Additions(template, {effort.LEVELS_FILE: effort.as_file(self.levels)})
+
+    def under(self, condition: Condition, problems: Sequence[Problem]) -> list[Problem]:
+        if self.shows_level:
+            return self.prompts.under(condition, problems, self.tokenizer)
+        return [replace(problem, condition=condition) for problem in problems]
+
+    def added_tokens(self, problem: Problem) -> int:
+        forms = [
+            self.prompts.under(condition, [problem], self.tokenizer)[0].prompt_ids for condition in self.conditions
+        ]
+        require(len(set(map(tuple, forms))) == len(forms), "EffortLevels: two levels' markers come to the same tokens")
+        return max(map(len, forms)) - len(problem.prompt_ids)
+
+    def group_sizes(self, step: int, settings: ModelSettings) -> tuple[int, int]:
+        if self.is_rewarded(step):
+            return super().group_sizes(step, settings)
+        return 1, max(settings.group_size, len(self.levels))
+
+    def is_rewarded(self, step: int) -> bool:
+        return step > self.cold_start_steps
+
+    def learning_rate(self, settings: OptimizerSettings, step: int, last_step: float) -> float:
+        if self.is_rewarded(step):
+            return learning_rate(settings, step - self.cold_start_steps, last_step - self.cold_start_steps)
+        return learning_rate(replace(settings, schedule="constant"), step, math.inf) * self.cold_start_rate
+
+    def restarts_optimizer(self, step: int) -> bool:
+        """Imitation has far larger gradients, and their memory would stall the reward's for hundreds of steps."""
+        return 0 < self.cold_start_steps == step - 1
+
+    def require_room(self, steps: float) -> None:
+        needed = self.cold_start_steps
+        require(needed <= steps, f"the cold start takes {needed} steps, and the whole run has only {steps}")
+
+    def for_trial(self) -> Regimen:
+        """The model cannot read a level yet, so it gets the plain prompt under each level's name."""
+        return replace(self, cold_start_steps=0, shows_level=False)
+
+
 def _members(batch: Rollouts, level: effort.Level) -> Tensor:
-    return torch.tensor([problem.variant == level.name for problem in batch.problems])
+    return torch.tensor([problem.condition.effort == level.name for problem in batch.problems])
 
 
 def sorted_by_length(reference: Rollouts, names: Sequence[str]) -> Rollouts:
@@ -169,7 +260,7 @@ def sorted_by_length(reference: Rollouts, names: Sequence[str]) -> Rollouts:
 
     def lesson(problem: Problem, group: list[Response]) -> Response:
         ranked = sorted([each for each in group if not each.truncated] or group, key=lambda each: len(each.token_ids))
-        return ranked[round(names.index(problem.variant) * (len(ranked) - 1) / (len(names) - 1))]
+        return ranked[round(names.index(problem.condition.effort) * (len(ranked) - 1) / (len(names) - 1))]
 
     lessons = Rollouts(reference.problems, [[each] for each in map(lesson, reference.problems, reference.responses)])
     lessons.advantages = (~lessons.truncated).float()

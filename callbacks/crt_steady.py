@@ -4,7 +4,7 @@ The three callbacks come first, then the arithmetic of the steering. docs/crt-st
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from statistics import NormalDist
 from typing import Any
@@ -16,12 +16,15 @@ from torch import Tensor
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_plus import Evidence
-from crt_lightning.callbacks.reward import Guard, RewardCallback, Slot, has_evidence, needed_by
+from crt_lightning.callbacks.reward import Guard, Page, RewardCallback, Slot, has_evidence, needed_by
+from crt_lightning.core.measure import Measure
 from crt_lightning.core.problem import Problem
+from crt_lightning.core.usage import Cost, Usage
 from crt_lightning.data.labels import MOST_VALUES, labels_of
 from crt_lightning.data.readers.columns import NO_VALUE
 from crt_lightning.grpo import centred
 from crt_lightning.rollouts import Rollouts
+from crt_lightning.run.job import job_of
 
 # At the highest price a right answer of the original's mean length just pays for itself, so giving up never pays.
 _LOWEST_PRICE, _HIGHEST_PRICE = 0.01, 1.0
@@ -49,7 +52,9 @@ class TokenPrice(RewardCallback):
     def __init__(self, price: float = 0.2) -> None:
         require(0 < price < math.inf, "TokenPrice: price must be above 0")
         self.price = price
-        self._first_length: float | None = None
+        self._first_cost: float | None = None
+        # What a response costs. The price is for one of the first step's mean cost.
+        self.cost: Slot[Callable[[Usage], Tensor]] = Slot("cost", Cost())
         # Gives each problem's price.
         self.prices: Slot[Callable[[Rollouts], Tensor]] = Slot(
             "prices", lambda batch: torch.full((len(batch.problems),), price, dtype=torch.float64)
@@ -58,15 +63,15 @@ class TokenPrice(RewardCallback):
         self.rehearsed: Slot[Callable[[Rollouts, Rewards], Rollouts | None]] = Slot("rehearsed", lambda *_: None)
 
     def rewards(self, batch: Rollouts) -> Tensor:
-        if self._first_length is None:
+        if self._first_cost is None:
             # After a warm start the policy is short already, and the guard's bounds are meant for the original.
             measured = batch.served.reference if self.prices.claimant else batch
-            self._first_length = measured.lengths.double().mean().item()
+            self._first_cost = self.cost.value(measured.usage).double().mean().item()
         prices = self.prices.value(batch)
-        of_a_token = prices[:, None] / self._first_length
+        of_a_unit = prices[:, None] / self._first_cost
 
         def rewards_of(rollouts: Rollouts) -> Tensor:
-            return rollouts.correct.double() - of_a_token * rollouts.lengths
+            return rollouts.correct.double() - of_a_unit * self.cost.value(rollouts.usage)
 
         batch.metrics["steady/price"] = prices.mean().item()
         batch.rehearsed = self.rehearsed.value(batch, rewards_of)
@@ -75,11 +80,28 @@ class TokenPrice(RewardCallback):
     def advantages(self, rewards: Tensor, batch: Rollouts) -> Tensor:
         return centred(rewards).float()
 
+    def step_words(self, metrics: Mapping[str, float], measure: Measure) -> list[str]:
+        words = [f"price {metrics['steady/price']:.3f}"] if "steady/price" in metrics else []
+        if "steady/gap" in metrics:
+            half_width = metrics["steady/gap_high"] - metrics["steady/gap"]
+            words.append(f"gap {100 * metrics['steady/gap']:+z5.1f} ± {100 * half_width:.1f}")
+        return [*words, *super().step_words(metrics, measure)]
+
+    def charts(self, measure: Measure) -> Page:
+        under = f"{measure.capitalize()} under its floor"
+        own = {
+            "Price of a mean response, in right answers": ["steady/price"],
+            f"{under}, with a 95% interval": ["steady/gap", "steady/gap_low", "steady/gap_high"],
+            "Price in each slice": ["steady/slices/.*/price"],
+            f"{under} in each slice": ["steady/slices/.*/gap"],
+        }
+        return super().charts(measure) | {"CRT: steered price": own}
+
     def state_dict(self) -> dict[str, Any]:
-        return {"first_length": self._first_length}
+        return {"first_length": self._first_cost}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._first_length = state_dict["first_length"]
+        self._first_cost = state_dict["first_length"]
 
 
 class AccuracyGuard(Guard, Callback):
@@ -102,7 +124,7 @@ class AccuracyGuard(Guard, Callback):
         self._reward = needed_by(self, trainer, TokenPrice)
         self._reward.prices.claim(self, self._prices)
         data = trainer.datamodule
-        if data.budget_prompt:
+        if job_of(trainer).settings.data.budget_prompt:
             warn("data.budget_prompt goes to the reference too, so AccuracyGuard holds its accuracy under that prompt")
         if self.guard_by:
             # A mistaken column should stop the run now, and not at its summary.

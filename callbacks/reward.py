@@ -1,6 +1,8 @@
 """What every method is made of: the callback that sets rewards, and the ways in which others work with it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from lightning import Callback, LightningModule, Trainer
@@ -8,11 +10,27 @@ from torch import Tensor
 
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
+from crt_lightning.collect.regimen import Regimen
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.measure import Measure
+from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.grpo import group_advantages
+from crt_lightning.models.source import ModelSource
+from crt_lightning.results.statistics import Scores
 from crt_lightning.rollouts import Rollouts
 
 _Kind = TypeVar("_Kind")
 _EVERY_PROBLEM = slice(None)
+Page = dict[str, dict[str, list[str]]]  # by section and by chart, patterns for the names of metrics
+
+
+@dataclass(frozen=True)
+class Promise:
+    """`claim` is what `compare.promise` made of `after`, the held-out scores. `words` say that in a few lines."""
+
+    after: Scores
+    claim: dict[str, Any]
+    words: str
 
 
 class RewardCallback(Remembered, Callback, ABC):
@@ -25,6 +43,36 @@ class RewardCallback(Remembered, Callback, ABC):
     def advantages(self, rewards: Tensor, batch: Rollouts) -> Tensor:
         """The weight of each response's tokens in the update. Override it to replace GRPO's."""
         return group_advantages(rewards)
+
+    def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
+        """Override it to ask each problem in several ways, or to give some steps another purpose."""
+        return Regimen()
+
+    def step_words(self, metrics: Mapping[str, float], measure: Measure) -> list[str]:
+        """The method's part of the terminal's line for a step."""
+
+        def with_reference(name: str, form: str) -> str:
+            reference = f" (ref {metrics[f'reference/{name}']:{form}})" if f"reference/{name}" in metrics else ""
+            return f"{metrics[f'policy/{name}']:{form}}{reference}"
+
+        return [f"{measure} {with_reference('accuracy', '6.1%')}", f"length {with_reference('length', '5.1f')}"]
+
+    def charts(self, measure: Measure) -> Page:
+        """The method's page in TensorBoard. A chart is left out if the run logs none of its metrics."""
+        return {
+            "CRT: policy against reference": {
+                measure.capitalize(): ["policy/accuracy", "reference/accuracy"],
+                f"{measure.capitalize()} as served": ["served_policy/accuracy", "served_reference/accuracy"],
+                "Length in tokens": ["policy/length", "reference/length"],
+                "Share cut off at the cap": ["policy/truncated", "reference/truncated"],
+            }
+        }
+
+    def own_promises(
+        self, before: Scores, scores_under: Callable[[Condition], Scores], measure: Measure
+    ) -> dict[str, "Promise"]:
+        """For a method that makes several, by name. They take the place of the run's one promise in its summary."""
+        return {}
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Rollouts, batch_idx: int
@@ -73,11 +121,6 @@ def needed_by(dependant: Callback, trainer: Trainer, kind: type[_Kind]) -> _Kind
     found = attached(trainer, kind)
     require(found, f"trainer.callbacks: {type(dependant).__name__} needs a {kind.__name__} beside it")
     return found[0]
-
-
-def allowed_loss(trainer: Trainer) -> float:
-    """The accuracy that the method may give up."""
-    return next((each.epsilon for each in attached(trainer, Guard)), 0.0)
 
 
 def has_evidence(batch: Rollouts, problems: Tensor | slice = _EVERY_PROBLEM) -> bool:

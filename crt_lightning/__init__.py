@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from crt_lightning.module import GRPOModule
     from crt_lightning.reporting.build import Report, report
     from crt_lightning.training.check import CheckResult
+    from crt_lightning.training.configured import from_config
     from crt_lightning.training.trainer import Trainer
 
 __all__ = [
@@ -29,6 +30,7 @@ __all__ = [
     "aes",
     "evaluate",
     "export",
+    "from_config",
     "report",
     "select",
 ]
@@ -42,6 +44,7 @@ _HOMES = {
     "module": ["GRPOModule"],
     "training.check": ["CheckResult"],
     "exporting.export": ["Exported", "export"],
+    "training.configured": ["from_config"],
     "training.trainer": ["Trainer"],
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from crt_lightning.base.errors import CRTError
 from crt_lightning.core.problem import Problem
+from crt_lightning.core.usage import Usage
 from crt_lightning.grading import Verdict
 
 # Whose responses a step may draw. The names of each one's metrics begin with it.
@@ -43,6 +44,7 @@ class Rollouts:
     _draw_served: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
     rehearsed: "Rollouts | None" = field(default=None, repr=False)
     policy_step: int | None = None  # of a training batch: the step whose result drew it
+    is_rewarded: bool = True  # false in a step that only imitates, or in which nothing could be graded
 
     @cached_property
     def reference(self) -> "Rollouts":
@@ -68,6 +70,12 @@ class Rollouts:
     def lengths(self) -> Tensor:
         """Generated tokens, the end token included, as floats."""
         return self._table(lambda response: len(response.token_ids)).float()
+
+    @cached_property
+    def usage(self) -> Usage:
+        """What each response used, for a `Cost` to price."""
+        prompts = torch.tensor([len(problem.prompt_ids) for problem in self.problems]).float()
+        return Usage(self.lengths, prompts[:, None].expand_as(self.lengths), torch.ones_like(self.lengths))
 
     @cached_property
     def correct(self) -> Tensor:

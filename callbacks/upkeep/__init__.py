@@ -1,20 +1,17 @@
-"""What every run needs, whatever its method. Each has a config key of its own, so it survives a swap of callbacks."""
-
-from pathlib import Path
+"""What every run needs, whatever its method. Some have a config key of their own, and survive a swap of callbacks."""
 
 from lightning import Callback, LightningModule, Trainer
 
-from crt_lightning.base.arguments import Remembered
 from crt_lightning.module import GRPOModule
-from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.job import job_of
 
 
-class Upkeep(Remembered, Callback):
-    """Gives its subclasses the run's folder and the module."""
+class Upkeep(Callback):
+    """Gives its subclasses the job, its folder and the module."""
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         assert isinstance(pl_module, GRPOModule)
-        self.run, self.module = RunFolder(Path(trainer.default_root_dir)), pl_module
+        self.job, self.run, self.module = job_of(trainer), job_of(trainer).folder, pl_module
 
 
 def is_due(step: int, every_n_steps: int | None) -> bool:

@@ -1,14 +1,13 @@
 """Watches for accuracy that falls far and stays there, whatever the method and whatever the cause."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
 from lightning import LightningModule, Trainer
 
 from crt_lightning.base.console import warn
-from crt_lightning.callbacks.reward import allowed_loss
 from crt_lightning.callbacks.upkeep import Upkeep
 from crt_lightning.rollouts import Rollouts
 
@@ -40,41 +39,45 @@ class Record:
         error = math.sqrt(pooled * (1 - pooled) * (1 / len(latest) + 1 / self.usual_steps) / problems)
         return self.usual - epsilon - fmean(latest) > max(share * min(_FAR, self.usual / 2), errors * error)
 
+    def add(self, step: int, accuracy: float, reference: float | None, problems: int, epsilon: float) -> None:
+        """A method that draws no reference is held to its own first step."""
+        self.recent = [*self.recent, accuracy][-_WINDOW:]
+        self.holds = not any(self.is_under(0.5, 2, steps, problems, epsilon) for steps in (1, _WINDOW))
+        if self.holds:
+            self.collapsed_at = None
+        elif len(self.recent) == _WINDOW and self.is_under(1, 3, _WINDOW, problems, epsilon):
+            self.collapsed_at = self.collapsed_at or step
+        if reference is None and not self.usual_steps:
+            reference = accuracy
+        if reference is not None and (self.holds or reference > self.usual):
+            self.usual_steps += 1
+            self.usual += (reference - self.usual) / self.usual_steps
+
 
 class CollapseWatch(Upkeep):
     """Warns of a collapse, and names the last checkpoint at which accuracy held, which `Checkpoints` then keeps."""
 
     def __init__(self) -> None:
-        self.record, self.has_new_grader = Record(), False
+        self.record = Record()
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
-        record, step, metrics = self.record, trainer.global_step, batch.metrics
-        # The model is still learning to read its prompts, or nothing could be graded.
-        if metrics.get("effort/cold_start") or metrics.get("standard/split") == 1:
+        if not batch.is_rewarded:  # the model is still learning to read its prompts, or nothing could be graded
             return
-        role = "served_" if "served_reference/accuracy" in metrics else ""
-        variants, policy = self.module.variants, batch.served if role else batch
-        watched = [place for place, problem in enumerate(policy.problems) if problem.variant == variants.default]
-        accuracy = (
-            policy.correct[watched].double().mean().item() if variants.default else metrics[f"{role}policy/accuracy"]
+        step, role = trainer.global_step, "served_" if "served_reference/accuracy" in batch.metrics else ""
+        policy, default = batch.served if role else batch, self.job.regimen.default
+        watched = [place for place, problem in enumerate(policy.problems) if problem.condition == default]
+        accuracy, reference = (
+            policy.correct[watched].double().mean().item(),
+            batch.metrics.get(f"{role}reference/accuracy"),
         )
-        record.recent = [*record.recent, accuracy][-_WINDOW:]
-        scale = len(watched), allowed_loss(trainer)
-        record.holds = not any(record.is_under(0.5, 2, steps, *scale) for steps in (1, _WINDOW))
-        # A method that draws no reference is held to its own first step.
-        reference = metrics.get(f"{role}reference/accuracy", None if record.usual_steps else record.recent[-1])
-        if record.holds:
-            record.collapsed_at = None
-            if self.run.checkpoint(step - 1).is_dir():  # this step's responses came from those weights
-                record.last_held = step - 1
-        elif len(record.recent) == _WINDOW and record.is_under(1, 3, _WINDOW, *scale):
-            record.collapsed_at = record.collapsed_at or step
-        if reference is not None and (record.holds or reference > record.usual):
-            record.usual_steps += 1
-            record.usual += (reference - record.usual) / record.usual_steps
-        if record.collapsed_at and (step - record.collapsed_at) % _STEPS_BETWEEN_WARNINGS == 0:
+        self.record.add(step, accuracy, reference, len(watched), self.job.max_loss)
+        if (
+            self.record.holds and self.run.checkpoint(step - 1).is_dir()
+        ):  # this step's responses came from those weights
+            self.record = replace(self.record, last_held=step - 1)
+        if self.record.collapsed_at and (step - self.record.collapsed_at) % _STEPS_BETWEEN_WARNINGS == 0:
             self.warn()
 
     def warn(self) -> None:
@@ -83,7 +86,7 @@ class CollapseWatch(Upkeep):
         if record.last_held and self.run.checkpoint(record.last_held).is_dir():
             remedy = f"The last checkpoint at which it held is kept: {self.run.checkpoint(record.last_held)}"
         warn(
-            f"{self.module.measure.upper()} HAS COLLAPSED. It was {fmean(record.recent):.1%} in the last {_WINDOW} "
+            f"{self.job.measure.upper()} HAS COLLAPSED. It was {fmean(record.recent):.1%} in the last {_WINDOW} "
             f"steps, where the reference's has been {record.usual:.1%}. Look at the grader, the learning rate and the "
             f"responses in samples/.\n{remedy}"
         )
@@ -93,4 +96,4 @@ class CollapseWatch(Upkeep):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # Accuracy by another grader is no measure for this one's.
-        self.record = Record(last_held=state_dict["last_held"]) if self.has_new_grader else Record(**state_dict)
+        self.record = Record(last_held=state_dict["last_held"]) if self.job.regrade else Record(**state_dict)

@@ -3,21 +3,20 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from functools import cache
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 
 from crt_lightning.base.console import say
 from crt_lightning.base.files import write_text
 from crt_lightning.base.ranks import on_first_rank, rank, world_size
 from crt_lightning.callbacks.crt import StageSwitch
-from crt_lightning.callbacks.crt_effort import EffortLevels
 from crt_lightning.callbacks.crt_steady import AccuracyGuard
-from crt_lightning.callbacks.reward import allowed_loss, attached, needed_by
+from crt_lightning.callbacks.reward import Promise, RewardCallback, attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
@@ -25,15 +24,12 @@ from crt_lightning.compare.promise import (
     allowing_for_the_cap,
     harm_in_words,
     harmed_slices,
-    judge_level,
     judge_promise,
-    level_evidence,
     promise_in_words,
-    verdict_in_words,
     worst_of,
 )
-from crt_lightning.core.effort import Level
-from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.core.condition import Condition
+from crt_lightning.core.measure import Measure
 from crt_lightning.core.problem import Problem
 from crt_lightning.data.labels import labels_of
 from crt_lightning.data.units import Outline, Units
@@ -41,7 +37,7 @@ from crt_lightning.evaluation.metrics import AES, Accuracy, GzipRatio, Length, S
 from crt_lightning.results.measures import GAMMAS
 from crt_lightning.results.statistics import Scores, compare, in_brackets, per_problem
 from crt_lightning.rollouts import Rollouts
-from crt_lightning.settings.decoding import decoding_in_words
+from crt_lightning.run.job import job_of
 
 _FORMAT_VERSION = 1
 _SHOWN = {"accuracy": ".1%", "length": ".1f", "aes1": ".2f", "aes2": ".2f"}
@@ -52,23 +48,24 @@ class Summary(Upkeep):
 
     def __init__(self) -> None:
         self.before: Scores | None = None
-        self.needs_regrading = False
+        self._is_regraded = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._is_regraded = False
         if trainer.global_step == 0 and _held_out(trainer):
-            self._set_before(self.module.roll_out(_held_out(trainer)), pl_module)
-        self.regrade_if_needed(trainer, pl_module)
+            self._set_before(trainer, again=False)
+        self.regrade_if_needed(trainer)
 
-    def regrade_if_needed(self, trainer: Trainer, module: Any) -> None:
+    def regrade_if_needed(self, trainer: Trainer) -> None:
         """Only the scores from before training are stored, so the original model draws those responses again."""
-        if self.needs_regrading and self.before:
+        if job_of(trainer).regrade and self.before and not self._is_regraded:
             say("Scoring the original model again, with today's grader")
-            self._set_before(module.roll_out_original(_held_out(trainer)), module)
-        self.needs_regrading = False
+            self._set_before(trainer, again=True)
+        self._is_regraded = True
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.regrade_if_needed(trainer, pl_module)  # a run that resumes with no step left gets no on_train_start
-        switch = next(iter(attached(trainer, StageSwitch)), None)
+        self.regrade_if_needed(trainer)  # a run that resumes with no step left gets no on_train_start
+        switch, model = next(iter(attached(trainer, StageSwitch)), None), self.job.settings.model
         summary: dict[str, Any] = {
             "format_version": _FORMAT_VERSION,
             "steps": trainer.global_step,
@@ -76,37 +73,18 @@ class Summary(Upkeep):
             "switch_forced": bool(switch and switch.forced),
             "export": str(self.run.export(trainer.global_step).relative_to(self.run.path)),
             "problems": len(_held_out(trainer)),
-            "samples": self.module.val_samples,
-            "decoding": asdict(self.module.held_out_sampling),
+            "samples": model.val_samples,
+            "decoding": model.served_decoding.stated(),
         }
-        after = self._scores_at(self.module.variants.default) if self.before else None
-        if self.before and after:
-            summary |= compare(self.before, after)
-            summary["promise"] = allowing_for_the_cap(
-                lambda before: _promise(trainer, before["accuracy"], after["accuracy"], after["units"]), self.before
-            )
+        if self.before:
+            summary |= self._outcome(trainer, self.before, summary)
         else:
             summary |= {"before": None, "after": None, "change": None, "promise": _promise(trainer, [], [], [])}
-        measure = self.module.measure
-        if (method := next(iter(attached(trainer, EffortLevels)), None)) and self.before and after:
-            summary["levels"] = {level.name: self._level(level, self.before, after) for level in method.levels}
-            verdicts = {each["promise"]["verdict"] for each in summary["levels"].values()}
-            summary["promise"]["verdict"] = worst_of(verdicts)
-            say(_table(summary, summary["levels"], measure))
-            say(measure.worded(_levels_in_words(method.levels, summary["levels"], _decoding(pl_module))))
-        else:
-            if after:
-                say(_table(summary, {"after": summary}, measure))
-            say(measure.worded(promise_in_words(summary["promise"], _decoding(pl_module))))
-        if self.before and after:
-            labels, epsilon = [*map(labels_of, _held_out(trainer))], allowed_loss(trainer)
-            summary["harmed_slices"] = harmed_slices(self.before, after, labels, epsilon)
-            if summary["harmed_slices"]:
-                say(measure.worded(harm_in_words(summary["harmed_slices"], epsilon)))
+            say(self._promise_in_words(trainer, summary["promise"]))
         if (watch := needed_by(self, trainer, CollapseWatch)).record.collapsed_at:
             summary["collapse"] = {"step": watch.record.collapsed_at, "last_held": watch.record.last_held}
             watch.warn()
-        if measure != ACCURACY:
+        if not (measure := self.job.measure).has_gold:
             summary = measure.keyed(summary) | {"measure": measure}
             say(
                 f"With no gold answers, that is {measure} and not accuracy. A few labels give the true change: "
@@ -121,22 +99,48 @@ class Summary(Upkeep):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.before = state_dict["before"]
 
-    def _scores_at(self, variant: str) -> Scores:
-        problems = _held_out(self.module.trainer)
-        scores = _scores(self.module.roll_out(self.module.variants.render(problems, variant)))
-        scores["units"] = Units.of([*map(Outline.of, problems)]).units.tolist()
-        return scores
+    def _outcome(self, trainer: Trainer, before: Scores, sizes: dict[str, Any]) -> dict[str, Any]:
+        """Scores the trained model, and says what became of it."""
+        job, problems, model = self.job, _held_out(trainer), self.job.settings.model
+        units = Units.of([*map(Outline.of, problems)]).units.tolist()
 
-    def _level(self, level: Level, before: Scores, at_default: Scores) -> dict[str, Any]:
-        after = at_default if level.name == self.module.variants.default else self._scores_at(level.name)
+        @cache
+        def scores_under(condition: Condition) -> Scores:
+            scores = _scores(self.module.collector.held_out_batch(condition))
+            scores["units"] = units
+            return scores
+
+        after = scores_under(job.regimen.default)
         found = compare(before, after)
-        promise = allowing_for_the_cap(lambda original: judge_level(level, [original], [after]), before)
-        return {"after": found["after"], "change": found["change"], "promise": promise}
+        # A response that production's own cap cuts off is lost there too, so only a lower cap leaves any doubt.
+        is_productions_cap = model.serving.max_tokens == model.served_decoding.max_tokens
+        floor: Scores = before | {"truncated": [0.0] * len(problems)} if is_productions_cap else before
+        found["promise"] = allowing_for_the_cap(
+            lambda original: _promise(trainer, original["accuracy"], after["accuracy"], units), floor
+        )
+        if promises := needed_by(self, trainer, RewardCallback).own_promises(floor, scores_under, job.measure):
+            found["levels"] = {name: _as_stored(before, each) for name, each in promises.items()}
+            found["promise"]["verdict"] = worst_of({each.claim["verdict"] for each in promises.values()})
+            lines = (f"  {name}, {each.words}" for name, each in promises.items())
+            words = "\n".join([f"The promises, at {model.served_decoding}:", *lines])
+        else:
+            words = self._promise_in_words(trainer, found["promise"])
+        say(_table(sizes | found, found.get("levels") or {"after": found}, job.measure))
+        say(words)
+        found["harmed_slices"] = harmed_slices(before, after, [*map(labels_of, problems)], job.max_loss)
+        if found["harmed_slices"]:
+            say(harm_in_words(found["harmed_slices"], job.max_loss, job.measure))
+        return found
 
-    def _set_before(self, rollouts: Rollouts, module: LightningModule) -> None:
-        self.before = _scores(rollouts if module.measure == ACCURACY else rollouts.with_errors_accepted())
+    def _promise_in_words(self, trainer: Any, promise: dict[str, Any]) -> str:
+        decoding = str(self.job.settings.model.served_decoding)
+        return promise_in_words(promise, decoding, self.job.measure, trainer.datamodule.held_out_limit)
+
+    def _set_before(self, trainer: Any, again: bool) -> None:
+        job, self.before = job_of(trainer), _scores(trainer.lightning_module.collector.original_held_out_batch(again))
         accuracy, length = fmean(self.before["accuracy"]), fmean(self.before["length"])
-        say(f"Held out, before training: {module.measure} {accuracy:.1%}, length {length:.1f}, at {_decoding(module)}")
+        decoding = job.settings.model.served_decoding
+        say(f"Held out, before training: {job.measure} {accuracy:.1%}, length {length:.1f}, at {decoding}")
 
 
 def _scores(rollouts: Rollouts) -> Scores:
@@ -147,27 +151,17 @@ def _held_out(trainer: Any) -> list[Problem]:
     return trainer.datamodule.held_out
 
 
-def _decoding(module: Any) -> str:
-    return decoding_in_words(module.held_out_sampling.temperature, module.held_out_sampling.top_p)
-
-
 def _promise(trainer: Trainer, before: Sequence[float], after: Sequence[float], units: Sequence[int]) -> dict[str, Any]:
     """Judged at the accuracy that the method may give up, and in each slice that it guards."""
     guard = next((each for each in attached(trainer, AccuracyGuard) if each.guard_by), None)
     slices, guarded = (guard.slices_of(_held_out(trainer)), guard.guarded_slices) if guard else ((), ())
     solved = np.add(after, before) > 0
-    return judge_promise(np.subtract(after, before), allowed_loss(trainer), slices, guarded, solved, units)
+    return judge_promise(np.subtract(after, before), job_of(trainer).max_loss, slices, guarded, solved, units)
 
 
-def _levels_in_words(levels: Sequence[Level], results: dict[str, Any], decoding: str) -> str:
-    lines = [f"The promises, at {decoding}:"]
-    for level in levels:
-        claim = results[level.name]["promise"]
-        lines += [
-            f"  {level.name}, to {level.promise}: {verdict_in_words(claim)}.",
-            f"    {(evidence := level_evidence(claim))[0].upper()}{evidence[1:]}.",
-        ]
-    return "\n".join(lines)
+def _as_stored(before: Scores, promise: Promise) -> dict[str, Any]:
+    found = compare(before, promise.after)
+    return {"after": found["after"], "change": found["change"], "promise": promise.claim}
 
 
 def _table(summary: dict[str, Any], trained: dict[str, Any], measure: Measure) -> str:
@@ -191,24 +185,17 @@ def _table(summary: dict[str, Any], trained: dict[str, Any], measure: Measure) -
     return "\n".join([*lines, ""])
 
 
-class Validation(Callback):
+class Validation(Upkeep):
     """The base is the summary's score from before training. With no `log`, nothing is written."""
 
     def __init__(self, summary: Summary, log: MetricsLog | None) -> None:
         self._summary, self._log = summary, log
 
     def on_validation_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Rollouts, *_: Any) -> None:
-        self._summary.regrade_if_needed(trainer, pl_module)
-        batch.metrics |= _measure(batch, self._summary.before, pl_module.device)
-        if self._log:
-            self._log.add_to_last_step(trainer, batch.metrics)
-            found = {name: batch.metrics[f"val/{name}"] for name in _SHOWN if f"val/{name}" in batch.metrics}
-            figures = "  ".join(
-                f"{cast(Any, pl_module).measure.worded(name)} {value:{_SHOWN[name]}}" for name, value in found.items()
-            )
-            say(f"Held out: {figures}  at {_decoding(pl_module)}")
+        self._score(trainer, batch)
+        pl_module.log_dict(self.job.measure.keyed(batch.metrics), logger=False, batch_size=1, sync_dist=True)
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
         """A checkpoint comes before its step's validation, which Lightning then skips on resuming."""
         was_due = (
             trainer.global_step
@@ -216,8 +203,19 @@ class Validation(Callback):
             and is_due(trainer.global_step, trainer.val_check_interval)
         )
         if was_due and self._log and not self._log.last_step_has("val/accuracy"):
-            problems = pl_module.variants.render(trainer.datamodule.held_out, pl_module.variants.default)
-            self.on_validation_batch_start(trainer, pl_module, pl_module.roll_out(problems))
+            self._score(trainer, self.module.collector.held_out_batch(self.job.regimen.default))
+
+    def _score(self, trainer: Trainer, batch: Rollouts) -> None:
+        self._summary.regrade_if_needed(trainer)
+        batch.metrics.update(_measure(batch, self._summary.before, self.module.device))
+        if self._log:
+            self._log.add_to_last_step(trainer, batch.metrics)
+            figures = "  ".join(
+                f"{self.job.measure if name == 'accuracy' else name} {batch.metrics[f'val/{name}']:{form}}"
+                for name, form in _SHOWN.items()
+                if f"val/{name}" in batch.metrics
+            )
+            say(f"Held out: {figures}  at {self.job.settings.model.served_decoding}")
 
 
 def _measure(batch: Rollouts, base: Scores | None, device: torch.device) -> dict[str, float]:

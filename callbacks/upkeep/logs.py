@@ -3,78 +3,41 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from lightning import Callback, LightningModule, Trainer
+from lightning import LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities import rank_zero_only
 
 from crt_lightning.base.console import say, warn
-from crt_lightning.base.errors import require
 from crt_lightning.base.files import append, as_lines, write_text
 from crt_lightning.base.markdown import verbatim
 from crt_lightning.base.ranks import on_first_rank, require_every_rank
+from crt_lightning.callbacks.reward import Page, RewardCallback
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
-from crt_lightning.core.measure import ACCURACY, Measure
 from crt_lightning.rollouts import Rollouts
-from crt_lightning.run.config import RunConfig
-from crt_lightning.run.resume import Resumption
-
-_PAGE = {
-    "CRT: policy against reference": {
-        "Accuracy": ["policy/accuracy", "reference/accuracy"],
-        "Accuracy as served": ["served_policy/accuracy", "served_reference/accuracy"],
-        "Length in tokens": ["policy/length", "reference/length"],
-        "Share cut off at the cap": ["policy/truncated", "reference/truncated"],
-    },
-    "CRT: controller": {
-        "Active reward (1 length, 0 accuracy)": ["crt/length_reward"],
-        "Violation rate": ["crt/violation_rate"],
-        "Stage": ["crt/stage"],
-        "Constraint gap (over tau is a violation)": ["crt/gap"],
-    },
-    "CRT: steered price": {
-        "Price of a mean response, in right answers": ["steady/price"],
-        "Accuracy under its floor, with a 95% interval": ["steady/gap", "steady/gap_low", "steady/gap_high"],
-        "Price in each slice": ["steady/slices/.*/price"],
-        "Accuracy under its floor in each slice": ["steady/slices/.*/gap"],
-    },
-    "CRT: levels of effort": {
-        "Accuracy of each level": ["effort/.*/accuracy"],
-        "Length of each level": ["effort/.*/length"],
-        "Price of each level": ["effort/.*/price"],
-    },
-}
+from crt_lightning.run.job import Job
+from crt_lightning.settings.fields import built_from
+from crt_lightning.settings.run import SampleSettings
 
 
-class ConfigRecord(Callback):
-    """Keeps the settings in config.yaml and in each checkpoint, and gives them to the user's loggers."""
-
-    config: RunConfig
-    resumption: Resumption | None
+class ConfigRecord(Upkeep):
+    """Keeps the settings in config.yaml and in each checkpoint."""
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self.resumption:
-            say("\n  ".join([f"Resuming after step {self.resumption.step}", *self.resumption.changes]))
-            if self.resumption.in_place and trainer.is_global_zero:
-                self.config.folder.set_aside_after(self.resumption.step)
+        if resumption := self.job.resumption:
+            say("\n  ".join([f"Resuming after step {resumption.step}", *resumption.changes]))
+            if resumption.in_place and trainer.is_global_zero:
+                self.run.set_aside_after(resumption.step)
 
     @rank_zero_only
     def on_train_start(self, trainer: Any, pl_module: LightningModule) -> None:
-        self.config.write()
-        trainer.datamodule.record_split(self.config.folder.held_out)
-        shared = deepcopy(self.config.settings)
-        del shared["trainer"]["logger"]  # a logger's own arguments may hold its API key
-        for logger in trainer.loggers:
-            if isinstance(logger, Dashboard):
-                logger.measure = trainer.lightning_module.measure
-            else:
-                logger.log_hyperparams(shared)
+        self.job.config.write()
+        trainer.datamodule.record_split(self.run.held_out)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["config"] = self.config.settings
+        checkpoint["config"] = self.job.config.settings
 
 
 class MetricsLog(Upkeep):
@@ -110,19 +73,19 @@ class MetricsLog(Upkeep):
     @rank_zero_only
     def _write(self, trainer: Trainer, given: dict[str, float]) -> None:
         metrics = {name: value if type(value) is int else float(value) for name, value in sorted(given.items())}
-        metrics = self.module.measure.keyed(metrics)
+        metrics = self.job.measure.keyed(metrics)
         append(self.run.metrics, [{"step": trainer.global_step} | metrics])
         _log(trainer, metrics)
 
     @rank_zero_only
     def add_to_last_step(self, trainer: Trainer, metrics: dict[str, float]) -> None:
-        metrics = self.module.measure.keyed(metrics)
+        metrics = self.job.measure.keyed(metrics)
         *earlier, last = self._rows() or [{"step": trainer.global_step}]
         self._rewrite([*earlier, last | metrics])
         _log(trainer, metrics)
 
     def last_step_has(self, name: str) -> bool:
-        return on_first_rank(lambda: any(self.module.measure.key(name) in row for row in self._rows()[-1:]))
+        return on_first_rank(lambda: any(self.job.measure.key(name) in row for row in self._rows()[-1:]))
 
     @rank_zero_only
     def _drop_steps_after(self, step: int) -> None:
@@ -154,17 +117,25 @@ def _log(trainer: Trainer, metrics: dict[str, float]) -> None:
 class Dashboard(TensorBoardLogger):
     """TensorBoard's logger, with a page of CRT charts. `first_step` hides what was logged from that step on."""
 
-    def __init__(self, folder: Path, first_step: int = 1) -> None:
+    def __init__(self, folder: Path, first_step: int = 1, page: Page | None = None) -> None:
         purge_step = first_step if first_step > 1 else None
         super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=purge_step)
-        self._has_page, self.measure = False, ACCURACY
+        self._page = page
+
+    @classmethod
+    def of(cls, job: Job, method: RewardCallback) -> "Dashboard":
+        page = {
+            section: {title: [*map(job.measure.key, tags)] for title, tags in charts.items()}
+            for section, charts in method.charts(job.measure).items()
+        }
+        return cls(job.folder.path, job.resumption.step + 1 if job.resumption else 1, page)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # A step's own metrics show what the method logs. Another callback's, such as a learning rate, may come first.
-        if not self._has_page and "policy/length" in metrics:
-            self._has_page = True
-            self.experiment.add_custom_scalars(_page_for(metrics, self.measure))
+        if self._page and "policy/length" in metrics:
+            self.experiment.add_custom_scalars(_layout(self._page, metrics))
+            self._page = None
         super().log_metrics(metrics, step)
 
     @rank_zero_only
@@ -173,29 +144,22 @@ class Dashboard(TensorBoardLogger):
         self.experiment.flush()
 
 
-def _page_for(names: Collection[str], measure: Measure) -> dict[str, Any]:
-    """Only the charts that this run's method fills."""
-    page: dict[str, Any] = {}
-    for section, charts in _PAGE.items():
-        for title, written in charts.items():
-            tags = [*map(measure.key, written)]
+def _layout(page: Page, names: Collection[str]) -> dict[str, Any]:
+    """Only the charts that these metrics fill."""
+    layout: dict[str, Any] = {}
+    for section, charts in page.items():
+        for title, tags in charts.items():
             if any(re.fullmatch(tag, name) for tag in tags for name in names):
-                page.setdefault(section, {})[measure.worded(title)] = ["Multiline", [f"^{tag}$" for tag in tags]]
-    return page
+                layout.setdefault(section, {})[title] = ["Multiline", [f"^{tag}$" for tag in tags]]
+    return layout
 
 
 class Samples(Upkeep):
-    """Sample responses. The first and the last step are always among them.
+    """Sample responses, of the first and the last step too. TensorBoard shows each problem's shortest and longest."""
 
-    Args:
-        every_n_steps: Keep responses this often. null keeps none.
-        problems: Problems whose whole group is kept. TensorBoard shows each one's shortest and longest response.
-    """
-
-    def __init__(self, every_n_steps: int | None = 5, problems: int = 4) -> None:
-        require(every_n_steps is None or every_n_steps >= 1, "samples.every_n_steps must be at least 1, or null")
-        require(problems >= 1, "samples.problems must be at least 1")
-        self._every_n_steps, self._problems = every_n_steps, problems
+    @built_from(SampleSettings)
+    def __init__(self, settings: SampleSettings) -> None:
+        self.settings = settings
 
     @rank_zero_only
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -209,9 +173,9 @@ class Samples(Upkeep):
     ) -> None:
         step = trainer.global_step
         at_an_end = step in (1, trainer.estimated_stepping_batches)
-        if not (is_due(step, self._every_n_steps) or (at_an_end and self._every_n_steps)):
+        if not (is_due(step, self.settings.every_n_steps) or (at_an_end and self.settings.every_n_steps)):
             return
-        groups = [_rows(batch, index, step) for index in range(min(self._problems, len(batch.problems)))]
+        groups = [_rows(batch, index, step) for index in range(min(self.settings.problems, len(batch.problems)))]
         write_text(self.run.samples(step), "".join(json.dumps(row) + "\n" for group in groups for row in group))
         for logger in trainer.loggers:
             if isinstance(logger, TensorBoardLogger):

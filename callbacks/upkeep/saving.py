@@ -12,31 +12,39 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_only
 
 from crt_lightning.base.console import say, status, warn
-from crt_lightning.base.devices import DtypeName
-from crt_lightning.base.errors import require
-from crt_lightning.base.files import remove_folder
-from crt_lightning.base.ranks import is_known_to_all, leave_to_first_rank, on_every_rank, rank, settle, tell_others
+from crt_lightning.base.files import atomic_folder, remove_folder
+from crt_lightning.base.ranks import (
+    is_known_to_all,
+    leave_to_first_rank,
+    on_every_rank,
+    on_first_rank,
+    rank,
+    require_every_rank,
+    settle,
+    tell_others,
+)
 from crt_lightning.base.signals import defer_stop_signals, obey_stop_signals, stop_signal
 from crt_lightning.callbacks.reward import attached, needed_by
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
-from crt_lightning.data.trained import TRAINED_FILE
+from crt_lightning.data.trained import TRAINED_FILE, TrainedQuestions
+from crt_lightning.models.files import Weights
+from crt_lightning.models.sharding import read_by_first_rank
+from crt_lightning.models.source import NOTHING
+from crt_lightning.run import production
 from crt_lightning.run.checkpoint import trained_questions_in, writing
+from crt_lightning.settings.fields import built_from
+from crt_lightning.settings.production import PRODUCTION_FILE
+from crt_lightning.settings.run import CheckpointSettings, ExportSettings
 
 
 class Checkpoints(Upkeep, Checkpoint):
-    """Checkpoints in checkpoints/step-N. One is also saved at the switch, at the end, on a signal and on an error.
+    """Checkpoints in checkpoints/step-N. One is also saved at the switch, at the end, on a signal and on an error."""
 
-    Args:
-        every_n_steps: Save this often. null saves only on those occasions.
-        keep: Keep this many of the newest, and the last at which accuracy held. null keeps all.
-    """
-
-    def __init__(self, every_n_steps: int | None = 10, keep: int | None = 2) -> None:
-        require(every_n_steps is None or every_n_steps >= 1, "checkpoints.every_n_steps must be at least 1, or null")
-        require(keep is None or keep >= 1, "checkpoints.keep must be at least 1, or null")
-        self._every_n_steps, self._keep = every_n_steps, keep
+    @built_from(CheckpointSettings)
+    def __init__(self, settings: CheckpointSettings) -> None:
+        self.settings = settings
         self._saved_step: int | None = None  # None until training has begun
         self._between_steps: dict[str, Any] = {}
 
@@ -48,7 +56,7 @@ class Checkpoints(Upkeep, Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
         step, agreed_signal = trainer.global_step, max(on_every_rank(stop_signal))
         is_last = bool(agreed_signal) or trainer.should_stop or step == trainer.estimated_stepping_batches
-        if is_last or self.module.reference_step == step or is_due(step, self._every_n_steps):
+        if is_last or self.module.models.reference_step == step or is_due(step, self.settings.every_n_steps):
             self._save(trainer)
         else:
             self._between_steps = _state_besides_weights(trainer)
@@ -95,7 +103,8 @@ class Checkpoints(Upkeep, Checkpoint):
         """A new checkpoint is known to hold its accuracy only after the next step, which a finished run never takes."""
         record = needed_by(self, trainer, CollapseWatch).record
         spared = None if has_finished and record.holds else record.last_held
-        for step, folder in list(self.run.saved("checkpoints").items())[: -self._keep] if self._keep else []:
+        keep = self.settings.keep
+        for step, folder in list(self.run.saved("checkpoints").items())[:-keep] if keep else []:
             if step != spared:
                 remove_folder(folder)
 
@@ -107,34 +116,63 @@ def _state_besides_weights(trainer: Trainer) -> dict[str, Any]:
     return deepcopy(counters | {"callbacks": states, "loops": {"fit_loop": trainer.fit_loop.state_dict()}})
 
 
+class ModelFiles(Upkeep):
+    """Checkpoints and exports say how the model is called, and what its weights were trained on, in earlier runs too."""
+
+    _additions = NOTHING  # only the first rank writes them
+
+    def on_fit_start(self, trainer: Any, pl_module: LightningModule) -> None:
+        on_first_rank(lambda: self._prepare(trainer.datamodule.trained))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["model_additions"] = self._additions
+
+    def export(self, folder: Path, dtype: torch.dtype) -> None:
+        """Write the current policy and its tokenizer for `from_pretrained`, in place of whatever `folder` holds."""
+        require_every_rank()
+
+        def write(weights: Weights) -> None:
+            with atomic_folder(folder) as partial:
+                self.job.source.save(partial, weights, dtype, self._additions)
+
+        read_by_first_rank(self.module.models.weights.for_export(dtype), write)
+
+    def _prepare(self, trained: TrainedQuestions) -> None:
+        job = self.job
+        job.source.prepare_to_save()
+        earlier = [job.source.side_folder]
+        earlier += [job.warm_start.location] if job.warm_start else []
+        earlier += [job.resumption.checkpoint] if job.resumption else []
+        files = {
+            TRAINED_FILE: (trained | trained_questions_in(*earlier)).as_text().encode(),
+            PRODUCTION_FILE: production.as_file(job.production),
+        }
+        self._additions = job.regimen.additions.with_files(files)
+
+
+class WarmStarting(Upkeep):
+    """Puts the weights of `model.warm_start` into the policy."""
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if start := self.job.warm_start:
+            on_every_rank(lambda: start.require_same_origin(self.module.models.fingerprint))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (start := self.job.warm_start) and trainer.global_step == 0:
+            on_every_rank(lambda: start.load_into(self.module.models.weights, self.job.settings.model.lora))
+            say(f"The policy starts from {start.path}. The reference is {self.job.source.name}")
+
+
 class Export(Upkeep):
-    """Models in exports/step-N. The last step is always exported.
+    """Models in exports/step-N. The last step is always exported."""
 
-    Args:
-        every_n_steps: Export the model this often, as well as after the last step.
-        dtype: The precision of the exported weights.
-    """
-
-    def __init__(self, every_n_steps: int | None = None, dtype: DtypeName = "bfloat16") -> None:
-        require(every_n_steps is None or every_n_steps >= 1, "export.every_n_steps must be at least 1, or null")
-        self._every_n_steps, self._dtype = every_n_steps, getattr(torch, dtype)
+    @built_from(ExportSettings)
+    def __init__(self, settings: ExportSettings) -> None:
+        self.settings = settings
         self._last_step: int | None = None
 
-    @rank_zero_only
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        """Checkpoints and exports record what their weights were trained on, in earlier runs too."""
-        earlier = [
-            pl_module.source.side_folder,
-            pl_module.warm_start and pl_module.warm_start.location,
-            trainer.ckpt_path,
-        ]
-        trained = trainer.datamodule.trained | trained_questions_in(
-            *(Path(each).expanduser() for each in earlier if each)
-        )
-        pl_module.source.add_to_exports(TRAINED_FILE, trained.as_text().encode())
-
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        if is_due(trainer.global_step, self._every_n_steps):
+        if is_due(trainer.global_step, self.settings.every_n_steps):
             self._export(trainer.global_step)
 
     # Unlike on_train_end, this also runs on resuming a run that was stopped after its last step.
@@ -145,7 +183,9 @@ class Export(Upkeep):
     def _export(self, step: int) -> None:
         status(f"exporting step {step}")
         with writing(self.run.export(step)):
-            self.module.export(self.run.export(step), self._dtype)
+            needed_by(self, self.module.trainer, ModelFiles).export(
+                self.run.export(step), getattr(torch, self.settings.dtype)
+            )
         self._last_step = step
 
 

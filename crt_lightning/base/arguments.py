@@ -1,16 +1,19 @@
-"""Turns objects back into the plain settings that would build them, so that a run from Python has a config too."""
+"""Turns plug-ins back into the config entries that would build them, so that a run from Python has a config too."""
 
 import datetime
 import inspect
 import os
 import sys
+import weakref
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import fields, is_dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
 _BUILT_WITH = "_built_with"
+_ENTRIES: dict[int, dict[str, Any]] = {}  # by the identity of what each built
 
 
 class _ConstructorSignature:
@@ -39,9 +42,11 @@ class Remembered:
         """For a constructor that turns an argument into something that a config can name."""
         vars(self)[_BUILT_WITH].update(arguments)
 
-    def _remember_all(self, variables: dict[str, Any]) -> None:
-        """Given a constructor's `locals()`, so that what a subclass passes up to it is kept too."""
-        self._remember(**{name: value for name, value in variables.items() if name not in ("self", "__class__")})
+
+def note_entry(built: object, entry: dict[str, Any]) -> None:
+    """For an object that was built from this config entry, which says more than the object's attributes can."""
+    _ENTRIES[id(built)] = entry
+    weakref.finalize(built, _ENTRIES.pop, id(built))
 
 
 def arguments_of(built: object) -> dict[str, Any]:
@@ -73,7 +78,7 @@ def plain(value: Any, at_defaults: bool = False) -> Any:
         return {plain(key): plain(inner, at_defaults) for key, inner in value.items()}
     if isinstance(value, list | tuple):
         return [plain(inner, at_defaults) for inner in value]
-    if isinstance(value, Remembered):
+    if isinstance(value, Remembered) or id(value) in _ENTRIES:
         return config_entry(value, at_defaults)
     if hasattr(value, "tolist"):  # NumPy's and torch's numbers
         return value.tolist()
@@ -85,6 +90,8 @@ def plain(value: Any, at_defaults: bool = False) -> Any:
 
 
 def config_entry(built: object, at_defaults: bool = False) -> dict[str, Any]:
+    if id(built) in _ENTRIES and not at_defaults:
+        return deepcopy(_ENTRIES[id(built)])
     arguments, named = plain_arguments(built, at_defaults), _parameters(type(built))
     groups = {
         "init_args": {name: value for name, value in arguments.items() if name in named},

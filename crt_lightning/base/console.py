@@ -29,8 +29,11 @@ _Item = TypeVar("_Item")
 
 class _Clock:
     def __init__(self) -> None:
-        self.last_output = time.monotonic()
-        self.last_subject = ""  # of the status, if that was the last output
+        self.restart()
+
+    def restart(self, subject: str = "") -> None:
+        """`subject` is that of the status, if a status was the last output."""
+        self.last_output, self.last_subject = time.monotonic(), subject
 
 
 # Started by the first output, not by the import.
@@ -57,7 +60,7 @@ def status(text: str) -> None:
     if time.monotonic() - _clock().last_output < (_SECONDS_BETWEEN_REDRAWS if on_terminal else logged):
         return
     _erase_status()
-    _clock().last_subject = subject
+    _clock().restart(subject)
     text = printable(text)
     line = text[: shutil.get_terminal_size().columns - 1] if on_terminal else f"{text}\n"
     print(line, end="", file=sys.stderr, flush=True)
@@ -94,11 +97,11 @@ def quieten_libraries() -> None:
     for name in ("lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
     transformers.logging.disable_progress_bar()
-    for harmless in ("LightningCLI's args parameter", "You have overridden `", r"`isinstance\(treespec, LeafSpec"):
+    for harmless in ("You have overridden `", r"`isinstance\(treespec, LeafSpec"):
         warnings.filterwarnings("ignore", message=harmless)
 
 
 def _erase_status() -> None:
-    _clock().last_output, _clock().last_subject = time.monotonic(), ""
+    _clock().restart()
     if sys.stderr.isatty():
         print("\r\x1b[K", end="", file=sys.stderr, flush=True)

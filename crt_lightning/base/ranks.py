@@ -31,13 +31,11 @@ def on_every_rank(work: Callable[[], _Result], purpose: str = "") -> list[_Resul
     if world_size() == 1:
         return [work()]
     result, failure = None, None
-    position.working += 1
     try:
-        result = work()
+        with position.at_work():
+            result = work()
     except Exception as error:
         failure = error
-    finally:
-        position.working -= 1
     results, failures = _exchange(result, failure, purpose)
     if failures:
         leave_to_first_rank(failure or failures[0])
@@ -46,9 +44,8 @@ def on_every_rank(work: Callable[[], _Result], purpose: str = "") -> list[_Resul
 
 def _exchange(result: Any, failure: Exception | None, purpose: str) -> tuple[list[Any], list[Exception]]:
     outcomes: list[Any] = [None] * world_size()
-    position.entered += 1
-    dist.all_gather_object(outcomes, (result, failure and _for_other_ranks(failure), purpose))
-    position.left += 1
+    with position.exchanging():
+        dist.all_gather_object(outcomes, (result, failure and _for_other_ranks(failure), purpose))
     results, errors, purposes = zip(*outcomes, strict=True)
     failures = [error for error in errors if error is not None]
     if len(set(purposes)) > 1:

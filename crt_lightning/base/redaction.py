@@ -42,6 +42,10 @@ def redacted(value: Any, is_secret: bool = False) -> Any:
     return value if kept == value else f"{kept} [hidden {digest(value)[:4]}]".lstrip()
 
 
+def is_redacted(text: str) -> bool:
+    return bool(re.search(r"\[hidden [0-9a-f]{4}\]", text))
+
+
 def is_secret_name(name: object) -> bool:
     return bool(re.search(_SECRET_NAME, str(name), re.IGNORECASE))
 

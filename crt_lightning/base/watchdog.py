@@ -40,6 +40,23 @@ class Position:
     working: int = 0  # above 0 while it does its share of an exchange's work, which may rightly take long
     has_failed: bool = False
 
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        self.working += 1
+        try:
+            yield
+        finally:
+            self.working -= 1
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        self.entered += 1
+        yield
+        self.left += 1
+
+    def note_failure(self, has_failed: bool = True) -> None:
+        self.has_failed = has_failed
+
 
 position = Position()  # this rank's
 others: dict[int, Position] = {}  # as last heard, while a watch is on
@@ -181,7 +198,7 @@ def watching_ranks(timeout: float, setting: str, end_ranks: Callable[[], None]) 
             for thread in threads:
                 thread.join(_GRACE)
             others.clear()
-            position.has_failed = False
+            position.note_failure(False)
 
 
 def others_can_be_told(seconds: float) -> bool:
@@ -189,7 +206,8 @@ def others_can_be_told(seconds: float) -> bool:
 
     One that waits in a collective of FSDP's cannot be reached.
     """
-    position.has_failed, deadline = True, time.monotonic() + seconds
+    position.note_failure()
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         heard = list(others.values())
         ready = [each for each in heard if each.entered > position.entered or each.has_failed]

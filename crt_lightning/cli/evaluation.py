@@ -11,8 +11,9 @@ from typing import Any, Literal
 import crt_lightning
 from crt_lightning.base.errors import CRTError
 from crt_lightning.base.text import printable
-from crt_lightning.cli.errors import Parser, explain, refuse_unknown_flags
+from crt_lightning.cli.errors import Parser
 from crt_lightning.cli.help import evaluate_flags, evaluate_help, exit_if_help_is_asked
+from crt_lightning.settings.mistakes import explain, refuse_unknown_flags
 
 _NONE_QUALIFIES = 3
 _REPLIES_BETWEEN_LINES = 50

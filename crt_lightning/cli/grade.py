@@ -11,10 +11,11 @@ from jsonargparse import ArgumentParser, Namespace
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.text import printable
-from crt_lightning.cli.errors import explain, parser_flags
+from crt_lightning.cli.errors import parser_flags
 from crt_lightning.data.readers.json_text import to_json
 from crt_lightning.evaluation.grade import grade_files
 from crt_lightning.grading import Grader, MathGrader, Verdict
+from crt_lightning.settings.mistakes import explain
 
 _MATH_FLAGS = ("answer_format", "allow_unclosed_reasoning", "timeout", "workers")
 

@@ -10,8 +10,9 @@ from jsonargparse.typing import PositiveInt
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.text import printable
-from crt_lightning.cli.errors import explain, parser_flags
-from crt_lightning.run.config import with_shipped_configs
+from crt_lightning.cli.errors import parser_flags
+from crt_lightning.run.shipped import with_shipped_configs
+from crt_lightning.settings.mistakes import explain
 from crt_lightning.study.plan import Plan, Variant
 
 
@@ -66,6 +67,5 @@ def _parse(args: list[str]) -> Namespace:
         raise CRTError(explain(str(error), parser_flags(parser))) from error
     # As plain data: a class_path among the flags is for the trial to build.
     plain = yaml.safe_load(parser.dump(given, skip_unset=False))
-    given.fit, given.evaluate = plain["fit"], plain["evaluate"]
-    given.variants = {name: Variant(**variant) for name, variant in plain["variants"].items()}
-    return given
+    variants = {name: Variant(**variant) for name, variant in plain["variants"].items()}
+    return Namespace(**plain | {"variants": variants})

@@ -1,362 +1,266 @@
-"""Puts a run's batches together: which model answers which problems, and when.
-
-Responses may be drawn early, while other work goes on. Their seeds come from their purpose, so for the reference that
-changes nothing but the time. For the policy it means the weights from before the last update.
-"""
+"""Says which model answers which problems in a step, and puts the graded responses together as `Rollouts`."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
-from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import require_every_rank
-from crt_lightning.base.seeds import derive_seed, digest
-from crt_lightning.collect.drawing import Collector, Groups, Submitted, decoded
+from crt_lightning.collect.drawing import Collector, decoded
+from crt_lightning.collect.models import Model, Models
 from crt_lightning.collect.pseudo_labels import with_pseudo_labels
-from crt_lightning.collect.reference import FrozenReference, load_into
+from crt_lightning.collect.regimen import Regimen
+from crt_lightning.collect.scheduler import Draw, Scheduler
+from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
-from crt_lightning.models.weights import PolicyWeights
+from crt_lightning.grading.outages import Patience
 from crt_lightning.rollouts import Rollouts
-from crt_lightning.sampling.interface import BaseRequest, Completion, Request, SamplingSettings
+from crt_lightning.settings.decoding import IN_PLACE_OF_GREEDY
+from crt_lightning.settings.run import ModelSettings
 
 
 @dataclass(frozen=True)
-class Variants:
-    """The forms in which the policy meets every problem. The reference meets only the plain one.
+class _Pair:
+    """The purposes of a draw of the policy and of the reference's at the same decoding. Metrics bear their names."""
 
-    `render` gives problems in the form of that name. A cold start draws one response to each form, which earns no
-    reward, and has a multiple of the learning rate.
-    """
-
-    names: Sequence[str]
-    default: str
-    render: Callable[[Sequence[Problem], str], list[Problem]]
-    cold_start_steps: int = 0
-    cold_start_rate: float = 1.0
-
-    def require_room(self, steps: float) -> None:
-        needed = self.cold_start_steps
-        require(needed <= steps, f"the cold start takes {needed} steps, and the whole run has only {steps}")
-
-    def of(self, problems: Sequence[Problem]) -> list[Problem]:
-        """A problem's forms are neighbours, so that they meet in one mini-batch."""
-        return [
-            each for forms in zip(*(self.render(problems, name) for name in self.names), strict=True) for each in forms
-        ]
+    policy: str
+    reference: str
+    is_as_served: bool
 
 
-PLAIN = Variants([""], "", lambda problems, _: list(problems))
+_TRAINING, _SERVED = _Pair("policy", "reference", False), _Pair("served_policy", "served_reference", True)
 
 
 @dataclass(frozen=True)
-class StepPlan:
-    """What one step samples. `served` is the decoding that a guard may ask for besides."""
+class _Step:
+    """`problems` have their pseudo-labels, and `metrics` are logged with the step."""
 
-    step: int
+    number: int
     problems: Sequence[Problem]
-    variants: Variants
-    samples: int
-    reference_samples: int
-    settings: SamplingSettings
-    served: SamplingSettings
-
-
-@dataclass(frozen=True)
-class _Early:
-    """Responses that were drawn before they were asked for: the `part` of `submitted` whose requests have this `key`.
-
-    `reference_step` tells which reference was frozen then.
-    """
-
-    submitted: Submitted
-    key: str
-    reference_step: int
-    part: slice
-
-    def result(self) -> Groups | None:
-        groups = self.submitted.result()
-        return groups and groups[self.part]
-
-
-Load = Callable[[], None]
-_Purpose = tuple[str, int]  # a role and a step
-_Parts = Mapping[_Purpose, Sequence[Request]]  # of one batch, in its order
+    metrics: dict[str, float]
 
 
 class RunCollector:
-    """Collects from a run's two models: the policy as it now is, and the frozen reference.
-
-    `plans_around` gives the steps whose reference responses may be drawn in one batch with those of a given step.
-    """
+    """`problems_of` gives those of any step, and `last_step` the run's last. `held_out` are as production asks them."""
 
     def __init__(
         self,
-        collector: Collector,
-        policy: PolicyWeights,
-        reference: FrozenReference,
-        plans_around: Callable[[StepPlan], Sequence[StepPlan]],
+        settings: ModelSettings,
+        regimen: Regimen,
+        models: Models,
+        problems_of: Callable[[int], Sequence[Problem]],
+        last_step: Callable[[], float],
+        held_out: Sequence[Problem],
     ) -> None:
-        self._of_policy, self._policy, self._reference, self._plans_around = collector, policy, reference, plans_around
-        self._of_reference = replace(collector, sampler=reference.sampler)
-        self.held_out_standards: dict[str, str] = {}  # by the problem's id
-        self._settled: tuple[StepPlan, dict[str, float]] | None = None
-        self._early: dict[_Purpose, _Early] = {}
-        self._under_way: Submitted | None = None
-        self.reference_was_read_in = -1  # only a method that read it last time is likely to again
+        self._settings, self._regimen, self._models, self._held_out = settings, regimen, models, held_out
+        self._problems_of, self._last_step = problems_of, last_step
+        self._patience, self._needs_labels = (
+            Patience(settings.grader_patience),
+            bool(comparing_graders(settings.grader)),
+        )
+        self._collector = Collector(models.sampler, models.source.tokenizer, settings.grader, self._patience)
+        self._scheduler = Scheduler(models, self._collector)
+        self._held_out_labels: dict[str, str] = {}  # by the problem's id
+        self._labelled: _Step | None = None
+        # Prefetch the reference's rollouts only if the previous step used them.
+        self._last_read = {_TRAINING: -1, _SERVED: -1}
+        self.step_began = 0.0
 
-    def training_batch(self, plan: StepPlan) -> Rollouts:
+    def training_batch(self, number: int, problems: Sequence[Problem]) -> Rollouts:
         """The policy's rollouts. The others are drawn when a callback first reads `reference` or `served`."""
-        plan, metrics = self._settle(plan)
-        forms, names = plan.variants.of(plan.problems), plan.variants.names
+        self.step_began = time.perf_counter()
+        step = self._step(number, problems)
 
-        def draw(role: str, count: int, decoding: SamplingSettings) -> Rollouts:
-            if role.endswith("policy"):
-                return self._draw(role, forms, plan, count, decoding, metrics)
-            groups = self._draw(role, plan.problems, plan, count, decoding, metrics).responses
-            return Rollouts(forms, [group for group in groups for _ in names])
-
-        def draw_on_reading(attribute: str, role: str, decoding: SamplingSettings) -> Rollouts:
+        def on_reading(attribute: str, collect: Callable[[_Step, _Pair], Rollouts], pair: _Pair) -> Rollouts:
             require_every_rank(f"read batch.{attribute}")
-            return draw(role, plan.reference_samples, decoding)
+            return collect(step, pair)
 
-        def draw_served() -> Rollouts:
-            served = draw_on_reading("served", "served_policy", plan.served)
-            reference = partial(draw_on_reading, "served.reference", "served_reference", plan.served)
-            return replace(served, _draw_reference=reference)
+        def served() -> Rollouts:
+            reference = partial(on_reading, "served.reference", self._of_reference, _SERVED)
+            return replace(on_reading("served", self._of_policy, _SERVED), _draw_reference=reference)
 
-        for purpose in [(role, step) for role, step in self._early if step < plan.step]:
-            self._early.pop(purpose).result()  # one that was never read may still be using its sampler
-        self._submit_reference(plan)
+        self._scheduler.forget_before(number)
+        self._prefetch_reference(step)
         return replace(
-            draw("policy", plan.samples, plan.settings),
-            metrics=metrics,
-            policy_step=plan.step - 1 - int(metrics.get("policy/staleness", 0)),
-            _draw_reference=partial(draw_on_reading, "reference", "reference", plan.settings),
-            _draw_served=draw_served if plan.served != plan.settings else None,
+            self._of_policy(step, _TRAINING),
+            metrics=step.metrics,
+            policy_step=number - 1 - int(step.metrics.get("policy/staleness", 0)),
+            is_rewarded=self._regimen.is_rewarded(number) and not step.problems[0].has_no_majority,
+            _draw_reference=partial(on_reading, "reference", self._of_reference, _TRAINING),
+            _draw_served=served if self._is_served_differently(step) else None,
         )
 
-    @contextmanager
-    def drawing_ahead(self, plan: StepPlan) -> Iterator[None]:
-        """Sample the next step during the block. At its end nothing is under way, so what follows needs no care."""
-        plan, _ = self._settle(plan)
-        self._submit_reference(plan)
-        requests = requests_for(plan.variants.of(plan.problems), plan.samples, "policy", plan.step)
-        parts = {("policy", plan.step): requests, **self._of_the_base(plan)}
-        title = f"step {plan.step}: sampling policy"
-        ahead = self._of_policy.submit(_joined(parts), plan.settings, title, self._load_policy)
-        self._under_way, reference_step = ahead, self._reference.step
-        try:
-            yield
-            ahead.result()
-        finally:
-            ahead.cancel()
-            self._under_way = None
-        if self._reference.step != reference_step:  # a callback has frozen another during the update
-            parts = {("policy", plan.step): requests}
-        self._keep(ahead, parts, plan.settings)
-        self._wait_for_reference()
+    def during_update(self, number: int) -> AbstractContextManager[None]:
+        """The sampler draws the next step, or else gives up its memory."""
+        if not (self._settings.staleness and number < self._last_step()):
+            self._models.sampler.sleep()
+            return nullcontext()
+        step = self._step(number + 1, self._problems_of(number + 1))
+        self._prefetch_reference(step)
+        return self._scheduler.drawing_ahead(self._policy_draw(step, _TRAINING), self._beside_policy(step, _TRAINING))
 
-    def drawn_ahead(self, step: int) -> dict[str, Any] | None:
-        """For a checkpoint, since the weights that drew them are gone."""
-        if not ((ahead := self._early.get(("policy", step))) and (groups := ahead.result())):
-            return None
-        rows = [[(each.token_ids.int(), each.log_probs, each.truncated) for each in group] for group in groups]
-        return {"step": step, "key": ahead.key, "groups": rows}
+    def held_out_batch(self, condition: Condition) -> Rollouts:
+        """The policy's rollouts on the held-out problems."""
+        return self._held_out_batch(self._regimen.under(condition, self._held_out), Model.POLICY)
 
-    def restore_drawn_ahead(self, saved: dict[str, Any]) -> None:
-        groups = [[Completion(ids.long(), scores, cut) for ids, scores, cut in group] for group in saved["groups"]]
-        self._early["policy", saved["step"]] = _Early(Submitted.finished(groups), saved["key"], 0, slice(None))
+    def original_held_out_batch(self, again: bool) -> Rollouts:
+        """Before training it is the policy that answers. `again` is for a later time, after the grader has changed."""
+        if again:
+            self._held_out_labels.clear()
+        return self._as_floor(self._held_out_batch(self._held_out, Model.UNTRAINED if again else Model.POLICY))
 
     def cancel(self) -> None:
-        for early in self._early.values():
-            early.submitted.cancel()
+        self._scheduler.cancel()
 
-    def held_out_batch(
-        self, problems: Sequence[Problem], samples: int, settings: SamplingSettings, load: Load | None = None
-    ) -> Rollouts:
-        """The policy's rollouts, or those of the weights that `load` puts in, from the same random numbers."""
-        self._wait_for_policy()
-        requests = requests_for(problems, samples, "held-out", 0)
-        groups, _ = self._of_policy.draw(requests, settings, "sampling held-out", load or self._load_policy)
-        return self._of_policy.graded(problems, groups)
+    def state_dict(self, steps_done: int) -> dict[str, Any]:
+        # A step that has failed may have read the reference too.
+        state: dict[str, Any] = {
+            f"{pair.reference}_was_read_in": min(step, steps_done) for pair, step in self._last_read.items()
+        }
+        if self._held_out_labels:
+            state["held_out_standards"] = self._held_out_labels
+        if drawn := self._scheduler.saved(_TRAINING.policy, steps_done + 1):
+            state["drawn_ahead"] = drawn
+        return state
 
-    def _settle(self, plan: StepPlan) -> tuple[StepPlan, dict[str, float]]:
-        """With the standards of its problems, and without those that are split. The metrics are the step's."""
-        if not (self._settled and self._settled[0].step == plan.step):
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._patience.note_success()
+        self._held_out_labels.update(state.get("held_out_standards", {}))
+        self._last_read = {pair: state.get(f"{pair.reference}_was_read_in", -1) for pair in self._last_read}
+        if self._settings.staleness and "drawn_ahead" in state:
+            self._scheduler.restore(_TRAINING.policy, state.pop("drawn_ahead"))
+
+    def _held_out_batch(self, problems: Sequence[Problem], model: Model) -> Rollouts:
+        """At production's decoding, and from the same random numbers each time."""
+        if self._needs_labels:
+            problems = self._with_held_out_labels(problems)
+        samples, decoding = self._settings.val_samples, self._settings.served_decoding
+        draw = Draw(model, "held-out", 0, problems, samples, decoding, "sampling held-out", is_as_served=True)
+        return self._collector.graded(problems, self._scheduler.result(draw).groups)
+
+    def _policy_draw(self, step: _Step, pair: _Pair) -> Draw:
+        """A guard compares as many of the policy's served responses as of the reference's."""
+        own, of_reference = self._regimen.group_sizes(step.number, self._settings)
+        problems, samples = self._regimen.in_every_form(step.problems), of_reference if pair.is_as_served else own
+        return self._draw(Model.POLICY, pair.policy, step.number, problems, samples, pair)
+
+    def _reference_draw(self, number: int, problems: Sequence[Problem], pair: _Pair) -> Draw:
+        samples = self._regimen.group_sizes(number, self._settings)[1]
+        return self._draw(Model.REFERENCE, pair.reference, number, problems, samples, pair)
+
+    def _draw(
+        self, model: Model, purpose: str, number: int, problems: Sequence[Problem], samples: int, pair: _Pair
+    ) -> Draw:
+        decoding = self._settings.served_decoding if pair.is_as_served else self._settings.training_decoding
+        title = f"step {number}: sampling {purpose.replace('_', ' ')}"
+        return Draw(model, purpose, number, problems, samples, decoding, title, pair.is_as_served)
+
+    def _is_served_differently(self, step: _Step) -> bool:
+        served, training = self._settings.served_decoding, self._settings.training_decoding
+        own = (each.request for each in step.problems if each.request)
+        return served != training or any(
+            replace(served.for_request(fields), max_tokens=served.max_tokens) != served for fields in own
+        )
+
+    def _of_policy(self, step: _Step, pair: _Pair) -> Rollouts:
+        with timed(step.metrics, f"time/{pair.policy}"):
+            draw = self._policy_draw(step, pair)
+            drawn = self._scheduler.result(draw, lambda: [draw, *self._beside_policy(step, pair)])
+            rollouts = self._collector.graded(draw.problems, drawn.groups)
+        if drawn.seconds_early is not None:
+            step.metrics.update({"policy/staleness": 1, "time/policy_early": drawn.seconds_early})
+        step.metrics.update(describe(rollouts, pair.policy))
+        return rollouts
+
+    def _of_reference(self, step: _Step, pair: _Pair) -> Rollouts:
+        """Each problem's group stands beside every one of its forms."""
+        draw = self._reference_draw(step.number, step.problems, pair)
+        with timed(step.metrics, f"time/{pair.reference}"):
+            drawn = self._scheduler.result(draw, partial(self._with_neighbours, draw, pair))
+            rollouts = self._collector.graded(step.problems, drawn.groups)
+        if drawn.seconds_early is not None and self._reference_works_beside_policy:
+            step.metrics[f"time/{pair.reference}_early"] = drawn.seconds_early
+        self._last_read[pair] = step.number
+        step.metrics.update(describe(rollouts, pair.reference), **{f"{pair.reference}/cached": int(drawn.was_cached)})
+        groups = [group for group in self._as_floor(rollouts).responses for _ in self._regimen.conditions]
+        return Rollouts(self._regimen.in_every_form(step.problems), groups)
+
+    @property
+    def _reference_works_beside_policy(self) -> bool:
+        return self._models.reference_has_servers or self._models.reference_is_under_adapter
+
+    def _prefetch_reference(self, step: _Step) -> None:
+        """Servers of its own can work on one draw while the policy samples."""
+        expected = [pair for pair, read in self._last_read.items() if read == step.number - 1]
+        if expected and self._models.reference_has_servers:
+            self._scheduler.submit(self._reference_draw(step.number, step.problems, expected[0]))
+
+    def _beside_policy(self, step: _Step, pair: _Pair) -> list[Draw]:
+        """The reference's draw, if it lies under the policy's adapter and so can answer in the same batch."""
+        is_shared = self._models.reference_is_under_adapter and self._last_read[pair] == step.number - 1
+        return [self._reference_draw(step.number, step.problems, pair)] if is_shared else []
+
+    def _with_neighbours(self, draw: Draw, pair: _Pair) -> list[Draw]:
+        """A batch of a few responses takes nearly as long as a full one, so `reference_steps` steps share it.
+
+        Blocks are counted from step 1, so that a resumed run draws the same batch, with the same rounding.
+        """
+        if self._reference_works_beside_policy or self._needs_labels:  # a later step's problems are not yet known
+            return [draw]
+        size = self._settings.reference_steps
+        start = draw.step - (draw.step - 1) % size
+        first, last = max(start, self._models.reference_step + 1), min(start + size - 1, self._last_step())
+        return [
+            draw if number == draw.step else self._reference_draw(number, self._problems_of(number), pair)
+            for number in sorted({draw.step, *range(first, int(last) + 1)})
+        ]
+
+    def _as_floor(self, rollouts: Rollouts) -> Rollouts:
+        return rollouts.with_errors_accepted() if self._needs_labels else rollouts
+
+    def _step(self, number: int, problems: Sequence[Problem]) -> _Step:
+        """It leaves out the problems on which the original model has no majority answer."""
+        if not (self._labelled and self._labelled.number == number):
             metrics: dict[str, float] = {}
-            problems = self._with_pseudo_labels(plan.problems, plan.step, plan.served, metrics)
-            # A batch cannot be empty. With no standard nothing passes, so the guards see no evidence in what is left.
-            problems = [each for each in problems if not each.has_no_majority] or [replace(problems[0], gold="")]
-            self._settled = replace(plan, problems=problems), metrics
-        return self._settled
+            labelled = self._with_labels(problems, number, metrics)
+            # A batch cannot be empty. With no label nothing passes, so the guards see no evidence in what is left.
+            usable = [each for each in labelled if not each.has_no_majority] or [replace(labelled[0], gold="")]
+            self._labelled = _Step(number, usable, metrics)
+        return self._labelled
 
-    @property
-    def _reference_has_servers(self) -> bool:
-        return self._reference.sampler.is_remote and self._reference.sampler is not self._of_policy.sampler
-
-    @property
-    def _reference_is_under_adapter(self) -> bool:
-        sampler = self._of_policy.sampler
-        serves_both = sampler.holds_adapters and not sampler.shares_base
-        return serves_both and sampler is self._reference.sampler and not self._reference.step
-
-    def _is_beside(self, role: str) -> bool:
-        """Whether its responses can be drawn while the policy's are."""
-        return role == "reference" and (self._reference_has_servers or self._reference_is_under_adapter)
-
-    def _submit_reference(self, plan: StepPlan) -> None:
-        """A server of its own can work while the policy samples."""
-        if not (self._reference_has_servers and self.reference_was_read_in == plan.step - 1):
-            return
-        purpose, requests = ("reference", plan.step), _reference_requests(plan)
-        if not self._drawn_early(purpose, requests, plan.settings):
-            self._wait_for_reference()
-            title, source = f"step {plan.step}: sampling reference", (self._reference.load, self._reference.cache)
-            submitted = self._of_reference.submit(requests, plan.settings, title, *source)
-            self._keep(submitted, {purpose: requests}, plan.settings)
-
-    def _of_the_base(self, plan: StepPlan) -> _Parts:
-        """The reference's requests, if it lies under the policy's adapter and so can answer in the same pass.
-
-        They skip the cache, since leaving them out of a batch would change the rounding of the policy's responses.
-        """
-        if not (self._reference_is_under_adapter and self.reference_was_read_in == plan.step - 1):
-            return {}
-        return {("reference", plan.step): [BaseRequest(**vars(each)) for each in _reference_requests(plan)]}
-
-    def _reference_parts(self, role: str, plan: StepPlan) -> _Parts:
-        """A batch of a few responses takes nearly as long as a full one, so several steps share it.
-
-        They do not if later steps will be drawn beside the policy, or if their problems wait on standards.
-        """
-        is_alone = self._is_beside(role) or comparing_graders(self._of_reference.grader)
-        plans = [plan] if is_alone else self._plans_around(plan)
-        return {(role, each.step): _reference_requests(each, role) for each in plans}
-
-    def _keep(self, submitted: Submitted, parts: _Parts, settings: SamplingSettings) -> None:
-        ends = accumulate(map(len, parts.values()))
-        for (purpose, requests), end in zip(parts.items(), ends, strict=True):
-            part = slice(end - len(requests), end)
-            self._early[purpose] = _Early(submitted, _key_of(requests, settings), self._reference.step, part)
-
-    def _wait_for_policy(self) -> None:
-        """A callback that samples during the update may need the very sampler that is drawing ahead."""
-        if self._under_way:
-            self._under_way.result()
-
-    def _wait_for_reference(self) -> None:
-        for (role, _), early in self._early.items():
-            if role == "reference":
-                early.result()
-
-    def _drawn_early(self, purpose: _Purpose, requests: Sequence[Request], settings: SamplingSettings) -> _Early | None:
-        early = self._early.get(purpose)
-        is_current = early and (purpose[0] == "policy" or early.reference_step == self._reference.step)
-        return early if early and is_current and early.key == _key_of(requests, settings) else None
-
-    def with_held_out_standards(
-        self, problems: Sequence[Problem], plain: Sequence[Problem], settings: SamplingSettings
-    ) -> list[Problem]:
-        """They are drawn once, for the `plain` form of the problems, and serve before and after training."""
-        known = self.held_out_standards
-        if missing := {each.id: each for each in (*problems, *plain) if each.id not in known}:
-            known |= {each.id: each.gold for each in self._with_pseudo_labels([*missing.values()], 0, settings, {})}
+    def _with_held_out_labels(self, problems: Sequence[Problem]) -> list[Problem]:
+        """They are drawn once, as production asks, and serve before and after training."""
+        known = self._held_out_labels
+        if missing := {each.id: each for each in (*problems, *self._held_out) if each.id not in known}:
+            known |= {each.id: each.gold for each in self._with_labels([*missing.values()], 0, {})}
         return [replace(each, gold=known[each.id]) for each in problems]
 
-    def _with_pseudo_labels(
-        self, problems: Sequence[Problem], step: int, served: SamplingSettings, metrics: dict[str, float]
-    ) -> list[Problem]:
-        def draw(grader: Comparing, some: list[Problem], counts: list[int]) -> list[list[str]]:
-            seeded = zip(requests_for(some, 1, "standard", step), counts, strict=True)
-            requests = [replace(request, count=count) for request, count in seeded]
-            settings = replace(served, temperature=grader.temperature or served.temperature)
-            title = f"{f'step {step}' if step else 'held out'}: sampling the original's answers"
-            source = self._reference.load_original, self._reference.original_cache
-            groups, _ = self._of_reference.draw(requests, settings, title, *source)
+    def _with_labels(self, problems: Sequence[Problem], number: int, metrics: dict[str, float]) -> list[Problem]:
+        def answers(grader: Comparing, some: list[Problem], counts: list[int]) -> list[list[str]]:
+            served = self._settings.served_decoding
+            decoding = replace(served, temperature=grader.temperature or served.temperature or IN_PLACE_OF_GREEDY)
+            title = f"{f'step {number}' if number else 'held out'}: sampling the original's answers"
+            groups = self._scheduler.result(
+                Draw(Model.ORIGINAL, "standard", number, some, counts, decoding, title)
+            ).groups
             drawn = [each for group in groups for each in group]
-            texts = zip(drawn, decoded(self._of_reference.tokenizer, drawn), strict=True)
+            texts = zip(drawn, decoded(self._models.source.tokenizer, drawn), strict=True)
             for name, count in {"responses": len(drawn), "tokens": sum(len(each.token_ids) for each in drawn)}.items():
                 metrics[f"standard/{name}"] = metrics.get(f"standard/{name}", 0) + count
             return [["" if each.truncated else text for each, text in islice(texts, count)] for count in counts]
 
-        if not comparing_graders(self._of_reference.grader):
+        if not self._needs_labels:
             return list(problems)
-        self._wait_for_policy()
-        self._wait_for_reference()
         with timed(metrics, "time/standard"):
-            settled = with_pseudo_labels(problems, self._of_reference.grader, draw)
-        metrics["standard/split"] = sum(each.has_no_majority for each in settled) / len(settled)
-        return settled
-
-    def _load_policy(self) -> None:
-        require_every_rank()  # a rank that has failed can be heard here, and not in FSDP's all-gather
-        load_into(self._of_policy.sampler, self._policy)
-
-    def _draw(
-        self,
-        role: str,
-        problems: Sequence[Problem],
-        plan: StepPlan,
-        samples: int,
-        settings: SamplingSettings,
-        metrics: dict[str, float],
-    ) -> Rollouts:
-        requests = requests_for(problems, samples, role, plan.step)
-        early = self._drawn_early((role, plan.step), requests, settings)
-        title = f"step {plan.step}: sampling {role.replace('_', ' ')}"
-        with timed(metrics, f"time/{role}"):
-            self._wait_for_policy()
-            groups = early.result() if early else None
-            if role.endswith("reference"):
-                self._wait_for_reference()
-                groups = groups or self._draw_reference(role, plan, settings, title)
-                metrics[f"{role}/cached"] = int(self._early[role, plan.step].submitted.was_cached)
-            elif groups:
-                metrics["policy/staleness"] = 1
-            else:
-                base = self._of_the_base(plan) if role == "policy" else {}
-                both, _ = self._of_policy.draw([*requests, *_joined(base)], settings, title, self._load_policy)
-                groups = both[: len(requests)]
-                self._keep(Submitted.finished(both[len(requests) :]), base, settings)
-            rollouts = self._of_policy.graded(problems, groups)
-        if early and (role == "policy" or self._is_beside(role)):
-            metrics[f"time/{role}_early"] = early.submitted.seconds
-        if role == "reference":
-            self.reference_was_read_in = plan.step
-        metrics |= describe(rollouts, role)
-        is_floor = role.endswith("reference") and comparing_graders(self._of_policy.grader)
-        return rollouts.with_errors_accepted() if is_floor else rollouts
-
-    def _draw_reference(self, role: str, plan: StepPlan, settings: SamplingSettings, title: str) -> Groups:
-        parts, source = self._reference_parts(role, plan), (self._reference.load, self._reference.cache)
-        groups, was_cached = self._of_reference.draw(_joined(parts), settings, title, *source)
-        self._keep(Submitted.finished(groups, was_cached), parts, settings)
-        return groups[self._early[role, plan.step].part]
-
-
-def requests_for(problems: Sequence[Problem], count: int, *purpose: int | str) -> list[Request]:
-    """`purpose` keeps the draws of steps and roles independent, and the place those of a repeated problem."""
-    return [Request(problem.prompt_ids, count, derive_seed(*purpose, place)) for place, problem in enumerate(problems)]
-
-
-def _reference_requests(plan: StepPlan, role: str = "reference") -> list[Request]:
-    return requests_for(plan.problems, plan.reference_samples, role, plan.step)
-
-
-def _joined(parts: _Parts) -> list[Request]:
-    return [request for requests in parts.values() for request in requests]
-
-
-def _key_of(requests: Sequence[Request], settings: SamplingSettings) -> str:
-    """It is the same whether or not they were asked of the base under an adapter."""
-    return digest(repr(settings), *(repr(Request(**vars(each))) for each in requests))
+            labelled = with_pseudo_labels(problems, self._settings.grader, answers)
+        metrics["standard/split"] = sum(each.has_no_majority for each in labelled) / len(labelled)
+        return labelled
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

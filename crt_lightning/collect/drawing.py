@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any, cast
@@ -30,7 +30,8 @@ from crt_lightning.grading.interface import attempt_at
 from crt_lightning.grading.outages import Grading, Patience
 from crt_lightning.rollouts import Response, Rollouts
 from crt_lightning.sampling.cache import SampleCache
-from crt_lightning.sampling.interface import Completion, Progress, Request, Sampler, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Progress, Request, Sampler
+from crt_lightning.settings.decoding import Decoding
 
 _DECODED_AT_ONCE = 256
 _SECONDS_TO_STOP = 5.0
@@ -51,34 +52,34 @@ class Collector:
     def draw(
         self,
         requests: Sequence[Request],
-        settings: SamplingSettings,
+        decoding: Decoding,
         title: str,
         load_weights: Callable[[], None] = lambda: None,
         cache: SampleCache | None = None,
     ) -> tuple[Groups, bool]:
         """The responses, and whether they came from the cache. If they do, `load_weights` is not called."""
-        if cached := _read(cache, requests, settings):
+        if cached := _read(cache, requests, decoding):
             return cached, True
         load_weights()
-        progress = _status_line(requests, settings, title)
-        groups = in_shares(lambda share: self.sampler.sample(share, settings, progress), requests)
-        _write(cache, requests, settings, groups)
+        progress = _status_line(requests, decoding, title)
+        groups = in_shares(lambda share: _sampled(self.sampler, share, decoding, progress), requests)
+        _write(cache, requests, decoding, groups)
         return groups, False
 
     def submit(
         self,
         requests: Sequence[Request],
-        settings: SamplingSettings,
+        decoding: Decoding,
         title: str,
         load_weights: Callable[[], None],
         cache: SampleCache | None = None,
     ) -> "Submitted":
         """As `draw`, but this rank's share is sampled in a thread. The sampler must be left alone until it is done."""
-        if cached := _read(cache, requests, settings):
+        if cached := _read(cache, requests, decoding):
             return Submitted.finished(cached, was_cached=True)
         load_weights()
-        submitted = Submitted(requests, settings, cache)
-        submitted.start(self.sampler, _status_line(requests, settings, title))
+        submitted = Submitted(requests, decoding, cache)
+        submitted.start(self.sampler, _status_line(requests, decoding, title))
         return submitted
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
@@ -106,18 +107,23 @@ class Collector:
 class Submitted:
     """Responses that are being drawn. Its thread runs no collective, so it can go on beside an update."""
 
-    def __init__(self, requests: Sequence[Request], settings: SamplingSettings, cache: SampleCache | None) -> None:
-        self._requests, self._settings, self._cache = requests, settings, cache
-        self.was_cached, self.seconds, self._is_cancelled = False, 0.0, False
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        decoding: Decoding,
+        cache: SampleCache | None,
+        groups: Groups | None = None,
+        was_cached: bool = False,
+    ) -> None:
+        self._requests, self._decoding, self._cache = requests, decoding, cache
+        self.was_cached, self.seconds, self._is_cancelled = was_cached, 0.0, False
         self._thread: threading.Thread | None = None
         self._share: Groups | str = "it was stopped"
-        self._groups: Groups | None = None
+        self._groups = groups
 
     @classmethod
     def finished(cls, groups: Groups, was_cached: bool = False) -> "Submitted":
-        submitted = cls([], SamplingSettings(), None)
-        submitted._groups, submitted.was_cached = groups, was_cached
-        return submitted
+        return cls([], Decoding(), None, groups, was_cached)
 
     def start(self, sampler: Sampler, show: Progress) -> None:
         def progress(finished: int, tokens: int) -> None:
@@ -127,7 +133,7 @@ class Submitted:
         def work() -> None:
             began = time.perf_counter()
             try:
-                self._share = sampler.sample(self._requests[rank() :: world_size()], self._settings, progress)
+                self._share = _sampled(sampler, self._requests[rank() :: world_size()], self._decoding, progress)
             except Exception as error:
                 self._share = str(error) or type(error).__name__
             self.seconds = time.perf_counter() - began
@@ -143,7 +149,7 @@ class Submitted:
                 warn(f"sampling in the background failed, and will be done again: {failure}")
                 return None
             self._groups = interleaved(cast(Any, shares), len(self._requests))
-            _write(self._cache, self._requests, self._settings, self._groups)
+            _write(self._cache, self._requests, self._decoding, self._groups)
         return self._groups
 
     def cancel(self) -> None:
@@ -158,16 +164,39 @@ class Submitted:
         return self._share
 
 
-def _read(cache: SampleCache | None, requests: Sequence[Request], settings: SamplingSettings) -> Groups | None:
-    return on_first_rank(lambda: cache.read(requests, settings)) if cache else None
+def request_for(problem: Problem, count: int, seed: int, decoding: Decoding) -> Request:
+    """With the row's own decoding, where that departs from the batch's."""
+    own = decoding.for_request(problem.request) if problem.request else decoding
+    return Request(problem.prompt_ids, count, seed, None if own == decoding else own)
 
 
-def _write(cache: SampleCache | None, requests: Sequence[Request], settings: SamplingSettings, groups: Groups) -> None:
+def _sampled(sampler: Sampler, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> Groups:
+    """One batch for each decoding. Caps are too varied for that, so a batch has its highest and is cut afterwards."""
+    if not any(request.decoding for request in requests):
+        return sampler.sample(requests, decoding, progress)
+    own = [request.decoding or decoding for request in requests]
+    caps = [min(each.max_tokens, decoding.max_tokens) for each in own]
+    batches: dict[Decoding, list[int]] = {}
+    for place, each in enumerate(own):
+        batches.setdefault(replace(each, max_tokens=1), []).append(place)
+    groups: dict[int, list[Completion]] = {}
+    for shared, places in batches.items():
+        sampler.require_decoding(shared := replace(shared, max_tokens=max(caps[place] for place in places)))
+        for place, group in zip(places, sampler.sample([requests[at] for at in places], shared, progress), strict=True):
+            groups[place] = [each.cut_at(caps[place]) for each in group]
+    return [groups[place] for place in range(len(requests))]
+
+
+def _read(cache: SampleCache | None, requests: Sequence[Request], decoding: Decoding) -> Groups | None:
+    return on_first_rank(lambda: cache.read(requests, decoding)) if cache else None
+
+
+def _write(cache: SampleCache | None, requests: Sequence[Request], decoding: Decoding, groups: Groups) -> None:
     if cache:
-        on_first_rank(lambda: cache.write(requests, settings, groups))
+        on_first_rank(lambda: cache.write(requests, decoding, groups))
 
 
-def _status_line(requests: Sequence[Request], settings: SamplingSettings, title: str) -> Progress:
+def _status_line(requests: Sequence[Request], decoding: Decoding, title: str) -> Progress:
     """It counts the first rank's share. The rate is a recent one, since it falls as the batch empties."""
     total = sum(request.count for request in requests[:: world_size()])
     title += " on rank 0" if world_size() > 1 else ""
@@ -178,7 +207,7 @@ def _status_line(requests: Sequence[Request], settings: SamplingSettings, title:
         if now - marks[-1][0] >= 1:
             marks.append((now, tokens))
         rate = (tokens - earlier) / (now - then)
-        left = f", {time_left(tokens_left(total, finished, tokens, settings.max_tokens) / rate)}" if rate else ""
+        left = f", {time_left(tokens_left(total, finished, tokens, decoding.max_tokens) / rate)}" if rate else ""
         status(f"{title}: {finished}/{total} responses, {tokens:,} tokens, {rate:,.0f} a second{left}")
 
     return show

@@ -3,15 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from crt_lightning.core.condition import Condition
+
 
 @dataclass(frozen=True)
 class Problem:
     """`id` is a hash of the question and its gold answer, and `columns` is its data row.
 
-    The prompt was rendered from `messages` and `tools`, with any `instruction` after the last user message. `variant`
-    names the condition that it was rendered under. `request` has the fields that a logged request set for itself,
-    such as its temperature, which win over production's. Where `gold` is a pseudo-label, `has_no_majority` says that
-    the original model's answers did not agree on it. `reasoning_tags` are those of the model that the prompt is for.
+    The prompt was rendered from `messages` and `tools`, under `condition`. `request` has the fields that a logged
+    request set for itself, such as its temperature, which win over production's. Where `gold` is a pseudo-label,
+    `has_no_majority` says that the original model's answers did not agree on it. `reasoning_tags` are those of the
+    model that the prompt is for.
     """
 
     id: str
@@ -22,9 +24,8 @@ class Problem:
     prompt_ids: list[int]
     columns: dict[str, Any] = field(default_factory=dict)
     messages: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    variant: str = ""
+    condition: Condition = Condition()
     tools: list[dict[str, Any]] = field(default_factory=list, repr=False)
-    instruction: str = ""
     has_no_majority: bool = False
     reasoning_tags: tuple[str, str] | None = None
     request: dict[str, Any] = field(default_factory=dict)
@@ -32,8 +33,8 @@ class Problem:
     @property
     def chat(self) -> list[dict[str, Any]]:
         """The messages as they are sent."""
-        if not self.instruction:
+        if not (instruction := self.condition.instruction):
             return self.messages
         place = max(place for place, turn in enumerate(self.messages) if turn["role"] == "user")
-        turn = self.messages[place] | {"content": f"{self.messages[place]['content']}\n\n{self.instruction}"}
+        turn = self.messages[place] | {"content": f"{self.messages[place]['content']}\n\n{instruction}"}
         return [*self.messages[:place], turn, *self.messages[place + 1 :]]

@@ -15,8 +15,8 @@ from crt_lightning.core.problem import Problem
 
 _CHUNK_ROWS = 1024
 _SAMPLED_ROWS = 2048
-_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", "columns", "messages", "tools", "reasoning_tags")
-_JSON_FIELDS = ("columns", "messages", "tools", "reasoning_tags")
+_JSON_FIELDS = ("columns", "messages", "tools", "reasoning_tags", "request")
+_TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", *_JSON_FIELDS)
 _SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
 
 
@@ -76,6 +76,9 @@ class StepBatches:
         epoch, index = divmod(steps_done, len(self))
         order = np.random.default_rng(derive_seed("order", epoch)).permutation(len(self._table))
         return self._table.take(order[index * self._batch_size :][: self._batch_size].tolist())
+
+    def of_step(self, step: int) -> list[Problem]:
+        return self.batch(step - 1)
 
     def sample(self) -> list[Problem]:
         """Some problems from every part of the data, to check a setting against."""

@@ -5,6 +5,7 @@ import inspect
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
 from typing import Any
 
 from jinja2 import TemplateError
@@ -12,8 +13,10 @@ from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, nearest, require
+from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.data.readers.chats import with_one_system_message
+from crt_lightning.data.readers.own_fields import template_arguments
 from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.text import Messages
 from crt_lightning.grading.interface import THINK_TAGS
@@ -21,16 +24,16 @@ from crt_lightning.models.conventions import Conventions
 from crt_lightning.models.logged_turns import TurnForm
 from crt_lightning.models.template import ANSWER, ASKED, pinned_template
 from crt_lightning.models.tool_calls import ToolForm, uses_tools
-
-QUESTION = "{question}"
-_ASKING_FOR_TAGS = (
-    "Work the problem out before you answer it. Write your reasoning between {} and {}, "
-    "and then your answer between <answer> and </answer>."
+from crt_lightning.settings.production import (
+    ASKING_FOR_TAGS,
+    DEFAULT_SYSTEM_PROMPT,
+    DEFAULT_USER_PROMPT,
+    QUESTION,
+    Production,
 )
+
 _NAMING_NO_TAGS = "Work the problem out before you answer it. Write your answer between <answer> and </answer>."
-DEFAULT_SYSTEM_PROMPT = _ASKING_FOR_TAGS.format(*THINK_TAGS)
-_DEFAULT_IN_ANY_WORDING = re.compile(_ASKING_FOR_TAGS.format(r"\S+", r"\S+") + f"|{_NAMING_NO_TAGS}")
-DEFAULT_USER_PROMPT = QUESTION + "\n\nGo one step at a time, and put the final answer in \\boxed{}."
+_DEFAULT_IN_ANY_WORDING = re.compile(ASKING_FOR_TAGS.format(r"\S+", r"\S+") + f"|{_NAMING_NO_TAGS}")
 # Braces after a command, another brace or a script sign are LaTeX, as in \boxed{answer} and \frac{a}{b}.
 _PLACEHOLDER = re.compile(r"(?<![\w\\}^])\{[A-Za-z_][\w.]*\}")
 _CLOSING_TAG = re.compile(r"[^\w\s]/[\w:]+[^\w\s]")
@@ -49,6 +52,11 @@ class PromptFormat:
     date: datetime.date | None = None
     adapts: bool = True
 
+    @classmethod
+    def of(cls, production: Production) -> "PromptFormat":
+        arguments, date = production.chat_template_kwargs or {}, parse_date(production.date, "data.date")
+        return cls(production.system_prompt, production.user_prompt, arguments, date, production.adapt_prompts)
+
     def conventions(self, tokenizer: PreTrainedTokenizerBase) -> Conventions:
         return Conventions(tokenizer, self.chat_template_kwargs)
 
@@ -58,7 +66,7 @@ class PromptFormat:
             return self
         conventions = self.conventions(tokenizer)
         opening, closing = conventions.reasoning_tags or THINK_TAGS
-        named = _ASKING_FOR_TAGS.format(opening, closing)
+        named = ASKING_FOR_TAGS.format(opening, closing)
         # Other delimiters are the chat format's control tokens, which have no place inside a message.
         are_plain = closing.replace("/", "") == opening
         is_safe = are_plain and not _garbled_tags(named, conventions)
@@ -127,43 +135,47 @@ class PromptFormat:
         )
         return tokenizer.get_chat_template(*map(self.chat_template_kwargs.get, ("chat_template", "tools")))
 
-    def rendered_with(
-        self, arguments: Mapping[str, Any], problems: Sequence[Problem], tokenizer: PreTrainedTokenizerBase | None
+    def under(
+        self, condition: Condition, problems: Sequence[Problem], tokenizer: PreTrainedTokenizerBase | None
     ) -> list[Problem]:
-        """The problems' messages again, with further arguments for the chat template."""
-        own = replace(self, chat_template_kwargs={**self.chat_template_kwargs, **arguments})
-        chats, tools = [each.chat for each in problems], [each.tools for each in problems]
-        prompts = zip(problems, own.render(chats, tokenizer, tools), strict=True)
-        return [replace(problem, prompt=text, prompt_ids=ids) for problem, (text, ids) in prompts]
+        """The same problems, asked in another way. The condition wins over a row's own template arguments."""
+        asked = [replace(problem, condition=condition) for problem in problems]
+        if not (condition.instruction or condition.template_arguments):
+            return asked
+        arguments = [template_arguments(each.request) | condition.template_arguments for each in asked]
+        prompts = self.render([each.chat for each in asked], tokenizer, [each.tools for each in asked], arguments)
+        return [replace(each, prompt=text, prompt_ids=ids) for each, (text, ids) in zip(asked, prompts, strict=True)]
 
     def render(
         self,
         chats: Sequence[Messages],
         tokenizer: PreTrainedTokenizerBase | None,
         tools: Sequence[list[dict[str, Any]]] = (),
+        own_arguments: Sequence[Mapping[str, Any]] = (),
     ) -> list[tuple[str, list[int]]]:
         """With no tokenizer a server will apply the template, and a grader gets only the messages' text.
 
-        `tools` has each chat's own, if any has some.
+        `tools` and `own_arguments` have an entry for each chat, or are empty. The latter are for the template.
         """
         if tokenizer is None:
             return [("\n\n".join(turn["content"] for turn in chat), []) for chat in chats]
         self.template(tokenizer)
         chats = list(map(self.tool_form(chats, tokenizer).applied_to, chats))
 
-        def apply(chat: Any, **further: Any) -> Any:
+        def apply(chat: Any, further: Mapping[str, Any]) -> Any:
             arguments = {**self.chat_template_kwargs, **further}
             arguments |= pinned_template(tokenizer, arguments, self.date)
-            return tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, **arguments)
+            return tokenizer.apply_chat_template(chat, **arguments | {"add_generation_prompt": True, "tokenize": False})
 
-        prompts: Any
+        further = [
+            {**(own or {}), **({"tools": offered} if offered else {})}
+            for _, own, offered in zip_longest(chats, own_arguments, tools)
+        ]
         try:
-            if any(tools):
-                prompts = [
-                    apply(chat, tools=own) if own else apply(chat) for chat, own in zip(chats, tools, strict=True)
-                ]
+            if all(each == further[0] for each in further):
+                prompts = apply(list(chats), further[0] if further else {})
             else:
-                prompts = apply(list(chats))
+                prompts = [*map(apply, chats, further)]
         except (TemplateError, TypeError) as error:
             hint = " If it takes no system message, set data.system_prompt to null." if self.system_prompt else ""
             raise CRTError(f"the model's chat template refuses the prompt: {error}.{hint}") from error

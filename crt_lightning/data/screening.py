@@ -17,6 +17,7 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.seeds import digest
 from crt_lightning.core.problem import Problem
 from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.data.readers.own_fields import only_for_servers, template_arguments
 from crt_lightning.data.readers.skipped import Tally, are_many
 from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.text import Messages
@@ -46,6 +47,7 @@ class Screening:
         self._tally, self._refusal = Tally(), ""
         self.kept: Counter[str] = Counter()
         self.outlines: list[Outline] = []
+        self._own_fields: Counter[str] = Counter()
         self.longest_prompt = 0
         self.chats = 0  # problems that bring their own messages
 
@@ -81,14 +83,25 @@ class Screening:
                         )
                     if row.columns.get(LOGGED_REPLY) == "":
                         self._tally.note("kept, with no logged reply to use, so that the original is asked", row)
+                    if self._tokenizer and (lost := only_for_servers(row.request)):
+                        self._tally.note(f"kept without its {', '.join(lost)}, which only a server can follow", row)
                     if row.remark:
                         self._tally.note(f"kept, {row.remark}", row)
                     self.kept[row.source] += 1
                     self.chats += bool(row.messages)
+                    self._own_fields.update(row.request.keys())
                     self.outlines.append(Outline.of(row))
                     self.longest_prompt = max(self.longest_prompt, len(prompt_ids))
                     texts = digest(row.asked, row.gold), row.source, row.question, row.gold, prompt
-                    yield Problem(*texts, prompt_ids, row.columns, messages, tools=row.tools, reasoning_tags=tags)
+                    yield Problem(
+                        *texts,
+                        prompt_ids,
+                        row.columns,
+                        messages,
+                        tools=row.tools,
+                        reasoning_tags=tags,
+                        request=row.request,
+                    )
         require(
             not are_many(refused, taken),
             f"{self._refusal}\nIt refuses {refused:,} of {refused + taken:,} logged chats, so the rest would not stand "
@@ -97,8 +110,9 @@ class Screening:
 
     def _rendered(self, rows: list[Row], chats: list[Messages]) -> list[tuple[str, list[int]]]:
         """A log may hold a few chats that this model's template refuses. Their prompts come back empty."""
+        arguments = [template_arguments(row.request) for row in rows]
         try:
-            return self._prompts.render(chats, self._tokenizer, [row.tools for row in rows])
+            return self._prompts.render(chats, self._tokenizer, [row.tools for row in rows], arguments)
         except CRTError as error:
             if not any(row.is_logged for row in rows):
                 raise
@@ -117,9 +131,9 @@ class Screening:
         """The count by source, then an indented line for each kind of row that deserves a look."""
         sources = ", ".join(f"{name} {count:,}" for name, count in islice(self.kept.items(), _SOURCES_SHOWN))
         sources += ", ..." if len(self.kept) > _SOURCES_SHOWN else ""
-        return (
-            f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"
-        ) + self._tally.lines()
+        count = f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"
+        own = ", ".join(f"{name} ({rows:,})" for name, rows in self._own_fields.items())
+        return count + self._tally.lines() + f"\n  Rows set these for themselves: {own}" * bool(own)
 
 
 def question_hash(row: Row) -> int:

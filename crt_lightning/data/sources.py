@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from crt_lightning.data.readers.skipped import Skipped
 from crt_lightning.data.readers.sources import file_records, tables_of
 from crt_lightning.data.readers.table import Row, TableReader
 from crt_lightning.data.readers.text import Record, Records, strictly
+from crt_lightning.settings.fields import Sources
 from crt_lightning.testbed import word_problems
 from crt_lightning.testbed.chains import CHAINS
 from crt_lightning.testbed.digit_sums import DIGIT_SUMS
@@ -30,13 +31,6 @@ GENERATED_DATASETS: dict[str, Callable[[str], Iterable[Record]]] = {
     "chains": CHAINS.rows,
     "race": RACE.rows,
 }
-
-
-# Names of files, or from Python the rows themselves. The command line reads the annotations.
-if TYPE_CHECKING:
-    Sources = str | os.PathLike[str] | Iterable[Any]
-else:
-    Sources = list[str] | str
 
 
 def holds_rows(given: Sources | None) -> bool:

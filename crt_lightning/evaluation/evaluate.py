@@ -19,7 +19,7 @@ from crt_lightning.base.http import JsonClient, key_from
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
 from crt_lightning.collect.pseudo_labels import check_graders, paid_calls
 from crt_lightning.core.condition import CONCISE_PROMPT, Condition
-from crt_lightning.data.prompts import QUESTION, PromptFormat
+from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.evaluation.endpoint import EndpointEvaluator, only_model
 from crt_lightning.evaluation.evaluator import Evaluator, Score
 from crt_lightning.evaluation.local import LocalEvaluator
@@ -45,10 +45,12 @@ from crt_lightning.models.source import ModelSource
 from crt_lightning.results.store import stored_settings
 from crt_lightning.run.config import built_from, read_config
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.run.launch import collective_timeout, require_rank_timeout, seeded, supervising
+from crt_lightning.run.launch import collective_timeout, seeded, supervising
 from crt_lightning.run.rendezvous import LoopbackDDPStrategy
 from crt_lightning.sampling import Decoding, Sampler, SamplingSettings
 from crt_lightning.settings.decoding import decoding_in_words
+from crt_lightning.settings.production import QUESTION
+from crt_lightning.settings.run import require_rank_timeout
 
 _PAPERS_DECODING = {"max_tokens": None, "temperature": 0.6, "top_p": 0.95}
 _DECODING_FIELDS = asdict(Decoding()).keys()

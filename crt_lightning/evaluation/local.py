@@ -20,7 +20,7 @@ from crt_lightning.grading.outages import Patience
 from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Rollouts
-from crt_lightning.sampling import Completion, Request, Sampler, SamplingSettings
+from crt_lightning.sampling import Completion, Decoding, Request, Sampler
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.memory_budget import plan_memory
 
@@ -91,7 +91,7 @@ class LocalEvaluator(Evaluator):
         reasoning, settings = reasoning_by_source(self._source.tokenizer, task.reasoning_tags), task.sampling
         drawn_anew: set[int] = set()
 
-        def draw(start: int, requests: Sequence[Request], settings: SamplingSettings) -> list[list[Completion]]:
+        def draw(start: int, requests: Sequence[Request], settings: Decoding) -> list[list[Completion]]:
             stage = f"sampling {subject.label} on {task.name}, from question {start + 1} of {len(task.problems)}"
             groups, was_cached = collector.draw(requests, settings, stage, cache=self._cache)
             drawn_anew.update([] if was_cached else range(start, min(start + size, len(task.problems))))

@@ -15,7 +15,6 @@ from crt_lightning.base.files import as_lines, require_replaceable, sound_rows, 
 from crt_lightning.core import effort
 from crt_lightning.core.condition import Condition
 from crt_lightning.data import ProblemDataModule
-from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.evaluation.evaluator import Subject
 from crt_lightning.grading import Grader, MathGrader
@@ -32,6 +31,7 @@ from crt_lightning.run.config import read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.trust import needing_trust, require_trusted
 from crt_lightning.sampling import SamplingSettings, ServingSettings, TorchSampler
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 
 
 def run_at(model: str | Path) -> RunFolder | None:

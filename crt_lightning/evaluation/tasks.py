@@ -18,7 +18,7 @@ from crt_lightning.core.measure import ACCURACY, Measure
 from crt_lightning.core.problem import Problem
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.labels import labels_of, shareable
-from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, PromptFormat, parse_date
+from crt_lightning.data.prompts import PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
 from crt_lightning.data.readers.shards import is_glob
 from crt_lightning.data.readers.sources import is_on_hub, is_source, left_out_of
@@ -26,7 +26,7 @@ from crt_lightning.data.readers.table import Row, TableReader
 from crt_lightning.data.readers.text import uncompressed
 from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
-from crt_lightning.data.sources import GENERATED_DATASETS, Sources, entries_of, named_rows, own_rows
+from crt_lightning.data.sources import GENERATED_DATASETS, entries_of, named_rows, own_rows
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.data.units import Outline, Units
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
@@ -42,6 +42,8 @@ from crt_lightning.results.store import FINGERPRINTS
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.sampling import Decoding, SamplingSettings
+from crt_lightning.settings.fields import Sources
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT
 
 HELD_OUT = "held_out"
 # By class, the arguments that change no verdict.

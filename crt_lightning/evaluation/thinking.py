@@ -11,12 +11,12 @@ from transformers import PreTrainedTokenizerBase
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.core.condition import RECHECK, Condition
 from crt_lightning.core.problem import Problem
-from crt_lightning.sampling import Completion, Request, SamplingSettings
+from crt_lightning.sampling import Completion, Decoding, Request
 
 # The first pass goes this far past a budget, which leaves room for the opening tag.
 _ROOM_FOR_OPENING = 8
 
-Draw = Callable[[Sequence[Request], SamplingSettings], list[list[Completion]]]
+Draw = Callable[[Sequence[Request], Decoding], list[list[Completion]]]
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def draw_steered(
     draw: Draw,
     problems: Sequence[Problem],
     requests: Sequence[Request],
-    settings: SamplingSettings,
+    settings: Decoding,
     shortcut: Condition,
     reasoning: Mapping[str, Reasoning],
 ) -> list[list[Steered]]:

@@ -16,7 +16,7 @@ from crt_lightning.data.trained import TRAINED_FILE
 from crt_lightning.exporting.card import write_card
 from crt_lightning.models.architecture import fingerprint, wraps_text_model
 from crt_lightning.models.files import write_side_files
-from crt_lightning.models.lora import ADAPTER_CONFIG, LoraSettings, for_export, save_adapter
+from crt_lightning.models.lora import ADAPTER_CONFIG, for_export, save_adapter
 from crt_lightning.models.provenance import name_base
 from crt_lightning.models.source import ModelSource
 from crt_lightning.results.verdict import Verdict
@@ -24,6 +24,7 @@ from crt_lightning.run.checkpoint import read_metadata, read_policy, sound_check
 from crt_lightning.run.config import read_config
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
+from crt_lightning.settings.update import LoraSettings
 
 
 @dataclass(frozen=True)

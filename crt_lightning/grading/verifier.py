@@ -3,7 +3,7 @@
 import asyncio
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any, cast
 
@@ -70,6 +70,12 @@ class Verifier(Grader):
     def failures(self) -> tuple[Verdict, ...]:  # type: ignore[override]
         """None means that there is no answer, but not from a function that has never said anything else."""
         return Grader.failures if self.known else (*Grader.failures, Verdict.NO_ANSWER)
+
+    def restore_known(self, responses: Iterable[tuple[Attempt, bool]]) -> None:
+        """Those that a checkpoint kept of `known`."""
+        self.known = {}
+        for attempt, is_right in responses:
+            self.known.setdefault(attempt.source, []).append((attempt, is_right))
 
     def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         outcomes: list[_Outcome] = []

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import nn
 
-from crt_lightning.base.errors import require
+from crt_lightning.settings.update import OptimizerSettings
 
 # The share of the peak rate, by the share of the steps after the warmup that are done.
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -16,35 +15,6 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear": lambda progress: 1 - progress,
 }
-
-
-@dataclass(frozen=True)
-class OptimizerSettings:
-    """AdamW and its learning-rate schedule.
-
-    Args:
-        lr: The learning rate, at its peak.
-        betas: Decay rates of the two moments.
-        weight_decay: Decoupled weight decay.
-        max_grad_norm: The gradient is scaled down to this global norm.
-        warmup_steps: The rate rises linearly to lr over this many steps.
-        schedule: After the warmup the rate stays constant, or falls towards 0 at the run's end.
-    """
-
-    lr: float = 1e-6
-    betas: tuple[float, float] = (0.9, 0.999)
-    weight_decay: float = 0.01
-    max_grad_norm: float = 1.0
-    warmup_steps: int = 0
-    schedule: Literal["constant", "cosine", "linear"] = "constant"
-
-    def __post_init__(self) -> None:
-        require(self.lr >= 0, "model.optimizer.lr must be 0 or more")
-        require(all(0 <= beta < 1 for beta in self.betas), "model.optimizer.betas must be at least 0 and below 1")
-        require(self.weight_decay >= 0, "model.optimizer.weight_decay must be 0 or more")
-        require(self.max_grad_norm > 0, "model.optimizer.max_grad_norm must be above 0")
-        require(self.warmup_steps >= 0, "model.optimizer.warmup_steps must be 0 or more")
-        require(self.schedule in _DECAYS, f"model.optimizer.schedule must be one of {', '.join(_DECAYS)}")
 
 
 def learning_rate(settings: OptimizerSettings, step: int, last_step: float) -> float:
@@ -60,6 +30,12 @@ def learning_rate(settings: OptimizerSettings, step: int, last_step: float) -> f
 
 def adamw_arguments(settings: OptimizerSettings, lr: float) -> dict[str, Any]:
     return {"lr": lr, "betas": tuple(settings.betas), "weight_decay": settings.weight_decay}
+
+
+def forget_moments(optimizer: torch.optim.Optimizer) -> None:
+    for moments in optimizer.state.values():
+        for each in moments.values():
+            each.zero_()
 
 
 def adamw(weights: Iterable[nn.Parameter], settings: OptimizerSettings) -> torch.optim.AdamW:

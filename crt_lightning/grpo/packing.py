@@ -2,51 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from crt_lightning.grpo.examples import Example
 from crt_lightning.models.attention import Layout
 
 # A block of attention takes rows down to this share of its longest.
 _SHORTEST_IN_BLOCK = 0.8
 
 
-@dataclass(frozen=True)
-class Trajectory:
-    """A rehearsed one is another model's response, which the policy imitates with `advantage` as its weight."""
-
-    prompt_ids: Tensor
-    response_ids: Tensor
-    sampler_log_probs: Tensor
-    advantage: float
-    is_rehearsed: bool = False
-
-    @cached_property
-    def input_ids(self) -> np.ndarray:
-        """The last token is predicted but predicts nothing, so it is no input."""
-        return np.concatenate([self.prompt_ids.numpy(), self.response_ids.numpy()[:-1]])
-
-    @property
-    def width(self) -> int:
-        return len(self.input_ids)
-
-    def cut_at(self, width: int) -> list["Trajectory"]:
-        """The tokens that are predicted from at most `width` others, and then the rest, each as a trajectory."""
-        count = width + 1 - len(self.prompt_ids)
-        if not 0 < count < len(self.response_ids):
-            return [self]
-        ids, log_probs, weight = self.response_ids, self.sampler_log_probs, (self.advantage, self.is_rehearsed)
-        return [
-            Trajectory(self.prompt_ids, ids[:count], log_probs[:count], *weight),
-            Trajectory(torch.cat([self.prompt_ids, ids[:count]]), ids[count:], log_probs[count:], *weight),
-        ]
-
-
-def deal(rows: Sequence[Trajectory], token_budget: int, ranks: int, packed: bool) -> list[list[list[Trajectory]]]:
+def deal(rows: Sequence[Example], token_budget: int, ranks: int, packed: bool) -> list[list[list[Example]]]:
     """Each rank's micro-batches. All get the same number, and at least one, so some may be empty.
 
     Under FSDP a rank that ran fewer passes would leave the others waiting. And with no pass at all the optimiser
@@ -62,13 +31,13 @@ def deal(rows: Sequence[Trajectory], token_budget: int, ranks: int, packed: bool
     return [part + [[]] * (passes - len(part)) for part in parts]
 
 
-def common_length(first: Trajectory, second: Trajectory) -> int:
+def common_length(first: Example, second: Example) -> int:
     width = min(first.width, second.width)
     differs = first.input_ids[:width] != second.input_ids[:width]
     return int(differs.argmax()) if differs.any() else width
 
 
-def _even_runs(rows: list[Trajectory], count: int) -> list[list[Trajectory]]:
+def _even_runs(rows: list[Example], count: int) -> list[list[Example]]:
     """Runs of neighbours, whose tokens differ by no more than two rows'."""
     widths = np.array([row.width for row in rows])
     places = (widths.cumsum() - widths / 2) * count // max(widths.sum(), 1)
@@ -79,9 +48,9 @@ def _even_runs(rows: list[Trajectory], count: int) -> list[list[Trajectory]]:
 _COST_OF_A_SHARED_TOKEN = 1 / 8
 
 
-def _split(rows: list[Trajectory], token_budget: int, packed: bool) -> list[list[Trajectory]]:
+def _split(rows: list[Example], token_budget: int, packed: bool) -> list[list[Example]]:
     """A sequence over the budget goes alone."""
-    parts: list[list[Trajectory]] = []
+    parts: list[list[Example]] = []
     room = 0.0
     for row in rows:
         if parts and packed:
@@ -97,7 +66,7 @@ def _split(rows: list[Trajectory], token_budget: int, packed: bool) -> list[list
 
 
 # One token that predicts nothing, for a rank that has no work.
-_FILLER = Trajectory(torch.zeros(1, dtype=torch.long), torch.zeros(0, dtype=torch.long), torch.zeros(0), 0.0)
+_FILLER = Example(np.zeros(2, np.int64), np.zeros(2, bool), *np.zeros((3, 2), np.float32))
 
 
 @dataclass(frozen=True)
@@ -105,40 +74,40 @@ class MicroBatch:
     """Which positions count comes from the lengths, never from the pad id, which may be the end token."""
 
     inputs: dict[str, Any]  # the model's arguments
-    predictors: Tensor  # [positions]; the flat positions of the input that predict a response's token
+    predictors: Tensor  # [positions]; the flat positions of the input that predict a trained token
     predictor_of: Tensor  # [tokens]; an index into `predictors`
     targets: Tensor  # [tokens]
-    advantages: Tensor  # [tokens]
+    is_sampled: Tensor  # [tokens]; this and the next three are as in `Example`
     sampler_log_probs: Tensor  # [tokens]
-    is_rehearsed: Tensor  # [tokens]
+    advantages: Tensor  # [tokens]
+    imitation: Tensor  # [tokens]
 
 
-def collate(rows: Sequence[Trajectory], packed: bool, device: torch.device) -> MicroBatch:
+def collate(rows: Sequence[Example], packed: bool, device: torch.device) -> MicroBatch:
     rows = rows or [_FILLER]
     inputs, places = (_pack if packed else _pad)(rows, device)
-    predicting = [place[len(place) - len(row.response_ids) :] for row, place in zip(rows, places, strict=True)]
+    predicting = [place[row.trained - 1] for row, place in zip(rows, places, strict=True)]
     predictors, predictor_of = np.unique(np.concatenate(predicting), return_inverse=True)
-    lengths = [len(row.response_ids) for row in rows]
-    advantages = np.repeat([row.advantage for row in rows], lengths)
+
+    def of_trained_tokens(name: str) -> Tensor:
+        return torch.as_tensor(np.concatenate([getattr(row, name)[row.trained] for row in rows]), device=device)
+
     return MicroBatch(
         inputs,
         torch.as_tensor(predictors, device=device),
         torch.as_tensor(predictor_of, device=device),
-        targets=torch.cat([row.response_ids for row in rows]).to(device),
-        advantages=torch.as_tensor(advantages, dtype=torch.float32, device=device),
-        sampler_log_probs=torch.cat([row.sampler_log_probs for row in rows]).to(device),
-        is_rehearsed=torch.as_tensor(np.repeat([row.is_rehearsed for row in rows], lengths), device=device),
+        *map(of_trained_tokens, ("token_ids", "is_sampled", "sampler_log_probs", "advantages", "imitation")),
     )
 
 
-def _pad(rows: Sequence[Trajectory], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
+def _pad(rows: Sequence[Example], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One sequence a row, padded on the right: causal attention never sees the padding, so no mask is needed."""
     ids = _padded([row.input_ids for row in rows])
     places = [index * ids.shape[1] + np.arange(row.width) for index, row in enumerate(rows)]
     return {"input_ids": torch.as_tensor(ids, device=device)}, places
 
 
-def _pack(rows: Sequence[Trajectory], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
+def _pack(rows: Sequence[Example], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One row with no padding, in which a sequence shares whatever beginning it has in common with the one before."""
     places: list[np.ndarray] = []
     ids, positions, size = [], [], 0

@@ -1,51 +1,34 @@
-"""Turns rewarded rollouts into the gradient of the GRPO loss."""
+"""Turns examples into the gradient of the loss. `Objective._token_terms` is where its terms are added up."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from crt_lightning.base.console import tracked
-from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_every_rank, rank, world_size
+from crt_lightning.grpo.examples import Example
 from crt_lightning.grpo.log_probs import response_log_probs
-from crt_lightning.grpo.loss import LossSettings, clipped_loss, importance_weights, k3_divergence
-from crt_lightning.grpo.packing import MicroBatch, Trajectory, collate, deal
+from crt_lightning.grpo.loss import clipped_loss, imitation_loss, importance_weights, k3_divergence
+from crt_lightning.grpo.packing import MicroBatch, collate, deal
 from crt_lightning.models.architecture import longrope_threshold
 from crt_lightning.models.attention import takes_layouts
-from crt_lightning.rollouts import Rollouts
+from crt_lightning.settings.update import LossSettings
 
 
 @dataclass(frozen=True)
-class UpdateSettings:
-    """How a step's responses go through the model.
+class MiniBatch:
+    """This rank's part in one optimiser step. The counts are over every rank's examples, skipped ones too.
 
-    Args:
-        mini_batch_size: Problems in each optimiser step, with all their responses. null makes one update a step.
-        token_budget: The most tokens in a forward pass. It sets the memory, not the gradient, and is lowered to fit.
-        activation_checkpointing: Recompute activations in the backward pass to save memory. It is turned on
-            wherever the longest response would not fit without it.
+    `tokens` is the denominator of the policy's terms, and `imitation_tokens` that of imitation.
     """
 
-    mini_batch_size: int | None = None
-    token_budget: int = 8192
-    activation_checkpointing: bool = False
-
-    def __post_init__(self) -> None:
-        size = self.mini_batch_size
-        require(size is None or size >= 1, "model.update.mini_batch_size must be at least 1, or null")
-        require(self.token_budget >= 1, "model.update.token_budget must be at least 1")
-
-
-@dataclass
-class MiniBatch:
-    """This rank's part in one optimiser step. `tokens` counts every rank's responses, skipped ones too."""
-
-    micro_batches: list[list[Trajectory]]
+    micro_batches: list[list[Example]]
     tokens: int
+    imitation_tokens: int
     old_log_probs: list[Tensor] | None = None
 
 
@@ -58,22 +41,14 @@ class Objective:
     settings: LossSettings
     temperature: float
 
-    def plan(
-        self, rollouts: Rollouts, advantages: Tensor, mini_batch_size: int | None, token_budget: int
-    ) -> list[MiniBatch]:
-        groups = _trajectories(rollouts, advantages, is_rehearsed=False)
-        if (rehearsed := rollouts.rehearsed) and rehearsed.advantages is not None:
-            for group, more in zip(groups, _trajectories(rehearsed, rehearsed.advantages, True), strict=True):
-                group += [row for row in more if row.advantage]
+    def plan(self, groups: Sequence[list[Example]], mini_batch_size: int | None, token_budget: int) -> list[MiniBatch]:
         size = mini_batch_size or len(groups)
-        mini_batches = [
+        first, *later = (
             self._pack([row for group in groups[start : start + size] for row in group], token_budget)
             for start in range(0, len(groups), size)
-        ]
+        )
         # The first mini-batch meets the weights that were sampled from, so it is its own old policy.
-        for later in mini_batches[1:]:
-            later.old_log_probs = [self._score(self.policy, self._collate(rows)) for rows in later.micro_batches]
-        return mini_batches
+        return [first, *map(self._with_old_log_probs, later)]
 
     def accumulate_gradient(
         self, mini_batch: MiniBatch, backward: Callable[[Tensor], None], title: str = "updating"
@@ -82,63 +57,62 @@ class Objective:
         own: Counter[str] = Counter()
         passes = tracked(mini_batch.micro_batches, title, lambda rows: sum(row.width for row in rows))
         for index, batch in enumerate(map(self._collate, passes)):
-            terms = self._token_terms(batch, mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None)
+            old_log_probs = mini_batch.old_log_probs[index] if mini_batch.old_log_probs else None
+            terms = self._token_terms(batch, old_log_probs, mini_batch.tokens / mini_batch.imitation_tokens)
             # FSDP averages the ranks' gradients, where we want their sum.
             backward(terms["loss"].sum() * world_size() / mini_batch.tokens)
-            scored = int((~batch.is_rehearsed).sum())
-            own.update({name: values.sum().item() for name, values in terms.items()}, scored=scored)
+            own.update(
+                {name: values.sum().item() for name, values in terms.items()}, scored=int(batch.is_sampled.sum())
+            )
         shares = on_every_rank(lambda: own)
         totals = {name: sum(share[name] for share in shares) for name in own}
         # The gap is known only where the model ran. The other terms are zero elsewhere.
         gap = totals.pop("sampler_gap") / max(totals.pop("scored"), 1)
         return {name: total / mini_batch.tokens for name, total in totals.items()} | {"sampler_gap": gap}
 
-    def _token_terms(self, batch: MicroBatch, old_log_probs: Tensor | None) -> dict[str, Tensor]:
-        settings = self.settings
+    def _token_terms(
+        self, batch: MicroBatch, old_log_probs: Tensor | None, imitation_scale: float
+    ) -> dict[str, Tensor]:
+        """`loss` is what is minimised. The other terms are logged."""
+        settings, is_sampled = self.settings, batch.is_sampled
         log_probs, entropy = response_log_probs(self.policy, batch, self.temperature, settings.entropy_weight > 0)
         if old_log_probs is None:
             old_log_probs = log_probs.detach()
-        # The policy's sampler did not draw a rehearsed token, so there is no mismatch to correct or to report.
-        sampler_log_probs = old_log_probs.where(batch.is_rehearsed, batch.sampler_log_probs)
-        loss, clipped = clipped_loss(log_probs - old_log_probs, batch.advantages, settings)
+        log_ratio = log_probs - old_log_probs
+        loss, clipped = clipped_loss(log_ratio, batch.advantages, settings)
         if settings.importance_cap:
-            loss = loss * importance_weights(old_log_probs, sampler_log_probs, settings.importance_cap)
-        is_own = ~batch.is_rehearsed
-        terms = {"clipped": clipped * is_own, "sampler_gap": (old_log_probs - sampler_log_probs).abs()}
+            loss = loss * importance_weights(old_log_probs, batch.sampler_log_probs, settings.importance_cap)
+        loss = loss + imitation_scale * imitation_loss(log_ratio, batch.imitation, settings)
+        terms = {"clipped": clipped, "sampler_gap": (old_log_probs - batch.sampler_log_probs).abs() * is_sampled}
         if self.reference is not None:
-            terms["kl"] = k3_divergence(log_probs, self._score(self.reference, batch)).where(is_own, 0.0)
+            terms["kl"] = k3_divergence(log_probs, self._score(self.reference, batch)).where(is_sampled, 0.0)
             loss = loss + settings.kl_weight * terms["kl"]
         if settings.entropy_weight:
-            terms["entropy"] = entropy * is_own
+            terms["entropy"] = entropy * is_sampled
             loss = loss - settings.entropy_weight * terms["entropy"]
         return terms | {"loss": loss}
 
-    def _pack(self, rows: list[Trajectory], token_budget: int) -> MiniBatch:
-        tokens = sum(len(row.response_ids) for row in rows if not row.is_rehearsed)
+    def _pack(self, rows: list[Example], token_budget: int) -> MiniBatch:
+        sampled = sum(int(row.is_sampled.sum()) for row in rows)
+        # Beside sampled tokens, imitation is averaged over those, which puts its weights on the scale of advantages.
+        imitation_tokens = sampled or sum(len(row.trained) for row in rows)
         if not (self.settings.kl_weight or self.settings.entropy_weight):
-            rows = [row for row in rows if row.advantage]
+            rows = [row for row in rows if row.has_signal]
         apart = [rows]
         # Each token must meet the rotary tables that it was sampled with, and the longest row sets a pass's tables.
         if threshold := longrope_threshold(self.policy.config):
             parts = [part for row in rows for part in row.cut_at(threshold)]
             apart = [[part for part in parts if (part.width > threshold) == is_long] for is_long in (False, True)]
         shares = (deal(some, token_budget, world_size(), takes_layouts(self.policy))[rank()] for some in apart)
-        return MiniBatch([part for share in shares for part in share], tokens)
+        return MiniBatch([part for share in shares for part in share], max(sampled, 1), max(imitation_tokens, 1))
 
-    def _collate(self, rows: list[Trajectory]) -> MicroBatch:
+    def _with_old_log_probs(self, mini_batch: MiniBatch) -> MiniBatch:
+        scores = [self._score(self.policy, self._collate(rows)) for rows in mini_batch.micro_batches]
+        return replace(mini_batch, old_log_probs=scores)
+
+    def _collate(self, rows: list[Example]) -> MicroBatch:
         return collate(rows, takes_layouts(self.policy), self.policy.device)
 
     @torch.no_grad()
     def _score(self, model: PreTrainedModel, batch: MicroBatch) -> Tensor:
         return response_log_probs(model, batch, self.temperature)[0]
-
-
-def _trajectories(rollouts: Rollouts, advantages: Tensor, is_rehearsed: bool) -> list[list[Trajectory]]:
-    prompts = [torch.tensor(problem.prompt_ids) for problem in rollouts.problems]
-    return [
-        [
-            Trajectory(prompt, response.token_ids, response.log_probs, advantage, is_rehearsed)
-            for response, advantage in zip(group, group_advantages, strict=True)
-        ]
-        for prompt, group, group_advantages in zip(prompts, rollouts.responses, advantages.tolist(), strict=True)
-    ]

@@ -144,7 +144,7 @@ class FileLayout:
         require(version == _FORMAT_VERSION, f"{folder / _TENSORS} has format {version}; this release reads only 1")
         layout = cls(skeleton, {name: _Stored(*entry) for name, entry in description["tensors"].items()})
         with safe_open(folder / _UNTRAINED, "pt") as tensors:
-            layout.untrained = {name: tensors.get_tensor(name) for name in tensors.keys()}  # noqa: SIM118
+            layout.untrained.update({name: tensors.get_tensor(name) for name in tensors.keys()})  # noqa: SIM118
         return layout
 
     def describe(self, folder: Path) -> None:

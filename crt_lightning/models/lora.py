@@ -15,35 +15,12 @@ from crt_lightning.base.console import tracked
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.models.architecture import text_layers, tied_weights
+from crt_lightning.settings.update import LoraSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
 _MERGE_TOLERANCE = 1e-3  # of the logits' spread, in float32
 # Their kernels read the weight of out_proj and never call the layer, so peft refuses to adapt it.
 _MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
-
-
-@dataclass(frozen=True)
-class LoraSettings:
-    """Train adapters in place of the whole model. They want about ten times the learning rate.
-
-    Args:
-        rank: The adapters' rank. null trains the whole model.
-        alpha: An adapter's output is scaled by alpha / rank.
-        target_modules: Names of the linear layers to adapt. null is all of the text model's but the output head.
-    """
-
-    rank: int | None = None
-    alpha: int = 32
-    target_modules: list[str] | None = None
-
-    def __post_init__(self) -> None:
-        require(self.rank is None or self.rank >= 1, "model.lora.rank must be at least 1, or null")
-        require(self.alpha > 0, "model.lora.alpha must be above 0")
-        require(self.rank or not self.target_modules, "model.lora.target_modules has no effect without a rank")
-
-    @property
-    def scale(self) -> float:
-        return self.alpha / (self.rank or 1)
 
 
 @dataclass(frozen=True)

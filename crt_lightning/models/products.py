@@ -67,14 +67,14 @@ class Widened(Tensor):
     slice at a time. Any other operation widens all of it, for as long as that operation takes.
     """
 
-    stored: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, stored: Tensor) -> "Widened":
         layout = {"strides": stored.stride(), "storage_offset": stored.storage_offset(), "device": stored.device}
-        weight = Tensor._make_wrapper_subclass(cls, stored.shape, dtype=torch.float32, **layout)  # type: ignore[arg-type]
-        weight.stored = stored
-        return weight
+        return Tensor._make_wrapper_subclass(cls, stored.shape, dtype=torch.float32, **layout)  # type: ignore[arg-type]
+
+    def __init__(self, stored: Tensor) -> None:
+        self.stored = stored
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Widened({self.stored!r})"

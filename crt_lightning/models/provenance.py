@@ -9,6 +9,7 @@ from crt_lightning.base.files import checksum
 from crt_lightning.base.places import full_name, short_name
 from crt_lightning.base.redaction import is_key, is_local_path
 from crt_lightning.models.lora import ADAPTER_CONFIG
+from crt_lightning.settings.production import PRODUCTION_FILE
 
 _ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # Their strings are tokens, which may look like anything.
@@ -18,8 +19,8 @@ _BASE_IN_CARD = re.compile(rb"base_model:(?:adapter:)?\s*(?:- )?(/\S+/\S+)")
 
 
 def remove_local_details(folder: Path) -> None:
-    """A file that has none stays as it is, byte for byte."""
-    for file in (each for each in folder.glob("*.json") if each.name not in _VOCABULARIES):
+    """A file that has none stays as it is, byte for byte. Production's file is written without any."""
+    for file in (each for each in folder.glob("*.json") if each.name not in (*_VOCABULARIES, PRODUCTION_FILE)):
         try:
             contents = json.loads(file.read_bytes())
         except ValueError:  # nothing of Transformers reads it

@@ -5,6 +5,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
@@ -49,7 +50,31 @@ from crt_lightning.models.lora import ADAPTER_CONFIG, merge_adapter, names_multi
 from crt_lightning.models.products import Widened, as_stored
 from crt_lightning.models.provenance import base_named, remove_local_details
 from crt_lightning.models.tokenizer import load_tokenizer
+from crt_lightning.settings.decoding import ServingSettings
 from crt_lightning.testbed import model as testbed
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What a run puts into a saved model: a chat template in place of its own, and files. None leaves a file out."""
+
+    chat_template: str | None = None
+    files: Mapping[str, bytes | None] = field(default_factory=dict)
+
+    def with_files(self, files: Mapping[str, bytes | None]) -> "Additions":
+        return Additions(self.chat_template, {**self.files, **files})
+
+    def applied_to(self, files: Mapping[str, bytes]) -> dict[str, bytes]:
+        if self.chat_template:
+            # Readers disagree on which of several templates wins, so only one is left.
+            files = {name: each for name, each in files.items() if "chat_template" not in name}
+            files["chat_template.jinja"] = self.chat_template.encode()
+            if "chat_template" in (settings := json.loads(files.get("tokenizer_config.json", "{}"))):
+                files["tokenizer_config.json"] = _as_json(settings | {"chat_template": self.chat_template})
+        return {name: each for name, each in {**files, **self.files}.items() if each is not None}
+
+
+NOTHING = Additions()
 
 
 class ModelSource:
@@ -60,7 +85,6 @@ class ModelSource:
 
     def __init__(self, name: str, trust_remote_code: bool = False) -> None:
         self.name, self.trust_remote_code = name, trust_remote_code
-        self.export_with(None, {})
 
     @cached_property
     def location(self) -> str:
@@ -89,7 +113,7 @@ class ModelSource:
 
     @cached_property
     def generation_config(self) -> GenerationConfig:
-        """The model's own, with every end token. It goes into exports and has no say in sampling."""
+        """The model's own, with every end token. It goes into exports, and is production's default."""
         with self._explaining_failure():
             if self.has_file("generation_config.json"):
                 generation = GenerationConfig.from_pretrained(self._own_location)
@@ -107,6 +131,10 @@ class ModelSource:
         return generation
 
     @property
+    def own_decoding(self) -> ServingSettings:
+        return ServingSettings.of_generation_config(self.generation_config.to_diff_dict())
+
+    @property
     def end_tokens(self) -> list[int]:
         return cast(list[int], self.generation_config.eos_token_id)
 
@@ -118,9 +146,8 @@ class ModelSource:
             adapted = merge_adapter(self._base.load_as(whole, torch.float32), self._own_location)
         state = untied_state(adapted)
         if whole is not self._auto_class and self.file_layout:  # it may have adapted the vision encoder too
-            self.file_layout.untrained |= {
-                name: state[name] for name in self.file_layout.untrained.keys() & state.keys()
-            }
+            untrained = self.file_layout.untrained
+            untrained.update({name: state[name] for name in untrained.keys() & state.keys()})
         return model_from(self.skeleton(dtype), state, dtype, **self._attention).requires_grad_()
 
     def load_compact(self, dtype: torch.dtype) -> PreTrainedModel:
@@ -172,22 +199,13 @@ class ModelSource:
         """Weights under the names, and in the shapes, that the model's files have. That is how vLLM takes them."""
         return self.file_layout.as_stored(weights) if self.file_layout else weights
 
-    def export_with(self, chat_template: str | None, further_files: Mapping[str, bytes | None]) -> None:
-        """Exports get this template in place of the model's own, and these files. One that is None is left out."""
-        self._exported_template, self._further_files = chat_template, further_files
-        vars(self).pop("export_side_files", None)
-
-    def add_to_exports(self, name: str, contents: bytes) -> None:
-        """It holds until the next call of `export_with`."""
-        self.export_side_files[name] = contents
-
     def prepare_to_save(self) -> None:
         """Read now what saving needs of the model's files, so that a run no longer depends on them."""
         self.export_side_files, self.file_layout  # noqa: B018  (both are cached)
 
-    def save(self, folder: Path, weights: Weights, dtype: torch.dtype) -> None:
+    def save(self, folder: Path, weights: Weights, dtype: torch.dtype, additions: Additions = NOTHING) -> None:
         """Write a folder for `from_pretrained`: this model's files, with other weights."""
-        files = dict(self.export_side_files)
+        files = additions.applied_to(self.export_side_files)
         config = json.loads(files.pop("config.json"))
         if self.file_layout:
             self.file_layout.write(folder, weights, dtype)
@@ -204,9 +222,9 @@ class ModelSource:
         for file in folder.glob("*.safetensors"):  # they are written for their owner alone, and a server may be another
             shutil.copymode(folder / "config.json", file)
 
-    def save_description(self, folder: Path) -> None:
+    def save_description(self, folder: Path, additions: Additions = NOTHING) -> None:
         """Write all that `save` needs, so that the folder can stand in for this model."""
-        write_side_files(folder, self.export_side_files)
+        write_side_files(folder, additions.applied_to(self.export_side_files))
         if self.file_layout:
             self.file_layout.describe(folder)
 
@@ -330,13 +348,7 @@ class ModelSource:
         own_ends = json.loads(files.get("generation_config.json", "{}")).get("eos_token_id")
         if self.end_tokens not in (own_ends, [own_ends]):
             files["generation_config.json"] = self.generation_config.to_json_string().encode()
-        if self._exported_template:
-            # Readers disagree on which of several templates wins, so only one is left.
-            files = {name: each for name, each in files.items() if "chat_template" not in name}
-            files["chat_template.jinja"] = self._exported_template.encode()
-            if "chat_template" in (settings := json.loads(files.get("tokenizer_config.json", "{}"))):
-                files["tokenizer_config.json"] = _as_json(settings | {"chat_template": self._exported_template})
-        return {name: each for name, each in {**files, **self._further_files}.items() if each is not None}
+        return files
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:

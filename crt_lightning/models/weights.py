@@ -19,10 +19,11 @@ from crt_lightning.models.architecture import assign, disable_noise, fingerprint
 from crt_lightning.models.attention import use_own_attention
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lean_layers import use_lean_layers, use_sliced_head
-from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights, for_export, merged
+from crt_lightning.models.lora import Adapter, choose_trained_weights, for_export, merged
 from crt_lightning.models.products import Widened, as_stored
 from crt_lightning.models.sharding import shard, shard_like, whole
 from crt_lightning.models.source import ModelSource
+from crt_lightning.settings.update import LoraSettings
 
 # This rank's shard of each trainable weight, in host memory.
 Snapshot = dict[str, Tensor]
@@ -50,7 +51,6 @@ class PolicyWeights(ABC):
     """
 
     adapters_only: bool  # whether the other weights are the original model's, and so are left out of checkpoints
-    fingerprint: str
     whole_base: dict[str, Tensor] | None = None  # frozen weights that a sampler on this device may compute with
 
     def __init__(self, model: PreTrainedModel, source: ModelSource, place: Placement, lora: LoraSettings) -> None:
@@ -62,17 +62,20 @@ class PolicyWeights(ABC):
         use_sliced_head(model)
 
     @staticmethod
-    def load(source: ModelSource, place: Placement, lora: LoraSettings, replaces_base: bool) -> "PolicyWeights":
-        """`replaces_base` is for a warm start, after which the weights under any adapters are the run's own."""
+    def load(
+        source: ModelSource, place: Placement, lora: LoraSettings, replaces_base: bool
+    ) -> tuple["PolicyWeights", str]:
+        """With the original model's fingerprint.
+
+        `replaces_base` is for a warm start, after which the weights under any adapters are the run's own.
+        """
         require(
             not getattr(source.config, "quantization_config", None),
             f"model.name: {source.name} is quantised, and cannot be trained. Name its bfloat16 release",
         )
         model = source.load_compact(torch.float32)
         original = fingerprint(model)
-        weights = (LoraWeights if lora.rank and not replaces_base else FullWeights)(model, source, place, lora)
-        weights.fingerprint = original
-        return weights
+        return (LoraWeights if lora.rank and not replaces_base else FullWeights)(model, source, place, lora), original
 
     @abstractmethod
     def frozen_copy(self) -> "PolicyWeights":

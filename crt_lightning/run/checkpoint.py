@@ -40,14 +40,15 @@ from crt_lightning.base.ranks import in_shares, on_first_rank
 from crt_lightning.data.trained import TRAINED_FILE, TrainedQuestions
 from crt_lightning.models.architecture import fingerprint, untied_state
 from crt_lightning.models.products import as_stored
-from crt_lightning.models.source import ModelSource
+from crt_lightning.models.source import Additions, ModelSource
+from crt_lightning.run.config import migrated, settings_of
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.run.moving import relocated
+from crt_lightning.settings.run import RunSettings
 
 FORMAT_VERSION = 2
 _METADATA = "meta.pt"
 _REFERENCE = "reference.safetensors"
-_MODEL = "model"
+MODEL_FOLDER = "model"
 _POLICY_PREFIX = "state_dict.policy."
 _FAILURES = (OSError, EOFError, UnpicklingError, SafetensorError, dcp.CheckpointException)
 _INDEX_MODULES = ("torch.distributed.checkpoint.metadata", "torch.distributed.checkpoint.filesystem")
@@ -60,8 +61,8 @@ class Damaged(CRTError):
     """A checkpoint is not as it was written."""
 
 
-def write_extras(folder: Path, source: ModelSource, reference: dict[str, Tensor]) -> None:
-    source.save_description(folder / _MODEL)
+def write_extras(folder: Path, source: ModelSource, additions: Additions, reference: dict[str, Tensor]) -> None:
+    source.save_description(folder / MODEL_FOLDER, additions)
     if reference:
         save_file(reference, folder / _REFERENCE)
 
@@ -88,7 +89,11 @@ def read_metadata(folder: Path) -> dict[str, Any]:
     require(version in (1, 2), f"{folder} has checkpoint format {version}; this release reads only 1 and 2")
     with reading(folder):
         require_only_data(folder)
-    return metadata
+    return metadata | {"config": migrated(metadata["config"])}
+
+
+def settings_in(folder: Path) -> RunSettings:
+    return settings_of(read_metadata(folder)["config"], folder.absolute().parent.parent)
 
 
 def verify(folder: Path) -> None:
@@ -154,7 +159,7 @@ def read_reference(folder: Path) -> dict[str, Tensor]:
 def trained_questions_in(*places: Path) -> TrainedQuestions:
     """Each place is a model's folder, a checkpoint or a run."""
     folders = [each for place in places for each in (place, *RunFolder(place).saved("checkpoints").values())]
-    return TrainedQuestions.in_files(each / inner / TRAINED_FILE for each in folders for inner in ("", _MODEL))
+    return TrainedQuestions.in_files(each / inner / TRAINED_FILE for each in folders for inner in ("", MODEL_FOLDER))
 
 
 def read_policy(
@@ -175,7 +180,7 @@ def read_policy(
         dcp.load(state, checkpoint_id=folder, no_dist=True)
     weights = {key.removeprefix(_POLICY_PREFIX): value for key, value in state.items()}
     if metadata.get("adapters_only"):
-        name = base_model or relocated(metadata["config"], folder.absolute().parent.parent)["model"]["name"]
+        name = base_model or str(settings_in(folder).model.name)
         try:
             base = original_model(ModelSource(name, trust_remote_code), metadata)
         except CRTError as error:
@@ -185,7 +190,7 @@ def read_policy(
         for key, weight in untied_state(base).items():
             layer, _, part = key.rpartition(".")
             weights.setdefault(f"{layer}.base_layer.{part}" if layer in adapted else key, as_stored(weight))
-    return ModelSource(str(folder / _MODEL), trust_remote_code), weights
+    return ModelSource(str(folder / MODEL_FOLDER), trust_remote_code), weights
 
 
 def original_model(source: ModelSource, metadata: dict[str, Any]) -> torch.nn.Module:

@@ -1,33 +1,27 @@
-"""Finds config files, the user's own and the shipped ones, and makes the one that a run keeps."""
+"""A run's settings as they are stored, in its config.yaml and its checkpoints."""
 
 import re
 import shutil
-from argparse import ArgumentError
-from dataclasses import dataclass
-from importlib.resources import files
+from copy import deepcopy
+from dataclasses import MISSING, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from crt_lightning.base.arguments import with_strings
-from crt_lightning.base.errors import CRTError, nearest, require
+from crt_lightning.base.arguments import plain, with_strings
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_file, is_scratch, write_text
 from crt_lightning.data.readers.shards import absolute_entry, is_glob, is_table
 from crt_lightning.data.readers.versions import FIRST_READING
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.moving import relocated
 from crt_lightning.run.trust import mark_as_own
+from crt_lightning.settings.decoding import ServingSettings
+from crt_lightning.settings.fields import declarations, from_plain, is_group
+from crt_lightning.settings.run import RunSettings
 
-SHIPPED = Path(str(files("crt_lightning"))) / "configs"
-# Lightning's arguments that have another name here.
-MOVED_TRAINER_KEYS = {
-    "precision": "model.compute_dtype",
-    "gradient_clip_val": "model.optimizer.max_grad_norm",
-    "accumulate_grad_batches": "model.update.token_budget",
-}
-_PATH_KEYS = {"model": ("name", "warm_start"), "data": ("root", "train_files", "val_files")}
-NOT_IN_CONFIG = {"seed", "config"}  # the Trainer's arguments that only Python gives
+Config = dict[str, Any]  # settings as a config file holds them, with an entry in the place of each plug-in
 
 
 @dataclass(frozen=True)
@@ -37,12 +31,12 @@ class RunConfig:
     `copies` maps the temporary files of rows and functions that came from Python to their places in the run's folder.
     """
 
-    settings: dict[str, Any]
+    settings: Config
     folder: RunFolder
     copies: dict[str, Path]
 
     @classmethod
-    def of(cls, given: dict[str, Any], folder: RunFolder) -> "RunConfig":
+    def of(cls, given: Config, folder: RunFolder) -> "RunConfig":
         copies: dict[str, Path] = {}
 
         def kept(text: str) -> str:
@@ -53,8 +47,8 @@ class RunConfig:
 
         settings = with_strings(given, kept)
         settings["trainer"]["default_root_dir"] = str(folder.path)
-        for group, keys in _PATH_KEYS.items():
-            settings[group] |= {key: with_strings(settings[group][key], _absolute) for key in keys}
+        for group, key in (each.name.split(".") for each in declarations(RunSettings) if each.rules.is_path):
+            settings[group][key] = with_strings(settings[group][key], _absolute)
         for group, key in (("model", "grader"), ("trainer", "callbacks")):
             settings[group][key] = with_strings(settings[group][key], _with_absolute_file)
         return cls(settings, folder, copies)
@@ -67,66 +61,47 @@ class RunConfig:
         mark_as_own(self.folder.path)  # whoever began the run, the config now names only what this user has run
 
 
-def read_config(run: RunFolder) -> dict[str, Any]:
+def as_config(settings: Any, plugins_at_defaults: bool = False) -> Config:
+    values = ((each, getattr(settings, each.name)) for each in fields(settings))
+    return {
+        each.name: (as_config if is_group(each.type) else plain)(value, plugins_at_defaults) for each, value in values
+    }
+
+
+def read_settings(run: RunFolder) -> RunSettings:
+    """Nothing is imported or built: each plug-in stays an entry."""
     try:
         config = yaml.safe_load(run.config.read_bytes())
     except (yaml.YAMLError, RecursionError) as error:
         raise CRTError(f"cannot read {run.config}: {' '.join(str(error).split())}") from error
     groups = [config.get(key) for key in ("model", "data", "trainer")] if isinstance(config, dict) else [None]
     require(all(isinstance(group, dict) for group in groups), f"{run.config} is not the config of a run")
-    config["data"].setdefault("reading_version", FIRST_READING)
-    config["data"].setdefault("adapt_prompts", False)
-    return relocated(config, run.path)
-
-
-def built_from(entry: dict[str, Any], kind: Any, name: str) -> Any:
-    """The object that a run's config describes under this name."""
-    from jsonargparse import ArgumentParser  # only this needs it, and --help does not
-
-    parser = ArgumentParser(exit_on_error=False)
-    parser.add_argument(f"--{name}", type=kind)
     try:
-        return parser.instantiate(parser.parse_object({name: entry}))[name]
-    except (ArgumentError, ValueError) as error:
-        cause = " ".join(str(error).split())
-        raise CRTError(f"cannot build the run's {name}, {entry['class_path']}; give one. {cause:.300}") from error
+        return settings_of(migrated(config), run.path)
+    except (LookupError, TypeError, AttributeError) as error:
+        raise CRTError(f"{run.config} is not the config of a run: {error!r:.200}") from error
 
 
-def shipped_configs() -> dict[str, Path]:
-    return {str(path.relative_to(SHIPPED).with_suffix("")): path for path in sorted(SHIPPED.rglob("*.yaml"))}
+def settings_of(config: Config, run_folder: Path) -> RunSettings:
+    """`run_folder` is where the run lies now."""
+    return from_plain(RunSettings, relocated(config, run_folder))
 
 
-def with_shipped_configs(args: list[str], *flags: str) -> list[str]:
-    """Replace the names after these flags, such as `demo` and `methods/crt`, with paths."""
-    args = [part for arg in args for part in (arg.split("=", 1) if arg.partition("=")[0] in flags else [arg])]
-    return [str(find_config(arg)) if index and args[index - 1] in flags else arg for index, arg in enumerate(args)]
-
-
-def find_config(name: str) -> Path:
-    if Path(name).exists() and not Path(name).is_dir():
-        return _checked(Path(name))
-    shipped = shipped_configs()
-    if found := shipped.get(key := name.removeprefix("configs/").removesuffix(".yaml")):
-        return found
-    siblings = [Path(other).name for other in shipped if Path(other).parent == Path(key).parent]
-    hint = f". The shipped configs are {', '.join(siblings)}" if siblings else ""
-    if near := nearest(key, shipped, "/"):
-        hint = f". Did you mean {near}?"
-    raise CRTError(f"there is no file {name}{hint}")
-
-
-def _checked(path: Path) -> Path:
-    """jsonargparse would report a broken file without naming it."""
-    if path.is_file():  # a pipe can be read only once
-        try:
-            with path.open(encoding="utf-8-sig") as file:
-                contents = yaml.safe_load(file)
-        except UnicodeDecodeError as error:
-            raise CRTError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-        except (OSError, yaml.YAMLError, RecursionError) as error:
-            raise CRTError(" ".join(str(error).split())) from error
-        require(isinstance(contents, dict), f"{path} holds no settings: expected keys such as model, data and trainer")
-    return path
+def migrated(stored: Config) -> Config:
+    """A run of an earlier release gets, for each setting that it lacks, the value that gives what it did."""
+    config = deepcopy(stored)
+    model = config["model"]
+    config["data"] = {"reading_version": FIRST_READING, "adapt_prompts": False} | config["data"]
+    if "top_k" not in (serving := model.get("serving", {})):  # the model's generation config had no say
+        decoding = {name: serving.get(name) or model["sampling"][name] for name in ("temperature", "top_p")}
+        model["serving"] = vars(ServingSettings.of_generation_config(decoding)).copy()
+    for setting in (each for each in declarations(RunSettings) if each.default is not MISSING):
+        *groups, name = setting.name.split(".")
+        holder = config
+        for group in groups:
+            holder = holder.setdefault(group, {})
+        holder.setdefault(name, plain(setting.default))
+    return config
 
 
 def _absolute(name: str) -> str:

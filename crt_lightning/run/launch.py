@@ -13,13 +13,17 @@ from lightning import seed_everything
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from crt_lightning.base.devices import chosen_accelerator, memory_shortage
-from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.errors import CRTError
 from crt_lightning.base.ranks import is_known_to_all, lost_contact, rank, require_every_rank, settle, world_size
 from crt_lightning.base.signals import forgetting_stop_signals
 from crt_lightning.base.watchdog import watching_ranks
 from crt_lightning.run.strategy import ShardedStrategy
 
-_SEED_VARIABLE = "PL_GLOBAL_SEED"
+# How the first rank tells those that Lightning launches for it which folder it has named.
+FOLDER_VARIABLE = "CRT_LIGHTNING_RUN_FOLDER"
+_OF_THE_RANKS = ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK", "LOCAL_RANK", "WORLD_SIZE", "OMP_NUM_THREADS")
+_OF_ONE_CALL = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS", FOLDER_VARIABLE)
+_of_living_ranks: dict[str, str] = {}
 
 
 def fixed_trainer_arguments(accelerator: Any, rank_timeout: float) -> dict[str, Any]:
@@ -42,10 +46,6 @@ def collective_timeout(rank_timeout: float) -> timedelta:
     return timedelta(seconds=rank_timeout + 30)
 
 
-def require_rank_timeout(seconds: float, setting: str) -> None:
-    require(1 <= seconds <= 30 * 86400, f"{setting} is in seconds, from 1 to 30 days")
-
-
 @contextmanager
 def explaining_trainer_errors() -> Iterator[None]:
     try:
@@ -56,25 +56,25 @@ def explaining_trainer_errors() -> Iterator[None]:
         raise CRTError(f"trainer: {error}") from error
 
 
-def step_limit(max_steps: int, max_epochs: int | None, steps_an_epoch: int) -> int | None:
-    """The step at which these limits end a run."""
-    limits = [max_steps, (-1 if max_epochs is None else max_epochs) * steps_an_epoch]
-    return min((limit for limit in limits if limit >= 0), default=None)
-
-
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Afterwards the earlier seed is back in force, so that one call in a notebook does not change the next."""
-    earlier = os.environ.get(_SEED_VARIABLE)
+    """Afterwards the environment is as it was, so that neither the next call nor a child process meets this one's.
+
+    Ranks that were started stay alive, so a later call in the same script gets their variables back.
+    """
+    earlier = {name: os.environ[name] for name in (*_OF_THE_RANKS, *_OF_ONE_CALL) if name in os.environ}
     try:
-        seed_everything(seed, verbose=False)
-    except ValueError as error:
-        raise CRTError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed}") from error
-    try:
+        os.environ.update(_of_living_ranks)
+        try:
+            seed_everything(seed, verbose=False)
+        except ValueError as error:
+            raise CRTError(f"the seed must be a whole number from 0 to 2**32 - 1, not {seed}") from error
         yield
     finally:
-        del os.environ[_SEED_VARIABLE]
-        os.environ.update({} if earlier is None else {_SEED_VARIABLE: earlier})
+        left = {name: os.environ.pop(name) for name in (*_OF_THE_RANKS, *_OF_ONE_CALL) if name in os.environ}
+        os.environ.update(earlier)
+        if world_size() > 1:
+            _of_living_ranks.update({name: left[name] for name in _OF_THE_RANKS if name in left})
 
 
 @contextmanager

@@ -1,57 +1,31 @@
 """Finds the checkpoint to resume from, and checks that today's settings can continue it."""
 
-from collections.abc import Callable, Iterator
-from copy import deepcopy
+from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date
 from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.data.readers.versions import FIRST_READING, NEWEST_READING
 from crt_lightning.grading.fingerprint import without_folders
 from crt_lightning.run.checkpoint import newest_sound, read_metadata, verify
+from crt_lightning.run.config import Config
 from crt_lightning.run.folder import RunFolder
+from crt_lightning.settings.fields import declarations
+from crt_lightning.settings.run import RunSettings
 
 # These take effect on resuming, or make no difference to it. The model's and the data's contents are compared
 # once they are read.
 _CHANGEABLE = (
-    "checkpoints", "export", "samples", "progress",
-    "model.name", "model.grader_patience", "model.staleness", "model.reference_steps", "trainer.rank_timeout",
-    "model.optimizer", "model.update", "model.sampler", "model.reference_sampler", "model.reference_cache",
-    "model.trust_remote_code",
-    "data.root", "data.train_files", "data.val_files",
-    "trainer.accelerator", "trainer.devices", "trainer.num_nodes", "trainer.logger", "trainer.max_steps",
-    "trainer.max_epochs", "trainer.max_time", "trainer.deterministic", "trainer.detect_anomaly", "trainer.profiler",
-    "trainer.plugins", "trainer.val_check_interval", "trainer.default_root_dir",
-    "trainer.callbacks.StageSwitch.at_latest", "trainer.callbacks.StageSwitch.wait_for_accuracy",
-)  # fmt: skip
+    *(each.name for each in declarations(RunSettings) if each.rules.changeable),
+    "trainer.callbacks.StageSwitch.at_latest",
+    "trainer.callbacks.StageSwitch.wait_for_accuracy",
+)
 # So do these arguments of the grader, or of any grader inside it.
 _CHANGEABLE_IN_GRADERS = (
     "timeout", "max_error_share", "workers", "concurrency", "url", "retries", "key_env", "cache", "max_reply_tokens",
 )  # fmt: skip
 
 _PRESENT = "present"
-_Settings = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Inherited:
-    """A setting that a new run picks and a resumed one takes from its checkpoint, where the user leaves it null.
-
-    `released` is what runs did before the setting existed. If that is None, it is not known, and any value may follow.
-    """
-
-    fresh: Callable[[], Any]
-    released: Any
-
-
-# Any other setting that a checkpoint lacks is taken to have had its default, which must therefore keep old behaviour.
-INHERITED: dict[str, Inherited] = {
-    "data.date": Inherited(fresh=lambda: date.today().isoformat(), released=None),
-    "data.reading_version": Inherited(fresh=lambda: NEWEST_READING, released=FIRST_READING),
-    "data.adapt_prompts": Inherited(fresh=lambda: True, released=False),
-}
 
 
 @dataclass(frozen=True)
@@ -65,7 +39,7 @@ class Resumption:
 
 
 def find_resumption(
-    checkpoint: Path, is_newest: bool, folder: RunFolder, settings: _Settings, defaults: _Settings, regrade: bool
+    checkpoint: Path, is_newest: bool, folder: RunFolder, settings: Config, defaults: Config, regrade: bool
 ) -> Resumption:
     """`is_newest` says that any later checkpoint is damaged."""
     metadata = read_metadata(checkpoint)
@@ -95,22 +69,12 @@ def find_checkpoint(ckpt_path: str, folder: RunFolder | None, reads_all: bool) -
     return found
 
 
-def with_inherited(settings: _Settings, checkpoint: Path | None) -> _Settings:
-    """The settings, with each of the `INHERITED` ones that is null filled in."""
-    saved = _released_values() | dict(_flatten(read_metadata(checkpoint)["config"])) if checkpoint else {}
-    filled = deepcopy(settings)
-    for key, setting in INHERITED.items():
-        group, name = key.split(".")
-        if filled[group][name] is None:
-            filled[group][name] = saved[key] if key in saved else setting.fresh()
-    return filled
-
-
-def allowed_changes(saved: _Settings, current: _Settings, defaults: _Settings, regrade: bool) -> list[str]:
-    """`defaults` is `current` with each setting at its default. It stands in for those that the checkpoint lacks."""
+def allowed_changes(saved: Config, current: Config, defaults: Config, regrade: bool) -> list[str]:
+    """`defaults` is `current` with each plug-in's arguments at their defaults, for those that the checkpoint lacks."""
     saved_values, new, at_default = (dict(_flatten(without_folders(each))) for each in (saved, current, defaults))
     assumed = {key: value for key, value in at_default.items() if key in new and value != _PRESENT}
-    old = assumed | {key: new[key] for key in INHERITED} | _released_values() | saved_values
+    old = assumed | saved_values
+    old["data.date"] = old["data.date"] or new["data.date"]  # the first release kept none
     changes = {
         key: f"{key}: {old.get(key, 'absent')} -> {new.get(key, 'absent')}"
         for key in old | new
@@ -126,10 +90,6 @@ def allowed_changes(saved: _Settings, current: _Settings, defaults: _Settings, r
         refused.append("To change the grader on purpose, give --regrade")
     require(not refused, "\n  ".join(["these settings differ from the checkpoint's and cannot change:", *refused]))
     return list(changes.values())
-
-
-def _released_values() -> _Settings:
-    return {key: setting.released for key, setting in INHERITED.items() if setting.released is not None}
 
 
 def _class_of(entry: Any) -> str:

@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_optimizer_state_dict,
 )
 
+from crt_lightning.base.errors import require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.models.lora import frozen_under_adapters
@@ -43,12 +44,13 @@ class ShardedStrategy(ModelParallelStrategy):
             super()._setup_distributed()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: str | Path, storage_options: Any = None) -> None:
-        module, reference = cast(Any, self.lightning_module), checkpoint.pop("reference_weights")
+        source = cast(Any, self.lightning_module).models.source
+        reference, additions = checkpoint.pop("reference_weights"), checkpoint.pop("model_additions")
         weights, (optimizer,) = checkpoint.pop("state_dict"), checkpoint.pop("optimizer_states")
         sharded = {"state_dict": self._stored(weights, checkpoint), "optimizer_0": optimizer}
         with writing(Path(filepath)), ExitStack() as unfinished:
             folder = on_first_rank(lambda: unfinished.enter_context(atomic_folder(Path(filepath))))
-            on_first_rank(lambda: write_extras(folder, module.source, reference))
+            on_first_rank(lambda: write_extras(folder, source, additions, reference))
             on_every_rank(lambda: dcp.save(sharded, checkpoint_id=folder))
             write_metadata(folder, checkpoint)
             on_first_rank(unfinished.close)
@@ -57,7 +59,10 @@ class ShardedStrategy(ModelParallelStrategy):
         """Only the first rank has checked the files, so its choice of checkpoint holds."""
         folder = on_first_rank(lambda: Path(checkpoint_path))
         module, checkpoint = cast(Any, self.model), read_metadata(folder)
-        module.require_origin(checkpoint["fingerprint"])
+        require(
+            checkpoint["fingerprint"] == module.models.fingerprint,
+            f"cannot resume: the original model has changed since the run began, or {module.models.source.name} is not it",
+        )
         with reading(folder):
             weights = self._stored(get_model_state_dict(module), checkpoint)
             dcp.load({"state_dict": weights}, checkpoint_id=folder)

@@ -64,12 +64,16 @@ def _stamp(anchor: os.stat_result) -> str:
     return digest(anchor.st_ino, anchor.st_ctime_ns)
 
 
-def needing_trust(folder: Path, settings: Any) -> list[str]:
-    """Those of this run's settings that may run code or reach a server. The user's own run has none."""
+def needing_trust(folder: Path | None, settings: Any) -> list[str]:
+    """Those of these settings that may run code or reach a server. The user's own run, in `folder`, has none."""
     try:
-        return [] if is_own(folder) else list(dict.fromkeys(_not_harmless(settings, "")))
+        return [] if folder and is_own(folder) else list(dict.fromkeys(_not_harmless(settings, "")))
     except RecursionError as error:
-        raise CRTError(f"the settings of the run in {folder} are nested too deeply") from error
+        raise CRTError(
+            f"the settings of the run in {folder} are nested too deeply"
+            if folder
+            else "the settings are nested too deeply"
+        ) from error
 
 
 def require_trusted(folder: Path, settings: Any) -> None:

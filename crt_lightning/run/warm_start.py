@@ -7,11 +7,12 @@ import torch
 
 from crt_lightning.base.errors import require
 from crt_lightning.models.architecture import untied_state
-from crt_lightning.models.lora import LoraSettings, merged
+from crt_lightning.models.lora import merged
 from crt_lightning.models.source import ModelSource
 from crt_lightning.models.weights import PolicyWeights
-from crt_lightning.run.checkpoint import newest_sound, read_metadata, read_policy, verify
+from crt_lightning.run.checkpoint import newest_sound, read_metadata, read_policy, settings_in, verify
 from crt_lightning.run.folder import RunFolder
+from crt_lightning.settings.update import LoraSettings
 
 
 class WarmStart:
@@ -33,9 +34,9 @@ class WarmStart:
             verify(self.path)
         self._origin = None if self._is_model else read_metadata(self.path)["fingerprint"]
 
-    def require_same_origin(self, policy: PolicyWeights) -> None:
+    def require_same_origin(self, fingerprint: str) -> None:
         require(
-            self._origin in (None, policy.fingerprint),
+            self._origin in (None, fingerprint),
             f"model.warm_start: {self.path} was not trained from these weights of {self._original.name}. Give the "
             "model that its run began with as model.name, so that it stays the reference",
         )
@@ -46,7 +47,7 @@ class WarmStart:
         if self._is_model:
             state, saved_lora = ModelSource(str(self.path), trusted).exact_weights(), LoraSettings()
         else:
-            saved_lora = LoraSettings(**read_metadata(self.path)["config"]["model"]["lora"])
+            saved_lora = settings_in(self.path).model.lora
             state = read_policy(self.path, trusted, self._original.name)[1]
         if saved_lora != lora:
             state = dict(merged(state, saved_lora, torch.float32, lambda weight: weight))

@@ -16,7 +16,8 @@ from crt_lightning.base.console import warn
 from crt_lightning.base.files import atomic_file, cache_folder
 from crt_lightning.base.ranks import world_size
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, Request, Sampler, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Request, Sampler
+from crt_lightning.settings.decoding import Decoding
 
 # Raise it when the file's layout changes, or the tokens that a seed leads to.
 _FORMAT_VERSION = 1
@@ -45,9 +46,9 @@ class SampleCache:
             folder, (*weights, model.config.to_json_string(), model.end_tokens, *software, hardware, world_size())
         )
 
-    def read(self, requests: Sequence[Request], settings: SamplingSettings) -> list[list[Completion]] | None:
+    def read(self, requests: Sequence[Request], decoding: Decoding) -> list[list[Completion]] | None:
         try:
-            with self._path(requests, settings).open("rb") as file, np.load(file) as entry:
+            with self._path(requests, decoding).open("rb") as file, np.load(file) as entry:
                 lengths, truncated = entry["lengths"].tolist(), entry["truncated"].tolist()
                 token_ids = torch.from_numpy(entry["token_ids"]).long().split(lengths)
                 log_probs = torch.from_numpy(entry["log_probs"]).split(lengths)
@@ -58,10 +59,10 @@ class SampleCache:
         completions = (Completion(ids.clone(), scores.clone(), cut) for ids, scores, cut in rows)
         return [list(islice(completions, request.count)) for request in requests]
 
-    def write(self, requests: Sequence[Request], settings: SamplingSettings, groups: list[list[Completion]]) -> None:
+    def write(self, requests: Sequence[Request], decoding: Decoding, groups: list[list[Completion]]) -> None:
         completions = [completion for group in groups for completion in group]
         try:
-            with atomic_file(self._path(requests, settings)) as file:
+            with atomic_file(self._path(requests, decoding)) as file:
                 np.savez(
                     file,
                     lengths=[len(completion.token_ids) for completion in completions],
@@ -74,6 +75,6 @@ class SampleCache:
                 warn(f"cannot write to the cache in {self._folder}: {error.strerror}. The run goes on")
             self._has_warned = True
 
-    def _path(self, requests: Sequence[Request], settings: SamplingSettings) -> Path:
-        key = hashlib.sha256(repr((self._origin, settings, list(requests))).encode()).hexdigest()
+    def _path(self, requests: Sequence[Request], decoding: Decoding) -> Path:
+        key = hashlib.sha256(f"({self._origin!r}, {decoding.key}, {list(requests)!r})".encode()).hexdigest()
         return self._folder / f"v{_FORMAT_VERSION}" / f"{key}.npz"

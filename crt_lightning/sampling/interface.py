@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
+from crt_lightning.settings.decoding import Decoding
 
 CPU_CACHE_BYTES = 2 * 2**30
 
@@ -21,100 +22,22 @@ CPU_CACHE_BYTES = 2 * 2**30
 Progress = Callable[[int, int], None]
 
 
-@dataclass(frozen=True)
-class SamplingSettings:
-    """How the policy and the reference are sampled. The model's own generation config has no say.
-
-    Args:
-        max_tokens: The cap on a response, its end token included.
-        temperature: Divides the logits, in sampling and in the loss.
-        top_p: Sample from the likeliest tokens that together have this probability.
-    """
-
-    max_tokens: int = 4096
-    temperature: float = 0.6
-    top_p: float = 1.0
-
-    def __post_init__(self) -> None:
-        require(self.max_tokens >= 1, "model.sampling.max_tokens must be at least 1")
-        require(self.temperature > 0, "model.sampling.temperature must be above 0, or a group is all one response")
-        require(0 < self.top_p <= 1, "model.sampling.top_p must be above 0 and at most 1")
-
-
-@dataclass(frozen=True)
-class Decoding(SamplingSettings):
-    """What production may add to sampling, with vLLM's names and meanings. A temperature of 0 is greedy.
-
-    Only evaluation uses it: the loss could not follow these changes to the distribution.
-    """
-
-    top_k: int = 0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-
-    def __post_init__(self) -> None:
-        require(self.temperature >= 0, "--temperature must be 0, which is greedy, or more")
-        require(0 < self.top_p <= 1, "--top_p must be above 0 and at most 1")
-        require(self.top_k >= 0, "--top_k must be 0, which keeps every token, or more")
-        require(0 <= self.min_p <= 1, "--min_p must be from 0 to 1")
-        require(self.repetition_penalty > 0, "--repetition_penalty must be above 0")
-        for name in ("presence_penalty", "frequency_penalty"):
-            require(-2 <= getattr(self, name) <= 2, f"--{name} must be from -2 to 2")
-
-    @classmethod
-    def of(cls, settings: SamplingSettings) -> "Decoding":
-        return cls(**asdict(settings))
-
-    def stated(self) -> dict[str, Any]:
-        """The fields that training has, and of the others those that have an effect."""
-        neutral = asdict(Decoding())
-        return {
-            name: value
-            for name, value in asdict(self).items()
-            if hasattr(SamplingSettings, name) or value != neutral[name]
-        }
-
-    def simplest(self) -> SamplingSettings:
-        """Plain settings where they will do, since every sampler takes those and the cache knows them."""
-        plain = self.temperature > 0 and all(hasattr(SamplingSettings, name) for name in self.stated())
-        return SamplingSettings(**self.stated()) if plain else self
-
-    @property
-    def has_penalties(self) -> bool:
-        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
-
-
-@dataclass(frozen=True)
-class ServingSettings:
-    """The decoding that the model will be used with. Held-out problems are scored at it, and crt_steady guards it.
-
-    Args:
-        temperature: The temperature that the model will be served at. null takes that of model.sampling.
-        top_p: The top-p that it will be served at. null takes that of model.sampling.
-    """
-
-    temperature: float | None = None
-    top_p: float | None = None
-
-    def __post_init__(self) -> None:
-        require(self.temperature is None or self.temperature > 0, "model.serving.temperature must be above 0, or null")
-        require(self.top_p is None or 0 < self.top_p <= 1, "model.serving.top_p must be above 0 and at most 1, or null")
-
-    def applied_to(self, sampling: SamplingSettings) -> SamplingSettings:
-        return replace(
-            sampling, temperature=self.temperature or sampling.temperature, top_p=self.top_p or sampling.top_p
-        )
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Request:
-    """`count` independent responses to one prompt. Their randomness comes from `seed` and nothing else."""
+    """`count` independent responses to one prompt. Their randomness comes from `seed` and nothing else.
+
+    `decoding` is for a row that has its own. The caller sorts such requests into batches, so a sampler ignores it.
+    """
 
     prompt_ids: Sequence[int]
     count: int
     seed: int
+    decoding: Decoding | None = None
+
+    def __repr__(self) -> str:
+        """The sample cache and checkpoints store hashes of this text, so its form must not change."""
+        own = f", {self.decoding.key}" if self.decoding else ""
+        return f"Request(prompt_ids={self.prompt_ids!r}, count={self.count!r}, seed={self.seed!r}{own})"
 
 
 class BaseRequest(Request):
@@ -129,16 +52,21 @@ class Completion:
     log_probs: Tensor
     truncated: bool
 
+    def cut_at(self, cap: int) -> "Completion":
+        if len(self.token_ids) <= cap:
+            return self
+        return Completion(self.token_ids[:cap].clone(), self.log_probs[:cap].clone(), truncated=True)
+
 
 class Sampler(Remembered, ABC):
     """Holds the model unsharded, so that sampling needs no other rank.
 
-    One that sets `follows_decoding` may be given a `Decoding` as its settings. One that `is_remote` samples elsewhere,
-    so `sample` may be called in a thread while other work goes on.
+    One that `follows_decoding` obeys all of a `Decoding`, and any other is given only a cap, a temperature and top-p.
+    One that `is_remote` samples elsewhere, so `sample` may be called in a thread while other work goes on.
 
-    A LoRA run sets `offered_adapter` before `start`, to show its shape. If `start` then sets `holds_adapters`, the
-    sampler gets `load_adapter` in place of merged weights, and may be asked for both models in one batch. One that
-    `shares_base` is also offered the trainer's frozen weights, and is asked for one model at a time.
+    If `start` sets `holds_adapters`, the sampler gets `load_adapter` in place of merged weights, and may be asked for
+    both models in one batch. One that `shares_base` computes with the trainer's frozen weights, and is asked for one
+    model at a time.
     """
 
     follows_decoding: ClassVar[bool] = False
@@ -151,6 +79,14 @@ class Sampler(Remembered, ABC):
     @abstractmethod
     def check(self, model: ModelSource) -> None:
         """Raise a CRTError for whatever would stop `start`. This comes before any data or weights are read."""
+
+    def require_decoding(self, decoding: Decoding) -> None:
+        problem = f"{type(self).__name__} knows only temperature and top-p, and cannot sample at {decoding}"
+        require(self.follows_decoding or decoding.is_plain, problem)
+
+    def offer(self, adapter: Adapter | None, base: Mapping[str, Tensor] | None = None) -> None:
+        """Before `start`. A LoRA run shows the shape of its adapter, and its frozen weights."""
+        self.offered_adapter, self.offered_base = adapter, base if self.shares_base else None
 
     @abstractmethod
     def start(self, model: ModelSource, dtype: torch.dtype, device: torch.device) -> None: ...
@@ -175,9 +111,7 @@ class Sampler(Remembered, ABC):
         return False
 
     @abstractmethod
-    def sample(
-        self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
-    ) -> list[list[Completion]]: ...
+    def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]: ...
 
     @abstractmethod
     def sleep(self) -> None:

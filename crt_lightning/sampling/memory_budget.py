@@ -15,14 +15,14 @@ from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError
 from crt_lightning.base.memory import Memory, memory_of
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
-from crt_lightning.grpo.update import UpdateSettings
 from crt_lightning.models.architecture import blocks
 from crt_lightning.models.lean_layers import has_plain_head
-from crt_lightning.models.lora import LoraSettings, choose_trained_weights
+from crt_lightning.models.lora import choose_trained_weights
 from crt_lightning.models.source import ModelSource
 from crt_lightning.models.weights import keeps_base_whole
 from crt_lightning.sampling.interface import CPU_CACHE_BYTES, LocalSampler, Sampler
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
+from crt_lightning.settings.update import LoraSettings, UpdateSettings
 
 GIB = 2**30
 # Logits, fragmentation, and on a GPU also CUDA graphs and NCCL's buffers.

@@ -110,6 +110,18 @@ def updated(settings: _Group, changes: Mapping[str, Any]) -> _Group:
     return replace(cast(Any, settings), **{**changes, **nested})
 
 
+def inheriting(settings: _Group, saved: _Group) -> _Group:
+    """Each `inherited` setting that is null takes its value from `saved`."""
+    found: dict[str, Any] = {}
+    for each in fields(cast(Any, settings)):
+        own, earlier = getattr(settings, each.name), getattr(saved, each.name)
+        if is_group(each.type):
+            found[each.name] = inheriting(own, earlier)
+        elif own is None and each.metadata["rules"].inherited:
+            found[each.name] = earlier
+    return replace(cast(Any, settings), **found)
+
+
 def taking(
     group: Callable[_Arguments, _Group],
 ) -> Callable[[Callable[[_Group], _Value]], Callable[_Arguments, _Value]]:

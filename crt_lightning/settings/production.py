@@ -6,6 +6,7 @@ from typing import Any
 from crt_lightning.settings.decoding import ServingSettings
 from crt_lightning.settings.fields import Plugin
 
+PRODUCTION_FILE = "production.json"
 QUESTION = "{question}"
 ASKING_FOR_TAGS = (
     "Work the problem out before you answer it. Write your reasoning between {} and {}, "

@@ -95,6 +95,10 @@ class ModelSettings:
         return self.serving.with_cap(self.sampling.max_tokens)
 
     @property
+    def is_cut_by_budget(self) -> bool:
+        return self.training_decoding.max_tokens < self.served_decoding.max_tokens
+
+    @property
     def training_decoding(self) -> Decoding:
         cap = self.served_decoding.max_tokens
         return Decoding(**vars(self.sampling) | {"max_tokens": min(cap, self.budget or cap)})
@@ -279,6 +283,17 @@ class RunSettings:
             answer_column=data.answer_column,
             training_cap=sampling.max_tokens,
         )
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """These are for one command, and stay out of the run's config."""
+
+    ckpt_path: str | None = setting(
+        None, "A checkpoint's folder, or last for the newest in the run's folder. fit resumes from it."
+    )
+    regrade: bool = setting(False, "On resuming, accept an edited grader or column, and score the original again.")
+    trust_run: bool = setting(False, "Run the code, and ask the servers, that someone else's run names.")
 
 
 def require_rank_timeout(seconds: float, setting: str) -> None:

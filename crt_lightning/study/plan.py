@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.errors import require
-from crt_lightning.run.config import find_config
+from crt_lightning.run.shipped import find_config
 from crt_lightning.study.trials import Trial
 
 

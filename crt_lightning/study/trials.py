@@ -23,7 +23,7 @@ from crt_lightning.results.store import FORMAT_VERSION, differences, read_json, 
 from crt_lightning.run.folder import RunFolder
 
 _LOG_LINES_SHOWN = 8
-_PRELOADED = ["crt_lightning.cli.settings", "crt_lightning.evaluation.evaluate", "torch._dynamo"]
+_PRELOADED = ["crt_lightning.training.configured", "crt_lightning.evaluation.evaluate", "torch._dynamo"]
 
 
 @dataclass(frozen=True)

@@ -23,10 +23,10 @@ from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.callbacks import StageSwitch
-from crt_lightning.compare.gate import Rule, questions_to_pass, round_up
-from crt_lightning.core.measure import ACCURACY
-from crt_lightning.core.problem import Problem
-from crt_lightning.data import ProblemDataModule
+from crt_lightning.callbacks.upkeep.meters import StepMeter
+from crt_lightning.callbacks.upkeep.saving import ModelFiles, WarmStarting
+from crt_lightning.compare.gate import Rule, margin_for, questions_to_pass, round_up
+from crt_lightning.core.measure import Measure
 from crt_lightning.evaluation.benchmarks import DEFAULT_SAMPLES
 from crt_lightning.models.files import Weights
 from crt_lightning.models.sharding import read_by_first_rank
@@ -35,8 +35,8 @@ from crt_lightning.module import GRPOModule
 from crt_lightning.results.measures import MOST_CUT_OFF
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.checkpoint import read_metadata, writing
-from crt_lightning.run.launch import step_limit
-from crt_lightning.settings.decoding import decoding_in_words
+from crt_lightning.run.job import Job
+from crt_lightning.settings.fields import updated
 
 _SECONDS = 45
 _ENOUGH_PROBLEMS = 256
@@ -72,7 +72,7 @@ class Prospects:
         compared = reference_samples if "served_policy/accuracy" in batches[0].metrics else correct.shape[1]
         variance = correct.var(1).mean().item() * (1 / compared + 1 / reference_samples)
         return cls(
-            problems=len(correct) // len({problem.variant for problem in batches[0].problems}),
+            problems=len(correct) // len({problem.condition for problem in batches[0].problems}),
             accuracy=correct.mean().item(),
             length=lengths.mean().item(),
             cut_off=truncated.mean().item(),
@@ -83,15 +83,15 @@ class Prospects:
             response_variance=correct.var(1).mean().item(),
         )
 
-    def questions_for_gate(self) -> int:
+    def questions_for_gate(self, max_loss: float) -> int:
         """At the defaults of `evaluate` and `select`. A model that changes which problems it solves needs more."""
-        rule = Rule()
+        rule = Rule(margin=margin_for(max_loss))
         return round_up(questions_to_pass(2 * self.response_variance / DEFAULT_SAMPLES, rule) / rule.reserve)
 
-    def concerns(self, cut_on_purpose: bool) -> Iterator[str]:
+    def concerns(self, measure: Measure, cut_on_purpose: bool) -> Iterator[str]:
         if self.accuracy < _LOWEST_ACCURACY:
             yield (
-                "the model gets almost nothing right, so there is no accuracy to guard. Check the grader with `grade`, "
+                f"the model gets almost nothing right, so there is no {measure} to guard. Check the grader with `grade`, "
                 "or take easier problems"
             )
         if self.cut_off > MOST_CUT_OFF and not cut_on_purpose:
@@ -109,7 +109,7 @@ class Prospects:
                 "higher model.sampling.temperature may help"
             )
         if self.mixed == 0 and self.accuracy >= _LOWEST_ACCURACY:
-            yield "no problem got both right and wrong responses, so the accuracy reward could not mend a loss"
+            yield f"no problem got both right and wrong responses, so the {measure} reward could not mend a loss"
         if self.guard_noise > _MOST_GUARD_NOISE:
             yield "chance will decide most of the guard's steps. Raise data.batch_size or model.group_size"
 
@@ -135,48 +135,40 @@ class Preflight(Callback):
 
     result: CheckResult
 
-    def __init__(self, settings: dict[str, Any], method: Sequence[Callback]) -> None:
-        self._settings = settings
+    def __init__(self, job: Job, method: Sequence[Callback], device: torch.device, ranks: int) -> None:
+        self._job, self._settings = job, job.settings
         # Lightning's own callbacks watch the validation and the loggers, and a check has neither.
         kept = (each for each in method if not type(each).__module__.startswith("lightning."))
         self._method = [each for each in kept if not isinstance(each, StageSwitch)]
         self._batches: list[Rollouts] = []
-        path = Path(settings["trainer"]["default_root_dir"])
-        self._folder = next(filter(Path.is_dir, [path, *path.parents]))
+        self._folder = next(filter(Path.is_dir, [job.folder.path, *job.folder.path.parents]))
+        self._forms, self._files = len(job.regimen.conditions), ModelFiles()
+        responses = _RESPONSES_A_STEP[device.type] * ranks
+        problems = min(job.settings.data.batch_size, math.ceil(responses / job.settings.model.group_size / self._forms))
+        # The weights do not move, nothing is cached, and each timed step pays for its own reference.
+        model = {"optimizer": {"lr": 0.0, "schedule": "constant"}, "reference_cache": False, "reference_steps": 1}
+        small = updated(job.settings, {"model": model, "data": {"batch_size": problems}})
+        self.trial = replace(job, settings=small, regimen=job.regimen.for_trial())
 
     @property
     def callbacks(self) -> list[Callback]:
-        return [*self._method, self]
+        return [self._files, StepMeter(), *self._method, WarmStarting(), self]
 
     @contextmanager
-    def leaving_no_trace(self, module: GRPOModule, data: ProblemDataModule) -> Iterator[None]:
-        """The weights do not move and nothing is cached. Afterwards every object is as it was."""
-        earlier = module.optimizer_settings, module.reference_cache, module.variants, data.batch_size
+    def keeping_the_methods_state(self) -> Iterator[None]:
+        """As across a resume. The callbacks are not copied, since a user's may hold a client or a lock."""
         states = [deepcopy(callback.state_dict()) for callback in self._method]
-        module.optimizer_settings = replace(module.optimizer_settings, lr=0.0, schedule="constant")
-        module.reference_cache = False
-        reference_steps, module.reference_steps = module.reference_steps, 1  # each timed step must pay for its own
-        # The model cannot read a level yet, so it gets the plain prompt under each level's name.
-        self._variants = module.variants
-        module.variants = replace(module.variants, render=_only_named, cold_start_steps=0)
         try:
             yield
         finally:
-            module.optimizer_settings, module.reference_cache, module.variants, data.batch_size = earlier
-            module.reference_steps = reference_steps
             for callback, state in zip(self._method, states, strict=True):
                 if state:
                     callback.load_state_dict(state)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        data, responses = trainer.datamodule, _RESPONSES_A_STEP[trainer.strategy.root_device.type] * trainer.world_size
-        limits, epoch = self._settings["trainer"], len(data.train_dataloader())
-        limit = step_limit(limits["max_steps"], limits["max_epochs"], epoch)
-        self._steps, self._full_batch = epoch if limit is None else limit, data.batch_size
-        self._variants.require_room(self._steps)
-        data.batch_size = min(
-            data.batch_size, math.ceil(responses / pl_module.group_size / len(pl_module.variants.names))
-        )
+        epoch = trainer.datamodule.steps_an_epoch(self._settings.data.batch_size)
+        self._steps = epoch if (limit := self._settings.trainer.step_limit(epoch)) is None else limit
+        self._job.regimen.require_room(self._steps)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._began = time.monotonic()
@@ -185,7 +177,7 @@ class Preflight(Callback):
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
         self._batches.append(batch)
-        has_enough = len(self._batches) * len(batch.problems) / len(self._variants.names) >= _ENOUGH_PROBLEMS
+        has_enough = len(self._batches) * len(batch.problems) / self._forms >= _ENOUGH_PROBLEMS
         is_late = time.monotonic() - self._began + batch.metrics["time/step"] > _SECONDS
         trainer.should_stop = on_first_rank(lambda: has_enough or is_late)
 
@@ -193,9 +185,10 @@ class Preflight(Callback):
         free, batches = on_first_rank(lambda: shutil.disk_usage(self._folder).free), self._batches
         # Without room for this, the run has none either, and the report says so.
         if has_room := self._disk_bytes(pl_module, steps=1, most_checkpoints=1) < free:
-            _rehearse_ending(trainer, self._folder, getattr(torch, self._settings["export"]["dtype"]))
-        prospects = Prospects.of(batches, self._full_batch, pl_module.reference_samples)
-        concerns = list(prospects.concerns(cut_on_purpose=pl_module.training_sampling != pl_module.sampling))
+            _rehearse_ending(trainer, self._files, self._folder, getattr(torch, self._settings.export.dtype))
+        model, full_batch = self._settings.model, self._settings.data.batch_size
+        prospects = Prospects.of(batches, full_batch, model.reference_group_size)
+        concerns = list(prospects.concerns(self._job.measure, cut_on_purpose=model.is_cut_by_budget))
         if (self._split or 0) > _MOST_SPLIT:
             concerns.append(
                 "the model is split on most problems, so little can be guarded. Lower the vote's temperature, or for "
@@ -204,57 +197,60 @@ class Preflight(Callback):
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
-        seconds *= self._steps * self._full_batch / trainer.datamodule.batch_size
+        seconds *= self._steps * full_batch / self.trial.settings.data.batch_size
         held_out = trainer.datamodule.held_out_in_all
-        more = round_up(max(prospects.questions_for_gate() - held_out, 0))
+        more = round_up(max(prospects.questions_for_gate(self._job.max_loss) - held_out, 0))
         self.result = CheckResult(prospects, self._steps, seconds, needed, has_room, concerns, more)
-        self._announce(pl_module, free, held_out)
+        self._announce(free, held_out)
 
     def _disk_bytes(self, module: GRPOModule, steps: int, most_checkpoints: int | None = None) -> int:
-        saving, export = self._settings["checkpoints"], self._settings["export"]
+        saving, export = self._settings.checkpoints, self._settings.export
         weights = sum(weight.numel() for weight in module.policy.parameters())
         trained = sum(weight.numel() for weight in module.policy.parameters() if weight.requires_grad)
         # The weights, AdamW's two moments and the Stage II reference. An old one goes only once the new one is whole,
         # and the last at which accuracy held may be kept besides.
-        stored = trained if module.weights.adapters_only else weights
-        checkpoint = 4 * stored + (8 + module.compute_dtype.itemsize) * trained
-        saves = steps // (saving["every_n_steps"] or steps + 1) + 2
-        checkpoints = most_checkpoints or min(saves, (saving["keep"] or saves) + 2)
-        exports = math.ceil(steps / (export["every_n_steps"] or steps or 1))
-        return checkpoints * checkpoint + exports * weights * getattr(torch, export["dtype"]).itemsize
+        stored = trained if module.models.weights.adapters_only else weights
+        checkpoint = 4 * stored + (8 + module.models.dtype.itemsize) * trained
+        saves = steps // (saving.every_n_steps or steps + 1) + 2
+        checkpoints = most_checkpoints or min(saves, (saving.keep or saves) + 2)
+        exports = math.ceil(steps / (export.every_n_steps or steps or 1))
+        return checkpoints * checkpoint + exports * weights * getattr(torch, export.dtype).itemsize
 
-    def _announce(self, module: GRPOModule, free: int, held_out: int) -> None:
+    def _announce(self, free: int, held_out: int) -> None:
         result, seen = self.result, self.result.prospects
         problem, response = self._batches[0].problems[0], self._batches[0].responses[0][0]
-        decoding = decoding_in_words(module.sampling.temperature, module.sampling.top_p)
-        has_gold = module.measure == ACCURACY
+        model, measure = self._settings.model, self._job.measure
+        decoding, has_gold = model.training_decoding, measure.has_gold
         kinds = "right and wrong" if has_gold else "accepted and rejected"
         say(
-            f"\nA prompt, whose {'gold answer' if has_gold else 'standard'} is "
+            f"\nA prompt, whose {'gold answer' if has_gold else 'pseudo-label'} is "
             f"{problem.gold!r:.80}:\n{_quoted(problem.prompt)}"
         )
         say(f"A response, graded {response.verdict}:\n{_quoted(response.text)}")
         say(
-            f"The {'warm start' if module.warm_start else 'base model'}, on {seen.problems} problems with "
-            f"{module.group_size} responses each, at {decoding}:\n"
-            f"  {module.measure:12} {seen.accuracy:.1%}; {seen.mixed:.0%} of problems get both {kinds} ones\n"
+            f"The {'warm start' if model.warm_start else 'base model'}, on {seen.problems} problems with "
+            f"{model.group_size} responses each, at {decoding}:\n"
+            f"  {measure:12} {seen.accuracy:.1%}; {seen.mixed:.0%} of problems get both {kinds} ones\n"
             f"{self._without_gold()}"
             f"  length       {seen.length:,.1f} tokens, varying by {seen.length_spread:.0%} within a problem\n"
-            f"  cut off      {seen.cut_off:.1%}, at {module.training_sampling.max_tokens:,} tokens\n"
+            f"  cut off      {seen.cut_off:.1%}, at {decoding.max_tokens:,} tokens\n"
             f"  no answer    {seen.unanswered:.1%} finish with none that the grader can find\n"
-            f"The run, {result.steps:,} steps of {self._full_batch} problems:\n"
-            f"  guard noise  {100 * seen.guard_noise:.1f} points of {module.measure} in each step's comparison\n"
+            f"  production   {model.served_decoding}, at which the promise is judged\n"
+            f"The run, {result.steps:,} steps of {self._settings.data.batch_size} problems:\n"
+            f"  guard noise  {100 * seen.guard_noise:.1f} points of {measure} in each step's comparison\n"
             f"  time         up to {timedelta(seconds=round(result.seconds))}; full batches and brevity make it less\n"
             f"  disk         {result.disk_bytes / 2**30:,.2f} GiB at most, of {free / 2**30:,.0f} free\n"
             f"  saving       {'a checkpoint resumed, and an export loaded' if result.has_tried_saving else 'not tried'}"
         )
-        needed = f"A model that loses nothing needs about {seen.questions_for_gate():,} or more to pass"
+        needed = (
+            f"A model that loses nothing needs about {seen.questions_for_gate(self._job.max_loss):,} or more to pass"
+        )
         outlook = (
             f'expect "cannot tell yet" without {result.more_questions:,} more' if result.more_questions else "enough"
         )
         say(f"  verdict      {held_out:,} held-out questions: {outlook}.\n{'':15}{needed}")
         for concern in result.concerns:
-            warn(module.measure.worded(concern))
+            warn(concern)
         say("Look into the warnings before you start." if result.concerns else "The run is worth starting.")
 
     def _without_gold(self) -> str:
@@ -268,10 +264,6 @@ class Preflight(Callback):
         return fmean(shares) if shares else None
 
 
-def _only_named(problems: Sequence[Problem], name: str) -> list[Problem]:
-    return [replace(problem, variant=name) for problem in problems]
-
-
 def _quoted(text: str) -> str:
     shown = text if len(text) <= 1200 else f"{text[:600]}\n[...]\n{text[-600:]}"
     # Stricter than the console: a tab or a zero-width character in a prompt should show.
@@ -279,7 +271,7 @@ def _quoted(text: str) -> str:
     return textwrap.indent(visible, "  | ", lambda line: True)
 
 
-def _rehearse_ending(trainer: Any, parent: Path, dtype: torch.dtype) -> None:
+def _rehearse_ending(trainer: Any, files: ModelFiles, parent: Path, dtype: torch.dtype) -> None:
     """It writes to a hidden folder in `parent`, which every rank must reach, and removes that."""
     module = trainer.lightning_module
     with ExitStack() as stack:
@@ -291,9 +283,9 @@ def _rehearse_ending(trainer: Any, parent: Path, dtype: torch.dtype) -> None:
             module.on_load_checkpoint(trainer.strategy.load_checkpoint(folder / "checkpoint"))
         with _trying("an export"):
             with writing(folder):
-                module.export(folder / "export", dtype)
-            compare = partial(_compare, folder / "export", module.source, dtype)
-            read_by_first_rank(module.weights.for_export(dtype), compare)
+                files.export(folder / "export", dtype)
+            compare = partial(_compare, folder / "export", module.models.source, dtype)
+            read_by_first_rank(module.models.weights.for_export(dtype), compare)
 
 
 def _compare(export: Path, source: ModelSource, dtype: torch.dtype, weights: Weights) -> None:

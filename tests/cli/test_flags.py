@@ -12,8 +12,9 @@ import toys
 from crt_lightning.cli.evaluation import evaluate_parser
 from crt_lightning.cli.help import evaluate_flags, training_flags
 from crt_lightning.cli.settings import Settings
-from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, PromptFormat
+from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.evaluation.benchmarks import BENCHMARKS
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 
 
 def test_the_flags_that_are_read_from_the_source_are_the_parsers():

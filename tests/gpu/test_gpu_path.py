@@ -18,12 +18,12 @@ from crt_lightning.base.memory import Memory
 from crt_lightning.cli.settings import Settings
 from crt_lightning.grpo.log_probs import response_log_probs
 from crt_lightning.grpo.packing import Trajectory, collate
-from crt_lightning.grpo.update import UpdateSettings
 from crt_lightning.models import attention
 from crt_lightning.models.attention import use_own_attention
 from crt_lightning.models.lean_layers import use_sliced_head
 from crt_lightning.sampling import ModelSource, TorchSampler, VLLMSampler, memory_budget
 from crt_lightning.sampling.memory_budget import GIB, ModelSize, Training, plan_memory
+from crt_lightning.settings.update import UpdateSettings
 
 pytestmark = pytest.mark.slow
 

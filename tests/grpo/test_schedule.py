@@ -5,7 +5,8 @@ import torch
 from transformers import get_scheduler
 
 import toys
-from crt_lightning.grpo.optimizer import OptimizerSettings, learning_rate
+from crt_lightning.grpo.optimizer import learning_rate
+from crt_lightning.settings.update import OptimizerSettings
 
 
 @pytest.mark.parametrize("schedule", ["constant", "cosine", "linear"])

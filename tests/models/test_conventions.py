@@ -3,10 +3,11 @@ import templates
 from templates import CHANNEL_TAGS, PLAIN
 from transformers import AutoTokenizer
 
-from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, PromptFormat
+from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.grading import Attempt, ExactGrader, MathGrader, Verdict
 from crt_lightning.models.conventions import Conventions
 from crt_lightning.models.source import ModelSource
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT
 
 CALL = {"id": "c", "type": "function", "function": {"name": "stock", "arguments": {"of": "nuts"}}}
 TOOL_CHAT = [

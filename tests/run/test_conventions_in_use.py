@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 import toys
 from crt_lightning import evaluate, export, select
-from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT
 from crt_lightning.grading import BySource, MathGrader
 from crt_lightning.sampling import Completion, Sampler
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT
 
 OPENING, CLOSING = CHANNEL_TAGS
 SUMS = [{"question": f"q{n}", "answer": "7"} for n in range(4)]

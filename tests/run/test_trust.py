@@ -12,7 +12,7 @@ import toys
 from crt_lightning import CRTError, evaluate
 from crt_lightning.cli.settings import Settings
 from crt_lightning.grading import MathGrader
-from crt_lightning.run.config import shipped_configs
+from crt_lightning.run.shipped import shipped_configs
 from crt_lightning.run.trust import OWN_MARK, is_own, mark_as_own, needing_trust
 
 LAST = "--ckpt_path=last"

@@ -7,10 +7,9 @@ from transformers import AutoConfig
 from crt_lightning import CRTError
 from crt_lightning.base import memory
 from crt_lightning.base.memory import Memory, memory_of
-from crt_lightning.grpo.update import UpdateSettings
-from crt_lightning.models.lora import LoraSettings
 from crt_lightning.sampling import ModelSource, TorchSampler, memory_budget
 from crt_lightning.sampling.memory_budget import GIB, Training, plan_memory
+from crt_lightning.settings.update import LoraSettings, UpdateSettings
 
 CPU = torch.device("cpu")
 LORA = Training(UpdateSettings(), LoraSettings(8))

@@ -11,10 +11,11 @@ from fake_vllm import FakeServer, sampler_on
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights
+from crt_lightning.models.lora import Adapter, choose_trained_weights
 from crt_lightning.sampling import Request, SamplingSettings
 from crt_lightning.sampling.vllm.adapters import AdapterFolder
 from crt_lightning.sampling.vllm.nccl import NcclGroup
+from crt_lightning.settings.update import LoraSettings
 
 
 @pytest.mark.parametrize(("is_given", "mode"), [(False, 0o700), (True, 0o755)])

@@ -13,11 +13,12 @@ import engines
 import toys
 from crt_lightning import CRTError, GRPOModule, ProblemDataModule, Trainer
 from crt_lightning.callbacks import TokenPrice
-from crt_lightning.models.lora import Adapter, LoraSettings, choose_trained_weights
+from crt_lightning.models.lora import Adapter, choose_trained_weights
 from crt_lightning.module import OptimizerSettings
 from crt_lightning.sampling import ModelSource, SamplingSettings, VLLMServer
 from crt_lightning.sampling.vllm.connection import Connection
 from crt_lightning.sampling.vllm.nccl import NcclGroup
+from crt_lightning.settings.update import LoraSettings
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,11 @@ class ArrowRecord(Record):
 class NarrowFloat(float):
     """A float32 or float16 as it was written, such as 0.1. `widened` is what it stores, 0.10000000149011612."""
 
-    widened: float
+    def __new__(cls, written: str | float, widened: float = 0.0) -> "NarrowFloat":
+        return super().__new__(cls, written)
+
+    def __init__(self, written: str | float, widened: float = 0.0) -> None:
+        self.widened = widened
 
 
 def parquet_records(path: Path) -> Records:
@@ -66,6 +70,4 @@ def _as_written(value: Any, kind: Any) -> Any:
     if not isinstance(value, float) or value.is_integer() or not _holds_narrow_floats(kind):
         return value
     # NumPy prints the fewest digits that tell a number from its neighbours in its own type.
-    written = NarrowFloat(str(kind.to_pandas_dtype()(value)))
-    written.widened = value
-    return written
+    return NarrowFloat(str(kind.to_pandas_dtype()(value)), value)

@@ -5,12 +5,12 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
-from crt_lightning.data.readers import cuts, golds, logs
+from crt_lightning.data.readers import cuts, golds, logs, own_fields
 from crt_lightning.data.readers.arrow import ArrowRecord
 from crt_lightning.data.readers.chats import without_nulls
 from crt_lightning.data.readers.columns import find_column
 from crt_lightning.data.readers.credentials import without_credentials, without_key_columns
-from crt_lightning.data.readers.json_text import JsonRecord, decoded, typed
+from crt_lightning.data.readers.json_text import JsonRecord, decoded, typed, unwrapped
 from crt_lightning.data.readers.options import ChoiceReader
 from crt_lightning.data.readers.replies import logged_reply
 from crt_lightning.data.readers.table import Exchange, Row, TableReader
@@ -53,6 +53,7 @@ class RowReader(TableReader):
             record = dict(record)  # a program wrote this JSON, so a lost backslash casts no doubt on the other rows
         if request is None:
             row, reply = self._typed(row, record, choices), logged_reply(given, where) if grader else ""
+            row = replace(row, request=own_fields.of_request(None, given) if row.messages else own_fields.of_row(given))
         else:
             exchange = self._exchange(request, given, where)
             # The checks on a typed question do not apply to the column that one would be in.
@@ -60,6 +61,7 @@ class RowReader(TableReader):
             others = type(record)({name: value for name, value in record.items() if name != asked})
             row, reply = self._logged(row, exchange, others, choices), exchange.reply
             row = replace(row, remark=exchange.remark or row.remark, is_adaptable=True)
+            row = replace(row, request=own_fields.of_request(unwrapped(request), given))
         self._require_short_gold(row)
         if row.remark == golds.DOUBTFUL_COMMA:
             row = replace(row, gold="", remark="", flaw="an answer such as 1,500, which may mean 1500 or 1.5")

@@ -35,6 +35,7 @@ class Row:
     question in hashes where that would not do, as for a chat of several messages. `is_kept` keeps a row whatever
     the grader makes of its gold answer. Only a row that `is_logged` has `tools`, and one that `is_adaptable`
     may have its messages put into the form that a template shows. A row with an `error` could not be read at all.
+    `request` has the fields that it sets for itself, such as its temperature.
     """
 
     source: str
@@ -51,6 +52,7 @@ class Row:
     tools: list[dict[str, Any]] = field(default_factory=list)
     is_adaptable: bool = False
     error: UnusableRow | None = None
+    request: dict[str, Any] = field(default_factory=dict)
 
     @property
     def asked(self) -> str:

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from crt_lightning.base.errors import require
-from crt_lightning.sampling.interface import Completion, Decoding
+from crt_lightning.sampling.interface import Completion
 from crt_lightning.sampling.torch.batches import Batch, Prompt
 from crt_lightning.sampling.torch.drawing import Penalties, draw_tokens
+from crt_lightning.settings.decoding import Decoding
 
 # Dropping rows moves the cache, and adding some takes a pass of its own, so both wait for this share to finish.
 _TURNOVER = 1 / 12

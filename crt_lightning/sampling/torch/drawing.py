@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from crt_lightning.sampling.interface import Decoding
+from crt_lightning.settings.decoding import Decoding
 
 _WORDS_IN_A_BLOCK = 128  # vocabularies are mostly padded to a multiple of it
 _FIRST_LIKELIEST = 32

@@ -3,6 +3,7 @@
 An adapter is not merged, since that would take a second copy of the weights, and 16 bits would round much of it away.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -26,9 +27,7 @@ def adapt(model: nn.Module, adapter: Adapter | None) -> None:
     pairs = adapter.by_layer() if adapter else {}
     for name, layer in model.named_modules():
         if isinstance(layer.forward, _Product):
-            how = {"device": layer.weight.device, "dtype": layer.weight.dtype, "copy": True}
-            layer.forward.adapter = [half.to(**how) for half in pairs.get(name, ())]
-            layer.forward.scale = adapter.settings.scale if adapter else 0.0
+            layer.forward.adapt(pairs.get(name, ()), adapter.settings.scale if adapter else 0.0)
 
 
 @dataclass
@@ -36,6 +35,10 @@ class _Product:
     layer: nn.Linear
     adapter: list[Tensor] | None = None
     scale: float = 0.0
+
+    def adapt(self, halves: Sequence[Tensor], scale: float) -> None:
+        weight = self.layer.weight
+        self.adapter, self.scale = [half.to(weight.device, weight.dtype, copy=True) for half in halves], scale
 
     def __call__(self, states: Tensor) -> Tensor:
         rows, bias = states.reshape(-1, states.shape[-1]), self.layer.bias

@@ -18,19 +18,12 @@ from crt_lightning.models.files import Weights
 from crt_lightning.models.lean_layers import use_lean_layers
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import (
-    CPU_CACHE_BYTES,
-    Completion,
-    Decoding,
-    LocalSampler,
-    Progress,
-    Request,
-    SamplingSettings,
-)
+from crt_lightning.sampling.interface import CPU_CACHE_BYTES, Completion, LocalSampler, Progress, Request
 from crt_lightning.sampling.torch.batches import Batch, PaddedBatch, RollingBatch
 from crt_lightning.sampling.torch.decoding import Row, decode
 from crt_lightning.sampling.torch.fast_layers import adapt, can_adapt, use_decoding_products
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
+from crt_lightning.settings.decoding import Decoding
 
 _Decode = Callable[..., list[Completion]]
 
@@ -111,9 +104,7 @@ class TorchSampler(LocalSampler):
         self._base, self.offered_base = {}, None
 
     @torch.no_grad()
-    def sample(
-        self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
-    ) -> list[list[Completion]]:
+    def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]:
         require(not self._missing, "the sampler is asleep: call load_weights first")
         totals = np.zeros(2, dtype=np.int64)
 
@@ -127,12 +118,12 @@ class TorchSampler(LocalSampler):
             batch: Batch = RollingBatch(self._model, seats, positions)
             if not self._rolls:
                 batch = PaddedBatch(self._model, room if self._preallocates else None, longest)
-            return decode(batch, rows, seats, Decoding.of(settings), self._source.end_tokens, count)
+            return decode(batch, rows, seats, decoding, self._source.end_tokens, count)
 
         groups: dict[int, list[Completion]] = {}
-        for indices in self._of_like_size(requests, settings.max_tokens):
+        for indices in self._of_like_size(requests, decoding.max_tokens):
             rows = [
-                Row(tuple(requests[index].prompt_ids), (requests[index].seed, place), settings.max_tokens)
+                Row(tuple(requests[index].prompt_ids), (requests[index].seed, place), decoding.max_tokens)
                 for index in indices
                 for place in range(requests[index].count)
             ]

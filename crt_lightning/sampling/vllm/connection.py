@@ -18,9 +18,10 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.http import JsonClient, RequestFailed
 from crt_lightning.base.routes import UNIX, is_loopback
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, Request, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Request
 from crt_lightning.sampling.vllm.nccl import NcclGroup, can_use_nccl, own_version
 from crt_lightning.sampling.vllm.terms import PROBE, completion, sampling_arguments, sequences_that_fit
+from crt_lightning.settings.decoding import Decoding
 
 CONNECTIONS = 128
 _SECONDS_TO_SHOW_LIFE = 2.0
@@ -172,9 +173,9 @@ class Connection:
         with self._reading("its models"):
             return any(each["id"] == adapter for each in self._client.get("/v1/models")["data"])
 
-    def sample(self, request: Request, settings: SamplingSettings, adapter: str | None = None) -> list[Completion]:
-        if not settings.temperature and request.count > 1:  # vLLM refuses a group of greedy responses
-            return self.sample(replace(request, count=1), settings, adapter) * request.count
+    def sample(self, request: Request, decoding: Decoding, adapter: str | None = None) -> list[Completion]:
+        if not decoding.temperature and request.count > 1:  # vLLM refuses a group of greedy responses
+            return self.sample(replace(request, count=1), decoding, adapter) * request.count
         end_tokens = self._source.end_tokens
         body = {
             "model": adapter or self._name,
@@ -182,7 +183,7 @@ class Connection:
             "n": request.count,
             "seed": request.seed,
         }
-        body |= sampling_arguments(settings, end_tokens) | {"return_token_ids": True}
+        body |= sampling_arguments(decoding, end_tokens) | {"return_token_ids": True}
         with self._reading("token ids and their log-probabilities"):
             choices = self._client.post("/v1/completions", body)["choices"]
             whole = [choice for choice in choices if choice["finish_reason"] in ("stop", "length")]

@@ -19,7 +19,7 @@ from crt_lightning.models.architecture import longrope_threshold, tied_weights, 
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, LocalSampler, Progress, Request, SamplingSettings
+from crt_lightning.sampling.interface import Completion, LocalSampler, Progress, Request
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
 from crt_lightning.sampling.vllm.adapters import (
     BASE,
@@ -44,6 +44,7 @@ from crt_lightning.sampling.vllm.terms import (
     shared_arguments,
     with_tied_copies,
 )
+from crt_lightning.settings.decoding import Decoding
 
 _PROBE_TOKENS = 64
 _FIXED_ARGUMENTS = {
@@ -141,16 +142,14 @@ class VLLMSampler(LocalSampler):
             self._set_adapter(ON_TOP, None)
         require(self._llm.reset_prefix_cache(), "vLLM kept states that it computed with the previous weights")
 
-    def sample(
-        self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
-    ) -> list[list[Completion]]:
+    def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]:
         from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         engine = self._llm.llm_engine
-        require_room(requests, settings, engine.model_config.max_model_len, self._remedy_for_length())
+        require_room(requests, decoding, engine.model_config.max_model_len, self._remedy_for_length())
         lean = {"detokenize": False, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
-        arguments = sampling_arguments(settings, self._end_tokens) | lean
+        arguments = sampling_arguments(decoding, self._end_tokens) | lean
         # vLLM would split a group in this way itself, but then report nothing until its longest response ended.
         rows = [(request, request.seed + index) for request in requests for index in range(request.count)]
         for place, (request, seed) in enumerate(rows):

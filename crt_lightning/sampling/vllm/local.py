@@ -119,7 +119,7 @@ class LocalVLLMServers(ServerPool):
         pairs = zip(self._processes, self._roster.servers, strict=True)
         restarted = [server for process, server in pairs if process.restart_if_dead()]
         if others := [server for server in self._roster.live if server not in restarted]:
-            self._roster.live = others
+            self._roster.set_live([server.url for server in others])
         else:
             self._wait_for(restarted)
         super()._welcome_back()

@@ -22,7 +22,7 @@ from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.sharding import kept_by_first_rank
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, Progress, Request, Sampler, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Progress, Request, Sampler
 from crt_lightning.sampling.vllm.adapters import (
     BASE,
     ON_TOP,
@@ -42,6 +42,7 @@ from crt_lightning.sampling.vllm.terms import (
     probe_log_probs,
     require_room,
 )
+from crt_lightning.settings.decoding import Decoding
 
 _Result = TypeVar("_Result")
 # A server is asked for this many times the responses that it runs at once. A request's time in its queue counts
@@ -103,18 +104,16 @@ class ServerPool(Sampler):
 
         return self._adopt(has_newcomer)
 
-    def sample(
-        self, requests: Sequence[Request], settings: SamplingSettings, progress: Progress
-    ) -> list[list[Completion]]:
+    def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]:
         def ask(server: Connection, request: Request) -> list[Completion]:
-            return server.sample(request, settings, self._adapters.get(use_for(request, self._adapters)))
+            return server.sample(request, decoding, self._adapters.get(use_for(request, self._adapters)))
 
         def verify(server: Connection) -> None:
             server.verify(self._expected, self._adapters.get(BASE))
 
         context = min(server.context for server in self._roster.servers)
-        require_room(requests, settings, context, "raise the server's --max-model-len")
-        longest = longest_sequence(requests, settings)
+        require_room(requests, decoding, context, "raise the server's --max-model-len")
+        longest = longest_sequence(requests, decoding)
         limits = {
             server: _OVERBOOKING * server.running_at_once(longest, self._max_num_seqs) // world_size()
             for server in self._roster.servers
@@ -137,7 +136,7 @@ class ServerPool(Sampler):
         """Every server must answer now, since one that does not is most likely a mistake."""
         for server in self._roster.servers:
             server.check(model)
-        self._roster.live = self._roster.servers
+        self._roster.set_live([server.url for server in self._roster.servers])
 
     def _adopt(self, send: Callable[[], _Result]) -> _Result:
         """The first rank sends, and tells the others what the servers now hold, and which of them do."""

@@ -13,7 +13,8 @@ from crt_lightning.base.errors import require
 from crt_lightning.models.architecture import is_hybrid, longrope_threshold, wraps_text_model
 from crt_lightning.models.files import Weights
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, Decoding, Request, SamplingSettings
+from crt_lightning.sampling.interface import Completion, Request
+from crt_lightning.settings.decoding import Decoding
 
 # An engine shows what it holds by its log-probabilities of this text.
 PROBE = (
@@ -36,18 +37,18 @@ def probe_log_probs(model: PreTrainedModel, probe_ids: list[int]) -> Tensor:
     return logits.float().log_softmax(1).gather(1, ids[0, 1:, None]).squeeze(1).cpu()
 
 
-def sampling_arguments(settings: SamplingSettings, end_tokens: list[int]) -> dict[str, Any]:
+def sampling_arguments(decoding: Decoding, end_tokens: list[int]) -> dict[str, Any]:
     """Even the neutral values are stated, since a server may take its defaults from the model's generation config."""
-    return asdict(Decoding.of(settings)) | {"stop_token_ids": end_tokens, "logprobs": 0}
+    return asdict(decoding) | {"stop_token_ids": end_tokens, "logprobs": 0}
 
 
 def completion(token_ids: Sequence[int], log_probs: Sequence[float], end_tokens: list[int]) -> Completion:
     return Completion(torch.tensor(token_ids), torch.tensor(log_probs), truncated=token_ids[-1] not in end_tokens)
 
 
-def require_room(requests: Sequence[Request], settings: SamplingSettings, context: int, remedy: str) -> None:
+def require_room(requests: Sequence[Request], decoding: Decoding, context: int, remedy: str) -> None:
     """vLLM would end the responses early, in silence."""
-    needed = longest_sequence(requests, settings)
+    needed = longest_sequence(requests, decoding)
     require(needed <= context, f"a prompt and its response need {needed} tokens, and vLLM allows {context}: {remedy}")
 
 
@@ -57,8 +58,8 @@ def sequences_that_fit(cache_tokens: int, longest: int | None) -> int:
     return max(cache_tokens // typical, 1)
 
 
-def longest_sequence(requests: Sequence[Request], settings: SamplingSettings) -> int:
-    return max((len(request.prompt_ids) for request in requests), default=0) + settings.max_tokens
+def longest_sequence(requests: Sequence[Request], decoding: Decoding) -> int:
+    return max((len(request.prompt_ids) for request in requests), default=0) + decoding.max_tokens
 
 
 def with_tied_copies(weights: Weights, tied: Mapping[str, str]) -> Iterator[tuple[str, Tensor]]:

@@ -1,0 +1,79 @@
+"""What one call of `fit`, `check` or `validate` works on. The module and the callbacks read it as `trainer.job`."""
+
+import datetime
+import os
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from crt_lightning.collect.regimen import Regimen
+from crt_lightning.core.measure import Measure
+from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.data.readers.versions import NEWEST_READING
+from crt_lightning.grading.by_source import measure_of
+from crt_lightning.models.source import ModelSource
+from crt_lightning.run.config import RunConfig
+from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.resume import Resumption
+from crt_lightning.run.warm_start import WarmStart
+from crt_lightning.settings.decoding import ServingSettings, settled
+from crt_lightning.settings.fields import from_plain, inheriting, updated
+from crt_lightning.settings.production import Production
+from crt_lightning.settings.run import RunSettings
+
+
+@dataclass(frozen=True)
+class Job:
+    """`settings` leave nothing to the model or to a checkpoint, and `config` is their stored form.
+
+    `max_loss` is the accuracy that the method may give up. `regrade` accepts a grader that has changed since the
+    checkpoint.
+    """
+
+    settings: RunSettings
+    config: RunConfig
+    source: ModelSource
+    prompts: PromptFormat
+    regimen: Regimen
+    max_loss: float
+    warm_start: WarmStart | None
+    resumption: Resumption | None = None
+    regrade: bool = False
+
+    @property
+    def folder(self) -> RunFolder:
+        return self.config.folder
+
+    @cached_property
+    def measure(self) -> Measure:
+        return measure_of(self.settings.model.grader)
+
+    @property
+    def production(self) -> Production:
+        """As it is stored, with an entry for the grader."""
+        tags = self.prompts.conventions(self.source.tokenizer).reasoning_tags
+        stated = from_plain(RunSettings, self.config.settings).production
+        return replace(stated, reasoning_tags=tags, max_loss=self.max_loss)
+
+
+def job_of(trainer: Any) -> Job:
+    return trainer.job
+
+
+def source_of(settings: RunSettings) -> ModelSource:
+    return ModelSource(os.fspath(settings.model.name), settings.model.trust_remote_code)
+
+
+def settle(given: RunSettings, source: ModelSource, saved: RunSettings | None) -> RunSettings:
+    """Fills in what was left null: from a checkpoint's `saved` settings, or else from the model and today's defaults."""
+    given = inheriting(given, saved) if saved else given
+    own = ServingSettings() if saved else source.own_decoding
+    sampling, serving = settled(given.model.sampling, given.model.serving, own)
+    data = {
+        "date": str(given.data.date or datetime.date.today()),
+        "reading_version": given.data.reading_version or NEWEST_READING,
+        "adapt_prompts": given.data.adapt_prompts is not False,
+        # As it is sent, so that an evaluation and the model card have the same one.
+        "system_prompt": PromptFormat.of(given.production).suited_to(source.tokenizer).system_prompt,
+    }
+    return updated(given, {"model": {"sampling": sampling, "serving": serving}, "data": data})
