@@ -10,6 +10,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from crt_lightning.grading import Verdict
+from crt_lightning.results.rows import ModelDescription, QuestionRow, Reply, ResponseRow
 from crt_lightning.results.store import ModelFolder
 
 QUESTIONS, SAMPLES, CHECKPOINTS = 1319, 16, 12
@@ -20,18 +22,27 @@ def write_results(root: Path) -> None:
     draw = np.random.default_rng(0)
     skill, size = draw.beta(1.6, 0.3, QUESTIONS), draw.lognormal(np.log(TOKENS) - 0.25, 0.7, QUESTIONS)
     settings = {"questions": QUESTIONS, "samples": SAMPLES, "max_tokens": 32768, "temperature": 0.6, "top_p": 0.95}
-    questions = [{"id": str(n), "question": "Why? " * 50, "answer": "1", "columns": {}} for n in range(QUESTIONS)]
+    questions = [
+        QuestionRow(id=str(n), question="Why? " * 50, prompt="", answer="1", columns={}, original=n, unit=n)
+        for n in range(QUESTIONS)
+    ]
     for step in range(0, 10 * CHECKPOINTS + 1, 10):
         model = ModelFolder(root / (f"step-{step}" if step else "base"))
-        model.claim({"name": "run", "step": step or None, "is_base": not step, "weights": step, "dtype": "float32"})
+        identity = {"weights": str(step), "location": "run", "dtype": "float32"}
+        model.claim(ModelDescription(name="run", step=step or None, is_base=not step, **identity))
         (folder := model.benchmark("gsm8k")).begin(settings, questions)
         for question in range(QUESTIONS):
             lengths = 1 + size[question] * (1 - step / 300) * draw.gamma(4, 1 / 4, SAMPLES)
             folder.add(
-                {"correct": bool(draw.random() < skill[question]), "verdict": "correct", "length": int(length)}
-                | {"truncated": False, "gzip_ratio": 0.4, "response": "x" * CHARACTERS_A_TOKEN * int(length)}
-                for length in lengths
+                response(question, sample, int(length), bool(draw.random() < skill[question]))
+                for sample, length in enumerate(lengths)
             )
+
+
+def response(question: int, sample: int, length: int, correct: bool) -> ResponseRow:
+    reply = Reply(text="x" * CHARACTERS_A_TOKEN * length, length=length, truncated=False)
+    verdict = Verdict.CORRECT if correct else Verdict.WRONG
+    return ResponseRow(question=question, sample=sample, reply=reply, correct=correct, verdict=verdict, gzip_ratio=0.4)
 
 
 def main() -> None:

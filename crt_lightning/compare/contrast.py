@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from crt_lightning.compare.gate import Changes, Rule, Sample, mean_change
+from crt_lightning.core.usage import Usage
 from crt_lightning.results.loading import Evaluated, Subset
 from crt_lightning.results.outcomes import Outcomes
 
@@ -56,18 +57,29 @@ class Pair:
     @cached_property
     def capped(self) -> np.ndarray:
         """[questions, samples]: the base's responses that production would have let go on."""
-        has_room = self.old.lengths < self.most_tokens
+        has_room = self.old.lengths < self._production_caps[:, None]
         return self.old.truncated & ~self.old.correct & ~self.old.looped & has_room
 
     @cached_property
     def most_tokens(self) -> int:
-        """That the base could give in production."""
-        room = (self.base.folder.description.get("context_length") or math.inf) - self._inputs(self.old).max()
-        return int(min(self.rule.production_cap, room))
+        """The longest response that the base could give in production, to any question."""
+        return int(self._production_caps.max())
+
+    @cached_property
+    def _production_caps(self) -> np.ndarray:
+        """A logged request's own cap wins over production's. The model's context limits both."""
+        room = (self.base.description.context_length or math.inf) - self._inputs(self.old).max()
+        return np.minimum([row.max_tokens or self.rule.production_cap for row in self.old.folder.questions], room)
 
     @cached_property
     def bills(self) -> tuple[np.ndarray, np.ndarray]:
-        """The base's and the candidate's on the worst reading, in output tokens."""
+        """The cost of each of `usages`, in output tokens."""
+        old, new = map(self.rule.cost, self.usages)
+        return old, new
+
+    @cached_property
+    def usages(self) -> tuple[Usage, Usage]:
+        """Of a request to the base and of one to the candidate, on the worst reading for the candidate."""
         old_input, new_input = self._input_tokens
         old_output = np.where(self.old.has_count, self.old.lengths, 0).mean(1)
         new, longest = self.new, max(each.lengths.max() for each in (self.old, self.new))
@@ -79,15 +91,13 @@ class Pair:
         outputs = np.select(
             [getattr(new, kind) for kind in unknown], [*unknown.values()], new.lengths * self.undercount
         )
-        new_output, price = (outputs + new.retried_lengths).mean(1), self.rule.input_price
-        return price * old_input + old_output, price * new_input + new_output
+        new_output = (outputs + new.retried_lengths).mean(1)
+        return Usage(old_output, old_input), Usage(new_output, new_input)
 
     @cached_property
     def undercount(self) -> float:
-        """How many times a server's count for the candidate its text would take, at the base's bytes to a token."""
-        if self.new.settings.get("sampler") != "endpoint" or not (
-            self.old.has_count.any() and self.new.has_count.any()
-        ):
+        """The factor by which a server counts too few of the candidate's tokens, by the base's bytes to a token."""
+        if not self.new.folder.was_served or not (self.old.has_count.any() and self.new.has_count.any()):
             return 1.0
         old, new = (each.text_bytes[each.has_count].sum() / each.lengths[each.has_count].sum() for each in self._both)
         return max(new / old, 1.0) if old >= _FEWEST_BYTES_A_TOKEN else 1.0
@@ -100,7 +110,7 @@ class Pair:
     def _input_tokens(self) -> tuple[np.ndarray, np.ndarray]:
         """The same prompt is no saving, whatever a server counts. An uncounted instruction costs its bytes."""
         old, new = map(self._inputs, self._both)
-        own, theirs = (each.shortcut.instruction or "" for each in (self.model, self.base))
+        own, theirs = (each.condition.instruction or "" for each in (self.model, self.base))
         added = len(own.encode()) if own != theirs else 0
         old = np.where(old > 0, old, (new - added).clip(min=0))
         may_be_shorter = own != theirs and not own
@@ -132,6 +142,18 @@ class Contrast:
     def mean(self, subset: Subset, read: Callable[[Pair], np.ndarray]) -> float:
         return mean_change(self.on(subset, read))
 
+    def usages(self, subset: Subset) -> tuple[Usage, Usage]:
+        """Of the mean request to the base, and of that to the candidate."""
+
+        def mean_usage(side: int) -> Usage:
+            return Usage(
+                output_tokens=self.mean(subset, lambda pair: pair.usages[side].output_tokens),
+                input_tokens=self.mean(subset, lambda pair: pair.usages[side].input_tokens),
+            )
+
+        return mean_usage(0), mean_usage(1)
+
     def bills(self, subset: Subset) -> tuple[float, float]:
-        """Of a request to the base and of one to the candidate, in output tokens."""
-        return self.mean(subset, lambda pair: pair.bills[0]), self.mean(subset, lambda pair: pair.bills[1])
+        """The cost of each of `usages`, in output tokens."""
+        old, new = map(self.rule.cost, self.usages(subset))
+        return old, new

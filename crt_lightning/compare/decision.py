@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from crt_lightning.compare.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Bound, Rule
+from crt_lightning.compare.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Bound, Rule, in_points
 from crt_lightning.compare.slices import TOO_SMALL, Slice, how_to_guard, worse_slices
+from crt_lightning.core.measure import Measure
 from crt_lightning.results.loading import Evaluated
 from crt_lightning.results.statistics import mean_of
 
@@ -36,19 +37,29 @@ class Standing:
     giving_up: str
     doubts: list[str]
 
+    @property
+    def status_in_words(self) -> str:
+        return self.model.measure.worse if self.status == LESS_ACCURATE else self.status
 
-def decide(in_order: list[Standing], by_cost: list[Standing], rule: Rule) -> tuple[str, Standing, list[str]]:
+
+def decide(
+    in_order: list[Standing], by_cost: list[Standing], rule: Rule, measure: Measure
+) -> tuple[str, Standing, list[str]]:
     """The decision, the candidate that it is about, and the sentences that follow it."""
-    margin = f"{rule.margin * 100:g} point{'s' * (rule.margin != 0.01)}"
-    # Among several that hurt a slice, the cheapest to escape the block has most likely done so by luck.
+    margin = in_points(rule.margin)
+    # Prefer one that looks worse on no slice. One that does may have escaped being blocked only by luck.
     if passing := [each for each in by_cost if each.status == PASSES]:
         chosen = min(passing, key=_looks_worse)
-        claim = f"within {margin} of the base's accuracy at {rule.confidence * 100:g}% confidence"
+        claim = f"within {margin} of the base's {measure} at {rule.confidence * 100:g}% confidence"
         sentences = [f"{_named(chosen)} is {chosen.saving:.0%} shorter, and {claim}.", _on_the_bill(chosen, rule)]
-        sentences += [*_on_shipping(chosen, by_cost), *_on_harmed_slices(chosen), *_on_small_slices(chosen, rule)]
+        sentences += [
+            *_on_shipping(chosen, by_cost),
+            *_on_harmed_slices(chosen, measure),
+            *_on_small_slices(chosen, rule),
+        ]
         return SHIP, chosen, sentences
     if subject := next((each for each in in_order if each.status in (UNDECIDED, NOT_REACHED)), None):
-        measured = f"measures {subject.saving:.0%} shorter and {subject.bound.change * 100:+z.1f} points in accuracy"
+        measured = f"measures {subject.saving:.0%} shorter and {subject.bound.change * 100:+z.1f} points in {measure}"
         doubt = f"these questions cannot show whether it is cheaper and within {margin} of the base's"
         if subject.status == NOT_REACHED:
             doubt = "the test ended at another candidate before its turn"
@@ -56,14 +67,14 @@ def decide(in_order: list[Standing], by_cost: list[Standing], rule: Rule) -> tup
         return (
             CANNOT_TELL_YET,
             subject,
-            [f"{_named(subject)} {measured}, but {doubt}.", *remedies, *_on_harmed_slices(subject)],
+            [f"{_named(subject)} {measured}, but {doubt}.", *remedies, *_on_harmed_slices(subject, measure)],
         )
     subject = min(
         in_order, key=lambda each: (BLOCKED, GIVES_UP, LESS_ACCURATE, NO_CHEAPER, NO_SHORTER).index(each.status)
     )
     reason = {
         BLOCKED: f"loses more than {rule.slice_margin * 100:g} points on {_listed(worse_slices(subject.slices))}",
-        LESS_ACCURATE: f"is {'shorter, but ' * (subject.saving > 0)}less accurate by more than {margin}",
+        LESS_ACCURATE: f"is {'shorter, but ' * (subject.saving > 0)}{measure.worse} by more than {margin}",
         GIVES_UP: f"gives up more often than the base: {subject.giving_up}",
         NO_CHEAPER: f"is {subject.saving:.0%} shorter, but no cheaper than the base",
         NO_SHORTER: "is no shorter than the base",
@@ -74,14 +85,14 @@ def decide(in_order: list[Standing], by_cost: list[Standing], rule: Rule) -> tup
     if subject.status == BLOCKED:
         sentences.append(how_to_guard(worse_slices(subject.slices)[0].column))
     if len(in_order) > 1:
-        sentences.append(f"None of the {len(in_order)} candidates is both cheaper and accurate enough.")
+        sentences.append(f"None of the {len(in_order)} candidates is both cheaper and {measure.good_enough}.")
     if all(each.model.is_free for each in in_order):
         sentences.append("No free setting that was tried will do, so a saving would have to come from training.")
     return DO_NOT_SHIP, subject, sentences
 
 
 def _named(standing: Standing) -> str:
-    return standing.model.label + "," * bool(standing.model.shortcut)
+    return standing.model.label + "," * bool(standing.model.condition)
 
 
 def _looks_worse(standing: Standing) -> bool:
@@ -89,14 +100,16 @@ def _looks_worse(standing: Standing) -> bool:
 
 
 def _on_the_bill(standing: Standing, rule: Rule) -> str:
-    basis = "at your prices" if rule.price_out else f"if an input token costs {rule.input_price:g} of an output token"
+    basis = (
+        "at your prices" if rule.price_out else f"if an input token costs {rule.cost.input_token:g} of an output token"
+    )
     change = f"{abs(standing.bill_saving):.0%} {'less' if standing.bill_saving >= 0 else 'more'}"
     return f"With its input, a request costs {change}, {basis}."
 
 
-def _on_harmed_slices(standing: Standing) -> list[str]:
+def _on_harmed_slices(standing: Standing, measure: Measure) -> list[str]:
     harmed = sorted((each for each in standing.slices if each.has_lost), key=_change_in)
-    return [f"It has clearly lost accuracy on {_listed(harmed)}.", how_to_guard(harmed[0].column)] if harmed else []
+    return [f"It has clearly lost {measure} on {_listed(harmed)}.", how_to_guard(harmed[0].column)] if harmed else []
 
 
 def _change_in(part: Slice) -> float:
@@ -112,7 +125,7 @@ def _on_shipping(chosen: Standing, by_cost: list[Standing]) -> list[str]:
         sentences.append(
             f"{_named(passed_over[0])} is {passed_over[0].saving:.0%} shorter, but loses on {_listed(hurt)}."
         )
-    if chosen.model.shortcut:
+    if chosen.model.condition:
         if not chosen.model.is_free:
             lead = "It was measured with this setting"
         elif not trained:
@@ -121,7 +134,7 @@ def _on_shipping(chosen: Standing, by_cost: list[Standing]) -> list[str]:
             lead = "It needs no training, only this setting"
         else:
             lead = f"No trained model passes and is {NEGLIGIBLE_SAVING:.0%} cheaper still, so {_USE_IT}"
-        sentences.append(f"{lead}: {chosen.model.shortcut.how_to_use}.")
+        sentences.append(f"{lead}: {chosen.model.condition.how_to_use}.")
     if hopefuls and (other := max(hopefuls, key=lambda each: each.bound.change)).saving > chosen.saving + 0.01:
         sentences.append(
             f"{_named(other)} measures {other.saving:.0%} shorter, but is not shown to be within the margin."

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from scipy.special import stdtrit
 
-from crt_lightning.base.errors import require
+from crt_lightning.core.usage import Cost
 from crt_lightning.results.statistics import by_unit, units_at_risk
+from crt_lightning.settings.comparing import SelectSettings
 
 SHIP, DO_NOT_SHIP, CANNOT_TELL_YET = "ship this", "do not ship", "cannot tell yet"
 # An estimate of the questions that are needed aims at this chance that they settle the matter.
@@ -20,6 +21,9 @@ _POWER = 0.8
 # The cap of `evaluate` where none is given. A response that needs more is taken never to end.
 DEFAULT_MAX_TOKENS = 32_768
 ASSUMED_INPUT_PRICE = 0.25  # as a share of the price of output
+DEFAULT_MARGIN = 0.02
+# No finite sample can show that a loss is exactly 0, so a promise is never tested at a margin under this.
+LEAST_MARGIN = 0.01
 
 
 @dataclass(frozen=True)
@@ -42,32 +46,23 @@ Changes = Sequence[Sample]
 
 @dataclass(frozen=True)
 class Rule:
-    """How a candidate is chosen. `select` describes the fields."""
+    """How a candidate is chosen. `SelectSettings` describes the fields, and `margin_origin` is a sentence for the user."""
 
-    margin: float = 0.02
-    confidence: float = 0.95
-    reserve: float = 0.75
-    slice_margin: float = 0.05
+    margin: float = DEFAULT_MARGIN
+    confidence: float = SelectSettings.confidence
+    reserve: float = SelectSettings.reserve
+    slice_margin: float = SelectSettings.slice_margin
     production_cap: int = DEFAULT_MAX_TOKENS
     price_in: float | None = None
     price_out: float | None = None
-
-    def __post_init__(self) -> None:
-        for name in ("margin", "slice_margin"):
-            require(0 <= getattr(self, name) < 1, f"--{name} is a fraction from 0 to under 1: 0.02 is two points")
-        require(0.5 <= self.confidence < 1, "--confidence is a fraction from 0.5 to under 1, such as 0.95")
-        require(0 <= self.reserve < 1, "--reserve is a fraction from 0 to under 1")
-        require(self.production_cap >= 1, "--production_cap must be at least 1")
-        for name, other in (("price_in", "price_out"), ("price_out", "price_in")):
-            if (price := getattr(self, name)) is not None:
-                require(0 <= price < math.inf, f"--{name} must be a number from 0 up")
-                require(getattr(self, other) is not None, f"--{name} needs --{other} too")
-        require(self.price_out != 0, "--price_out must be above 0")
+    margin_origin: str = ""
 
     @property
-    def input_price(self) -> float:
-        """Of a token, in output tokens."""
-        return self.price_in / self.price_out if self.price_in is not None and self.price_out else ASSUMED_INPUT_PRICE
+    def cost(self) -> Cost:
+        """Its unit is the price of an output token."""
+        if self.price_in is None or not self.price_out:
+            return Cost(input_token=ASSUMED_INPUT_PRICE)
+        return Cost(input_token=self.price_in / self.price_out)
 
     @property
     def error_rate(self) -> float:
@@ -86,13 +81,23 @@ class Bound:
         return self.change - self.allowance
 
 
+def margin_for(max_loss: float | None) -> float:
+    """The margin at which a report tests a run's promise to lose at most `max_loss`. None is no known promise."""
+    return DEFAULT_MARGIN if max_loss is None else max(max_loss, LEAST_MARGIN)
+
+
+def in_points(fraction: float) -> str:
+    number = f"{100 * fraction:g}"
+    return f"{number} point{'s' * (number != '1')}"
+
+
 def mean_change(changes: Changes) -> float:
     """Benchmarks weigh the same."""
     return fmean(benchmark.values.mean() for benchmark in changes)
 
 
 def lower_bound(changes: Changes, error_rate: float) -> Bound:
-    """One-sided."""
+    """A one-sided confidence bound on the mean change."""
     if _fewest(changes) < 2:
         return Bound(mean_change(changes), math.inf)
     return Bound(mean_change(changes), _spread(changes, error_rate) + _unseen(changes, error_rate))

@@ -111,14 +111,14 @@ def _is_blank_sheet(path: Path) -> bool:
 def _pairs(old: Outcomes, new: Outcomes) -> Iterator[Disagreement | None]:
     """None where the answers are the same. A question that repeats another, or was trained on, is left out."""
     counts = old.questions.unseen & (old.questions.originals == range(len(old.correct)))
-    firsts = ((row for row in each.folder.responses() if row["sample"] == 0) for each in (old, new))
+    firsts = ((row for row in each.folder.responses() if row.sample == 0) for each in (old, new))
     for place, (question, before, after) in enumerate(zip(old.folder.questions, *firsts, strict=True)):
-        if "extracted" in before and "extracted" in after and counts[place]:
-            # A judge accepts answers that differ, but two that agree with one vote are the same.
-            share_vote = "preference" not in old.measure and before["correct"] and after["correct"]
-            answers = before["extracted"] or "", after["extracted"] or ""
+        if before.extracted is not None and after.extracted is not None and counts[place]:
+            # Two answers that both agree with the vote are the same. Two that a judge accepts need not be.
+            share_vote = "preference" not in old.measure and before.correct and after.correct
+            answers = before.extracted, after.extracted
             is_same = share_vote or answers[0] == answers[1]
-            yield None if is_same else Disagreement(question["question"], question["prompt"], *answers)
+            yield None if is_same else Disagreement(question.question, question.prompt, *answers)
 
 
 def _cell(name: str, text: str) -> str:

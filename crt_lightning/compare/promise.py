@@ -5,14 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from crt_lightning.compare.gate import Changes, Sample, is_clearly_under, lower_bound
+from crt_lightning.compare.gate import (
+    LEAST_MARGIN,
+    Changes,
+    Sample,
+    in_points,
+    is_clearly_under,
+    lower_bound,
+    margin_for,
+)
 from crt_lightning.compare.slices import how_to_guard, slice_in_words, unasked_slices
 from crt_lightning.core.effort import Level
+from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.results.loading import Evaluated
 from crt_lightning.results.statistics import Scores, mean_of
 
 KEPT, BROKEN, CANNOT_TELL = "kept", "broken", "cannot tell"
 # No sample can show that a loss is exactly nothing, so "kept" rules out one that is this far past the allowance.
-RESOLUTION = 0.01
+RESOLUTION = LEAST_MARGIN
 _LENGTH_RESOLUTION = 0.03  # likewise, as a share of the allowed length
 _ERROR_RATE = 0.05
 
@@ -76,8 +86,8 @@ def harmed_slices(
     return sorted(harmed, key=lambda each: each["after"] - each["before"])
 
 
-def harm_in_words(harmed: Sequence[Mapping[str, Any]], epsilon: float) -> str:
-    loss = f"more than {100 * epsilon:g} points of accuracy" if epsilon else "accuracy"
+def harm_in_words(harmed: Sequence[Mapping[str, Any]], epsilon: float, measure: Measure = ACCURACY) -> str:
+    loss = f"more than {100 * epsilon:g} points of {measure}" if epsilon else measure
     lines = [f"  {slice_in_words(**each)}" for each in harmed]
     return "\n".join([f"The model has clearly lost {loss} on:", *lines, how_to_guard(harmed[0]["column"])])
 
@@ -101,6 +111,12 @@ def judge_level(level: Level, before: Sequence[Scores], after: Sequence[Scores])
     return _claim(spare, True, 0, 1, _LENGTH_RESOLUTION) | {"allowed_length": allowed}
 
 
+def on_unjudged_promises(base: Evaluated) -> list[str]:
+    """A level's promise is about the original model, so another level cannot serve as its base."""
+    advice = "To judge the promises, give the original model's results first."
+    return [f"The base here is {base.label}. {advice}"] if base.condition.effort else []
+
+
 def _claim(
     changes: Changes, is_solved: bool, epsilon: float, claims: int, resolution: float = RESOLUTION
 ) -> dict[str, Any]:
@@ -113,20 +129,21 @@ def _claim(
     return claim if is_solved else claim | {"verdict": CANNOT_TELL, "never_right": True}
 
 
-def promise_in_words(promise: dict[str, Any], decoding: str) -> str:
+def promise_in_words(promise: dict[str, Any], decoding: str, measure: Measure = ACCURACY) -> str:
     allowed = f"at most {100 * promise['epsilon']:g} points" if promise["epsilon"] else "nothing"
     scope = " in any slice" if promise["slices"] else ""
-    lines = [f"The promise, to lose {allowed} of the original model's accuracy{scope}: {verdict_in_words(promise)}."]
+    lines = [f"The promise, to lose {allowed} of the original model's {measure}{scope}: {verdict_in_words(promise)}."]
     if not promise["problems"]:
         return f"{lines[0]} No problems were held out."
-    lines.append(f"  At {decoding}, accuracy {_evidence(promise)}.")
+    lines.append(f"  At {decoding}, {measure} {_evidence(promise)}.")
     lines += [
         f"  {name!r}: {verdict_in_words(part)}. It {_evidence(part)}." for name, part in promise["slices"].items()
     ]
     if promise["verdict"] == CANNOT_TELL and not promise.keys() & {"never_right", "cut_off"}:
         lines.append(
-            "  More problems would narrow that. Raise data.val_size for the next run, or give more to `evaluate "
-            f"--as_trained`\n  and then run `report --margin {promise['epsilon'] + RESOLUTION:g}`."
+            "  More problems would narrow that. Raise data.val_size and data.val_fraction for the next run, or give "
+            "more to\n  `evaluate` and then run `report`, which tests the promise at a margin of "
+            f"{in_points(margin_for(promise['epsilon']))}."
         )
     return "\n".join(lines)
 
@@ -136,9 +153,9 @@ def verdict_in_words(claim: dict[str, Any]) -> str:
     return f"{KEPT}, to within {within}" if claim["verdict"] == KEPT else claim["verdict"]
 
 
-def level_evidence(claim: dict[str, Any]) -> str:
+def level_evidence(claim: dict[str, Any], measure: Measure = ACCURACY) -> str:
     if (allowed := claim.get("allowed_length")) is None:
-        return f"accuracy {_evidence(claim)}"
+        return f"{measure} {_evidence(claim)}"
     length, most = (allowed * (1 - claim[name]) for name in ("change", "at_worst"))
     return f"{length:,.1f} tokens of the {allowed:,.1f} that are allowed, and at worst {most:,.1f}"
 

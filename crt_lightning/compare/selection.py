@@ -7,7 +7,7 @@ import numpy as np
 
 from crt_lightning.base.errors import require
 from crt_lightning.compare import gate
-from crt_lightning.compare.cautions import cautions, on_missing_gold, on_uneven_benchmarks, why_unchecked, why_void
+from crt_lightning.compare.cautions import cautions, on_uneven_benchmarks, why_void
 from crt_lightning.compare.contrast import Contrast, Pair
 from crt_lightning.compare.decision import (
     BLOCKED,
@@ -24,10 +24,14 @@ from crt_lightning.compare.decision import (
 )
 from crt_lightning.compare.doubts import doubts_of_accuracy, doubts_of_cost, how_it_gives_up
 from crt_lightning.compare.gate import CANNOT_TELL_YET, SHIP, Rule
+from crt_lightning.compare.pseudo_labels import on_missing_gold, why_unchecked
+from crt_lightning.compare.rule import rule_for
 from crt_lightning.compare.slices import Slicing, judged_slices, slicing, worse_slices
-from crt_lightning.core.measure import Measure
-from crt_lightning.results.loading import Folders, Results, Subset, load_results
+from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.results.loading import Results, Subset, load_results
 from crt_lightning.results.statistics import mean_of
+from crt_lightning.settings.comparing import SelectSettings
+from crt_lightning.settings.fields import taking
 
 _LEAST_SAVING = 0.01
 _MOST_QUESTIONS_ADVISED = 10**6
@@ -37,7 +41,7 @@ _MOST_QUESTIONS_ADVISED = 10**6
 class Selection:
     """`standings` follow `Results.others`. `subject` is the chosen one, or else the one that came nearest.
 
-    `tested` has the questions of the test. They had no part in the choice if it `is_split`.
+    `tested` has the questions of the test. If it `used_separate_test_set`, they had no part in setting its order.
     """
 
     decision: str
@@ -45,14 +49,14 @@ class Selection:
     explanation: str
     standings: list[Standing]
     tested: Subset
-    is_split: bool
+    used_separate_test_set: bool
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A checkpoint or a setting against the base. Changes in accuracy are fractions; `worst_change` is their bound.
 
-    `setting` says how to use any shortcut that it was evaluated with, and `status` why it may or may not be shipped.
+    `setting` says how to use any condition that it was evaluated under, and `status` why it may or may not be shipped.
     """
 
     label: str
@@ -70,8 +74,8 @@ class Candidate:
 class Choice:
     """`decision` is "ship this", "do not ship" or "cannot tell yet", and only the first has a `chosen` candidate.
 
-    `explanation` says why, and `more_questions` is about how many would settle what cannot be told. With no gold
-    answers, `measure` says what the candidates' changes are of, in place of accuracy.
+    `explanation` says why, and `more_questions` is about how many would settle what cannot be told. `measure` says
+    what the candidates' changes are of, and `margin` how much of it they were allowed to lose.
     """
 
     chosen: Candidate | None
@@ -83,42 +87,16 @@ class Choice:
     decoding: str
     decision: str
     more_questions: int | None
-    measure: str = "accuracy"
+    margin: float
+    measure: Measure = ACCURACY
 
 
-def select(
-    results: Folders,
-    *,
-    benchmarks: str | Sequence[str] | None = None,
-    margin: float = Rule.margin,
-    confidence: float = Rule.confidence,
-    reserve: float = Rule.reserve,
-    by: str | Sequence[str] = (),
-    slice_margin: float = Rule.slice_margin,
-    production_cap: int = Rule.production_cap,
-    price_in: float | None = None,
-    price_out: float | None = None,
-    allow_different_settings: bool = False,
-) -> Choice:
-    """Name the cheapest checkpoint or free setting whose accuracy is within a margin of the base's.
-
-    Args:
-        results: One folder that `evaluate` wrote, or several. The first holds the base.
-        benchmarks: Use only these.
-        margin: The accuracy that may be lost, as a fraction: 0.02 is two points.
-        confidence: The least chance of choosing nothing that is outside the margin.
-        reserve: The share of questions kept for the test. The others set the order in which candidates take it.
-        by: Data columns to slice by, beside the small ones and the prompt's length, which always are.
-        slice_margin: The accuracy that the questions with any one value may lose. A clear loss of more blocks.
-        production_cap: The most tokens that production allows a response. One that was cut off there is wrong, and
-            one that was cut off sooner might have been right.
-        price_in: The price of a million input tokens. null is a quarter of that of output.
-        price_out: The price of a million output tokens.
-        allow_different_settings: Compare results whose caps, prompts or graders differ.
-    """
-    rule = Rule(margin, confidence, reserve, slice_margin, production_cap, price_in, price_out)
-    loaded = load_results(results, benchmarks, allow_different_settings)
-    selection = select_among(loaded, rule, by)
+@taking(SelectSettings)
+def select(settings: SelectSettings) -> Choice:
+    """Name the cheapest checkpoint or free setting whose accuracy is within a margin of the base's."""
+    loaded = load_results(settings.results, settings.benchmarks, settings.allow_different_settings)
+    rule = rule_for(settings, loaded)
+    selection = select_among(loaded, rule, settings.by)
     subject = selection.subject
     return Choice(
         candidate(subject) if selection.decision == SHIP else None,
@@ -130,16 +108,16 @@ def select(
         loaded.decoding,
         selection.decision,
         subject.more_questions if selection.decision == CANNOT_TELL_YET else None,
-        str(loaded.measure),
+        rule.margin,
+        loaded.measure,
     )
 
 
 def candidate(standing: Standing) -> Candidate:
     model, bound = standing.model, standing.bound
     figures = standing.length, bound.change, max(bound.worst, -1.0), standing.is_within_margin
-    setting = model.shortcut.how_to_use if model.shortcut else None
-    status = Measure.of_all(each.measure for each in model.outcomes.values()).worded(standing.status)
-    return Candidate(model.label, model.step, model.folder.description["location"], *figures, status, setting)
+    setting = model.condition.how_to_use if model.condition else None
+    return Candidate(model.label, model.step, model.description.location, *figures, standing.status_in_words, setting)
 
 
 def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> Selection:
@@ -161,18 +139,18 @@ def select_among(results: Results, rule: Rule, by: str | Sequence[str] = ()) -> 
     order = gate.safest_first([each.mean(seen, _at_worst) for each in contrasts], costs, is_hopeless, rule)
     changes = [each.on(tested, _at_worst) for each in contrasts]
     bounds, passes = gate.bounds_and_passes(changes, rule, order if reserved else None)
-    test = _Test(results, rule, parts, tested, is_split=reserved is not None)
+    test = _Test(results, rule, parts, tested, used_separate_test_set=reserved is not None)
     standings = [test.standing(*each) for each in zip(contrasts, bounds, passes, strict=True)]
     in_order, by_cost = ([standings[at] for at in places] for places in (order, np.argsort(costs, kind="stable")))
-    decision, subject, sentences = decide(in_order, by_cost, rule)
+    decision, subject, sentences = decide(in_order, by_cost, rule, results.measure)
     unchecked = why_unchecked(results, subject.model, rule.margin) if decision == SHIP else None
     if flaw := why_void(results) or unchecked:
         decision, subject, sentences = CANNOT_TELL_YET, replace(subject, more_questions=None), [flaw]
     elif decision == CANNOT_TELL_YET and not subject.doubts:
         sentences += on_uneven_benchmarks(results)
-    sentences = [f"{decision.capitalize()}:", *sentences, *cautions(results, subject.model)]
-    explanation = " ".join([*map(results.measure.worded, sentences), *on_missing_gold(results, subject.model)])
-    return Selection(decision, subject, explanation, standings, tested, test.is_split)
+    sentences += [rule.margin_origin, *cautions(results, subject.model), *on_missing_gold(results, subject.model)]
+    explanation = " ".join([f"{decision.capitalize()}:", *filter(None, sentences)])
+    return Selection(decision, subject, explanation, standings, tested, test.used_separate_test_set)
 
 
 def _at_worst(pair: Pair) -> np.ndarray:
@@ -185,13 +163,13 @@ class _Test:
     rule: Rule
     parts: Slicing
     tested: Subset
-    is_split: bool
+    used_separate_test_set: bool
 
     def standing(self, contrast: Contrast, bound: gate.Bound, has_passed: bool) -> Standing:
         """Only a pass must rest on the test's questions alone. Any question may speak against a candidate."""
         rule, tested, everything = self.rule, self.tested, self.results.every_question
         shared_rate = rule.error_rate / len(self.results.others)
-        rate = rule.error_rate if self.is_split else shared_rate
+        rate = rule.error_rate if self.used_separate_test_set else shared_rate
         at_best, slices = (
             contrast.on(everything, lambda pair: pair.at_best),
             judged_slices(contrast, self.parts, everything),
@@ -203,7 +181,7 @@ class _Test:
         is_accurate = bound.worst >= -rule.margin and not worse_slices(
             judged_slices(contrast, self.parts, everything, _at_worst)
         )
-        # Each of these is named only where the verdict would be otherwise without it.
+        # Name a doubt, such as failed requests, only if the verdict could be different without it.
         could_pass = gate.lower_bound(contrast.on(tested, lambda pair: pair.at_best), rate).worst >= -rule.margin
         is_hidden = not is_accurate and (could_pass or bound.change < -rule.margin <= gate.mean_change(at_best))
         doubts = [*doubts_of_accuracy(contrast, everything)] if is_hidden else []

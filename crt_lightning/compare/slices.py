@@ -10,14 +10,15 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.text import in_natural_order
 from crt_lightning.compare.contrast import Contrast, Pair
 from crt_lightning.compare.gate import Changes, Sample, is_clearly_under, lower_bound
-from crt_lightning.data.labels import MOST_VALUES, PROMPT_LENGTH, length_band, shareable, small_columns
+from crt_lightning.data.labels import MOST_VALUES, shareable, small_columns
 from crt_lightning.data.readers.columns import NO_VALUE
 from crt_lightning.results.loading import Evaluated, Results, Subset
 from crt_lightning.results.statistics import Scores
 
 HELD, WORSE, TOO_SMALL = "held", "clearly worse", "too small to tell"
 BENCHMARK = "benchmark"
-# Of a column that nobody named. Each further slice takes a share of the error rate.
+# A column that --by does not name is sliced only if it has at most this many values.
+# Each further slice takes a share of the error rate.
 _MOST_VALUES_UNASKED = 20
 
 # For each column and value, its questions.
@@ -75,10 +76,7 @@ def _by_value(column: str, values: Sequence[str]) -> dict[tuple[str, str], np.nd
 
 def slicing(results: Results, columns: Sequence[str]) -> Slicing:
     rows = {name: each.folder.questions for name, each in results.base.outcomes.items()}
-    # The first two releases stored no band.
-    labels = [
-        {PROMPT_LENGTH: length_band(len(row["question"]))} | row["columns"] for own in rows.values() for row in own
-    ]
+    labels = [row.columns for own in rows.values() for row in own]
     known, ends = sorted({column for own in labels for column in own}), np.cumsum([*map(len, rows.values())])[:-1]
 
     def by_benchmark(parts: dict[tuple[str, str], np.ndarray]) -> Parts:
@@ -101,7 +99,7 @@ def slicing(results: Results, columns: Sequence[str]) -> Slicing:
 
 
 def _is_one_benchmark(subset: Subset) -> bool:
-    """Which is a slice already."""
+    """Whether it is all of one benchmark, and so repeats that benchmark's own slice."""
     touched = [members for members in subset.values() if members.any()]
     return len(touched) == 1 and bool(touched[0].all())
 

@@ -34,23 +34,37 @@ class Condition:
         return cls(switches_thinking_off=True, switch=None if switch == _USUAL_SWITCH else switch)
 
     @classmethod
-    def of(cls, description: Mapping[str, Any]) -> "Condition":
-        """That of a stored model."""
-        fields = description.get("shortcut", {})
-        return cls(**fields | {"switch": tuple(fields.get("switch") or ()) or None})
+    def from_stored(cls, stored: Mapping[str, Any]) -> "Condition":
+        return cls(**{**stored, "switch": tuple(stored.get("switch") or ()) or None})
+
+    def to_stored(self) -> dict[str, Any]:
+        return asdict(self) | {"switch": self.switch and list(self.switch)} if self else {}
 
     def __bool__(self) -> bool:
         return self != Condition()
-
-    @property
-    def description(self) -> dict[str, Any]:
-        return {"shortcut": asdict(self) | {"switch": self.switch and list(self.switch)}} if self else {}
 
     @property
     def template_arguments(self) -> dict[str, Any]:
         if self.effort:
             return {VARIABLE: self.effort}
         return dict([self.switch or _USUAL_SWITCH]) if self.switches_thinking_off else {}
+
+    def request_fields(self, template_arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """What to send to a chat endpoint, given the template's arguments in production. None is not to be sent."""
+        fields: dict[str, Any] = {}
+        if self.thinking_budget is not None:
+            fields["thinking_token_budget"] = self.thinking_budget
+        arguments = {**template_arguments, **self.template_arguments}
+        if self.effort:  # the export's own template takes the place of any that training was given
+            arguments.pop("chat_template", None)
+        if self.effort in API_NAMES:  # as an OpenAI client sends it. Other names can only go to the template
+            fields[VARIABLE] = arguments.pop(VARIABLE)
+        return fields | {"chat_template_kwargs": arguments or None}
+
+    @property
+    def point_on_curve(self) -> str | None:
+        """Its label, if a figure joins it by a line to the same model's other conditions."""
+        return self.effort
 
     @property
     def cuts_thinking(self) -> bool:

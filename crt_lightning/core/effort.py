@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.core.measure import ACCURACY, Measure
 
 VARIABLE = "reasoning_effort"
 LEVELS_FILE = "effort_levels.json"
@@ -79,8 +80,11 @@ class Level:
 
     @property
     def promise(self) -> str:
+        return self.promise_in(ACCURACY)
+
+    def promise_in(self, measure: Measure) -> str:
         if self.max_loss is not None:
-            return f"lose at most {100 * self.max_loss:g} points" if self.max_loss else "lose no accuracy"
+            return f"lose at most {100 * self.max_loss:g} points" if self.max_loss else f"lose no {measure}"
         if self.mean_tokens:
             return f"use at most {self.mean_tokens:,g} tokens on average"
         share = "no more tokens than" if self.length_ratio == 1 else f"at most {self.length_ratio:.0%} of the tokens of"

@@ -5,24 +5,57 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 _WORD = re.compile(r"\b(?:less accurate|accurate enough|accuracy|Accuracy|ACCURACY|Acc)\b")
+_LOGGED = re.compile(r"policy/(\w*(?:accuracy|agreement|preference))")
 
 
 class Measure(str):
-    """Our own sentences and keys are written for accuracy, and pass through here on their way out."""
+    """A sentence takes it as a word, and takes from its properties the phrases that differ with it."""
 
     @classmethod
     def of_all(cls, measures: Iterable[str]) -> "Measure":
         """Figures over sources of several kinds are named after all of them."""
         return cls("/".join(sorted({part for each in measures for part in each.split("/")})) or ACCURACY)
 
+    @classmethod
+    def of_metrics(cls, names: Iterable[str]) -> "Measure":
+        """The one that a training step logged, given the names of its metrics."""
+        found = next(filter(None, map(_LOGGED.fullmatch, names)), None)
+        return cls(found[1].replace("_", " ")) if found else ACCURACY
+
     @property
     def has_gold(self) -> bool:
         return self == ACCURACY
 
     @property
+    def heading(self) -> str:
+        """For a column of a table."""
+        return "Acc" if self.has_gold else self.capitalize()
+
+    @property
+    def definition(self) -> str:
+        return "pass@1" if self.has_gold else "the share of accepted responses"
+
+    @property
     def passing(self) -> str:
         """What a response that passes is called."""
-        return "correct" if self == ACCURACY else "accepted"
+        return "correct" if self.has_gold else "accepted"
+
+    @property
+    def failing(self) -> str:
+        return "wrong" if self.has_gold else "rejected"
+
+    @property
+    def a_passing_answer(self) -> str:
+        return "a correct answer" if self.has_gold else "an accepted answer"
+
+    @property
+    def worse(self) -> str:
+        """What a model with less of it is."""
+        return "less accurate" if self.has_gold else f"lower in {self}"
+
+    @property
+    def good_enough(self) -> str:
+        return "accurate enough" if self.has_gold else f"high enough in {self}"
 
     def worded(self, text: str) -> str:
         words = {"less accurate": f"lower in {self}", "accurate enough": f"high enough in {self}", "accuracy": self}

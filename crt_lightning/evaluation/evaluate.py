@@ -20,9 +20,10 @@ from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
 from crt_lightning.collect.pseudo_labels import check_graders, paid_calls
 from crt_lightning.core.condition import CONCISE_PROMPT, Condition
 from crt_lightning.data.prompts import QUESTION, PromptFormat
-from crt_lightning.evaluation.endpoint import EndpointEvaluator, only_model
+from crt_lightning.evaluation.endpoint import EndpointSource, only_model
 from crt_lightning.evaluation.evaluator import Evaluator, Score
-from crt_lightning.evaluation.local import LocalEvaluator
+from crt_lightning.evaluation.free_baselines import free_baselines_of
+from crt_lightning.evaluation.local import LocalSource
 from crt_lightning.evaluation.origin import (
     adapts_prompts,
     at_levels,
@@ -37,6 +38,7 @@ from crt_lightning.evaluation.origin import (
     with_trained_questions,
 )
 from crt_lightning.evaluation.original_answers import OriginalAnswers
+from crt_lightning.evaluation.source import ReplySource
 from crt_lightning.evaluation.tasks import Task, TaskReader
 from crt_lightning.grading import Grader
 from crt_lightning.grading.outages import Patience
@@ -231,7 +233,7 @@ def evaluate(
         client = JsonClient(url, key_from(key_env), timeout, retries, concurrency) if url else None
         name = served_name or (only_model(client) if client and run else str(model))
         subjects = [lone_subject(name, folder)]
-    subjects = [replace(subject, shortcut=shortcut) for subject in subjects]
+    subjects = [replace(subject, condition=shortcut) for subject in subjects]
     subjects = with_trained_questions(subjects, str(model), bool(url), grader, train_files)
     if effort:
         require(not shortcut, "give --effort or --thinking_budget, and not both")
@@ -264,7 +266,7 @@ def evaluate(
         if first:
             tasks[0].prompts.describe_conventions(first.tokenizer)
         say(tasks[0].measure.worded(_decoding_notice(of_run, decoding)))
-        on_first_rank(lambda: evaluator.try_out(subjects[0], tasks[0]))
+        on_first_rank(lambda: evaluator.source.try_out(subjects[0], tasks[0]))
         on_first_rank(lambda: stack.enter_context(locked_folder(folder, "--out")))
         on_first_rank(lambda: evaluator.check(subjects, tasks, regrade))
         check_graders(grader)
@@ -276,7 +278,9 @@ def evaluate(
         if origin:
             on_first_rank(lambda: record_run(origin, folder))
         if free_baselines:
-            sweep = partial(evaluator.free_baselines, subjects[0], tasks, folder, concise_prompt, budgets, thinking_end)
+            sweep = partial(
+                free_baselines_of, subjects[0], evaluator.source, tasks, folder, concise_prompt, budgets, thinking_end
+            )
             scores += [score for subject in on_first_rank(sweep) for score in evaluator.evaluate(subject, tasks)]
         if calls := paid_calls(grader):
             made, cached, tokens = (calls[f"judge/{name}"] for name in ("calls", "cached", "tokens"))
@@ -285,13 +289,13 @@ def evaluate(
 
     with ExitStack() as stack:
         stack.enter_context(seeded(seed))
-        evaluator: Evaluator
+        source: ReplySource
         if first is None:
             assert client
             require(world_size() == 1, "an endpoint is evaluated by one process, and this is one of several ranks")
             # A stated 0 or 1 is sent too, since the server's default may be another.
             fields = {name: value for name, value in further.items() if name not in decoding} | (extra_body or {})
-            evaluator = EndpointEvaluator(client, subjects[0].model, fields, concurrency, seed, patience)
+            source = EndpointSource(client, subjects[0].model, fields, concurrency, seed)
         else:
             sampler = built_from(carried["sampler"], Sampler, "sampler") if sampler is ... else sampler
             is_plain = decoding["temperature"] and decoding.keys() == _PAPERS_DECODING.keys()
@@ -302,9 +306,9 @@ def evaluate(
             waiting = "--rank_timeout", rank_timeout
             stack.enter_context(supervising(strategy, sampler.close, "Lower --sampler.cache_gib", waiting))
             kind = named_dtype(dtype, device)
-            evaluator = LocalEvaluator(sampler, kind, device, cache, trust_remote_code, seed, patience)
+            source = LocalSource(sampler, kind, device, cache, trust_remote_code, seed)
         stack.enter_context(closing(grader))
-        return work(evaluator, stack)
+        return work(Evaluator(source, patience), stack)
 
 
 def _budgets(

@@ -4,7 +4,7 @@ import json
 import random
 import re
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import as_completed
 from contextlib import closing
 from dataclasses import dataclass
@@ -14,8 +14,9 @@ from typing import Any
 from crt_lightning.base.chat import ChatModel
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import append, locked_folder, require_replaceable, sound_rows
-from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, request_threads
+from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed, key_from, request_threads
 from crt_lightning.base.redaction import redacted, redacted_text
+from crt_lightning.results.rows import Place, QuestionRow, ResponseRow
 from crt_lightning.results.store import (
     FORMAT_VERSION,
     BenchmarkFolder,
@@ -24,16 +25,18 @@ from crt_lightning.results.store import (
     read_json,
     write_json,
 )
+from crt_lightning.settings.comparing import JudgeSettings, paths_of
+from crt_lightning.settings.fields import as_list
 
 # Raise it with any change to the wording, so that scores from two rubrics are never mixed.
 _RUBRIC_VERSION = 1
 TOP_SCORE = 4
-_MEETS_EVERY_REQUEST = (401, 402, 404)
+_FAILS_EVERY_REQUEST = (401, 402, 404)
 _MOST_FAILURES_IN_A_ROW = 16
 _KEPT_OF_A_REPLY = 500
 _SETTINGS, _JUDGEMENTS = "judge.json", "judgements.jsonl"
 
-Judgements = dict[tuple[int, int], dict[str, Any]]
+Judgements = dict[Place, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -128,14 +131,12 @@ class Judge:
         wanted = [
             row
             for row in folder.responses()
-            if row["question"] in chosen
-            and row["sample"] < samples
-            and not known.get((row["question"], row["sample"]), {}).get("scores")
+            if row.question in chosen and row.sample < samples and not known.get(row.place, {}).get("scores")
         ]
         writing = threading.Lock()
 
-        def ask_and_keep(row: dict[str, Any]) -> None:
-            judgement = self._ask(folder.questions[row["question"]], row, (row["question"], row["sample"]) in known)
+        def ask_and_keep(row: ResponseRow) -> None:
+            judgement = self._ask(folder.questions[row.question], row, row.place in known)
             with writing:
                 append(folder.path / _JUDGEMENTS, [judgement])
 
@@ -155,19 +156,19 @@ class Judge:
         require(not changes, "\n  ".join([advice, *changes.values()]))
         write_json(folder.path / _SETTINGS, redacted(settings))
 
-    def _ask(self, question: dict[str, Any], row: dict[str, Any], has_failed_before: bool) -> dict[str, Any]:
-        chat = _messages(question["question"], question["answer"], row["response"])
+    def _ask(self, question: QuestionRow, row: ResponseRow, has_failed_before: bool) -> dict[str, Any]:
+        chat = _messages(question.question, question.answer, row.reply.text)
         try:
             reply = self._chat.reply(chat)[0]
         except RequestFailed as error:
             self._failures_in_a_row += error.status not in (*REFUSED, 200) and not has_failed_before
-            if error.status in _MEETS_EVERY_REQUEST or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
+            if error.status in _FAILS_EVERY_REQUEST or self._failures_in_a_row >= _MOST_FAILURES_IN_A_ROW:
                 error.add_note("The scores so far are kept, and the same command goes on from them.")
                 raise
             scores, reply = None, str(error)
         else:
             scores, self._failures_in_a_row = read_scores(reply), 0
-        judgement = {"question": row["question"], "sample": row["sample"], "scores": scores}
+        judgement = {"question": row.question, "sample": row.sample, "scores": scores}
         if scores:
             return judgement
         return judgement | {"reply": redacted_text(self.client.without_key(reply))[-_KEPT_OF_A_REPLY:]}
@@ -181,29 +182,22 @@ class Judged:
     example: str  # of an unusable reply
 
 
-def judge_results(
-    client: JsonClient,
-    model: str,
-    results: Sequence[Path],
-    benchmarks: Sequence[str] | None,
-    limit: int,
-    samples: int,
-    concurrency: int,
-    max_reply_tokens: int,
-    progress: Callable[[Path, int, int], None],
-) -> Iterator[Judged]:
+def judge_results(settings: JudgeSettings, progress: Callable[[Path, int, int], None]) -> Iterator[Judged]:
     """Score each model's responses to each benchmark. `progress` is told how many are done, and of how many."""
-    counts = {"limit": limit, "samples": samples, "concurrency": concurrency, "max_reply_tokens": max_reply_tokens}
-    for name, count in counts.items():
-        require(count >= 1, f"--{name} must be at least 1")
-    scorer = Judge(client, model, concurrency, max_reply_tokens)
-    models = [each for path in results for each in model_folders(path)]
-    folders = [each.benchmark(name) for each in models for name in benchmarks or each.benchmarks()]
+    client = JsonClient(
+        settings.url, key_from(settings.key_env), settings.timeout, settings.retries, settings.concurrency
+    )
+    scorer = Judge(client, settings.model, settings.concurrency, settings.max_reply_tokens)
+    models = [each for path in paths_of(settings.results) for each in model_folders(path)]
+    folders = [each.benchmark(name) for each in models for name in as_list(settings.benchmarks) or each.benchmarks()]
     for folder in folders:
         folder.require_complete(sum(1 for _ in folder.responses()))
     for folder in folders:
-        with locked_folder(folder.path, "judge"), closing(scorer.score(folder, limit, samples)) as scoring:
-            for done, wanted in scoring:
+        with (
+            locked_folder(folder.path, "judge"),
+            closing(scorer.score(folder, settings.limit, settings.samples)) as asking,
+        ):
+            for done, wanted in asking:
                 progress(folder.path, done, wanted)
         judgements = read_judgements(folder)[1].values()
         unusable = [row["reply"] for row in judgements if not row["scores"]]

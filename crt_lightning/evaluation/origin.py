@@ -17,7 +17,7 @@ from crt_lightning.core.condition import Condition
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
 from crt_lightning.data.trained import TrainedQuestions
-from crt_lightning.evaluation.evaluator import Subject
+from crt_lightning.evaluation.source import Subject
 from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.models.source import ModelSource
 from crt_lightning.results.store import BASE, FORMAT_VERSION, LEVELS, RUN, TIMELINE, ModelFolder, write_json
@@ -165,9 +165,10 @@ def at_levels(subjects: Sequence[Subject], names: Sequence[str], out: Path, expo
                 name in (known or effort.API_NAMES), f"--effort: choose from {', '.join(known or effort.API_NAMES)}"
             )
             place = levels.index(known[name]) if known else effort.API_NAMES.index(name)
-            details = {"place": place} | ({"level": asdict(known[name])} if known else {})
             folder = ModelFolder(out / LEVELS / (name if subject.step is None else f"step-{subject.step}-{name}"))
-            found.append(replace(subject, folder=folder, shortcut=Condition(effort=name), details=details))
+            found.append(
+                replace(subject, folder=folder, condition=Condition(effort=name), place=place, level=known.get(name))
+            )
     return found
 
 

@@ -1,6 +1,5 @@
 """Where there are no gold answers, draws the original model's and stores them, or takes those of earlier results."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -11,21 +10,15 @@ from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.base.seeds import digest
 from crt_lightning.collect.pseudo_labels import with_pseudo_labels
 from crt_lightning.core.condition import Condition
-from crt_lightning.core.measure import ACCURACY
 from crt_lightning.core.problem import Problem
-from crt_lightning.evaluation.evaluator import Evaluator, Subject
+from crt_lightning.evaluation.evaluator import Evaluator
+from crt_lightning.evaluation.source import Subject
 from crt_lightning.evaluation.tasks import Task
-from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
-from crt_lightning.results.store import FINGERPRINTS, ORIGINAL_ANSWERS, STANDARDS, BenchmarkFolder, ModelFolder
+from crt_lightning.results.store import FINGERPRINTS, ORIGINAL_ANSWERS, PSEUDO_LABELS, BenchmarkFolder, ModelFolder
 
 _IN_PLACE_OF_GREEDY = 0.6
-
-
-class _Ungraded(Grader):
-    def grade(self, attempts: Sequence[Attempt]) -> list[Verdict]:
-        return [Verdict.NO_ANSWER] * len(attempts)
 
 
 @dataclass(frozen=True)
@@ -37,7 +30,7 @@ class OriginalAnswers:
     original: Subject | None
 
     def added_to(self, task: Task) -> Task:
-        if task.measure == ACCURACY:
+        if task.measure.has_gold:
             return task
         if labelled := sum(bool(each.gold) and task.has_no_gold(each) for each in task.problems):
             warn(
@@ -46,15 +39,15 @@ class OriginalAnswers:
             )
         problems = with_pseudo_labels(task.problems, task.grader, partial(self._responses, task))
         judged = [each for each in problems if task.has_no_gold(each)]
-        split = sum(each.has_no_majority for each in judged)
-        say(f"{task.name}: the original has no clear answer to {split:,} of {len(judged):,} questions.")
-        fingerprints = task.recipe.get(FINGERPRINTS, {}) | {STANDARDS: digest(*(each.gold for each in judged))}
+        unclear = sum(each.has_no_majority for each in judged)
+        say(f"{task.name}: the original has no clear answer to {unclear:,} of {len(judged):,} questions.")
+        fingerprints = task.recipe.get(FINGERPRINTS, {}) | {PSEUDO_LABELS: digest(*(each.gold for each in judged))}
         return replace(task, problems=problems, recipe=task.recipe | {FINGERPRINTS: fingerprints})
 
     def _responses(self, task: Task, grader: Comparing, problems: list[Problem], counts: list[int]) -> list[list[str]]:
         place = next(place for place, each in enumerate(comparing_graders(task.grader), 1) if each is grader)
         model = ModelFolder(self.results / ORIGINAL_ANSWERS / str(place))
-        # A greedy standard would be the base's own response, which passes unjudged.
+        # A greedy pseudo-label would be the base's own response, so the base would always pass.
         temperature = grader.temperature or (_IN_PLACE_OF_GREEDY if task.decoding["temperature"] == 0 else None)
         panel = replace(
             task,
@@ -62,11 +55,12 @@ class OriginalAnswers:
             problems=[replace(each, id=digest(ORIGINAL_ANSWERS, each.id)) for each in problems],
             samples=max(counts),
             decoding=task.decoding | ({"temperature": temperature} if temperature else {}),
-            grader=_Ungraded(),
+            # These responses are not graded, so a change of grader must not make the stored ones unusable.
             recipe={key: value for key, value in task.recipe.items() if key != FINGERPRINTS} | {"grader": {}},
         )
         if self.original:
-            self.evaluator.draw_only(replace(self.original, folder=model, shortcut=Condition(), details={}), panel)
+            plain = replace(self.original, folder=model, condition=Condition(), place=None, level=None)
+            self.evaluator.draw_ungraded(plain, panel)
         return on_first_rank(partial(_stored, model, panel))
 
 
@@ -84,7 +78,7 @@ def _stored(model: ModelFolder, panel: Task) -> list[list[str]]:
         all(folder.settings[key] == own[key] for key in ("questions_hash", "samples")),
         f"--original: {folder.path} holds answers to other questions, or another number of them",
     )
-    texts = ["" if row["truncated"] else row["response"] for row in folder.responses()]
+    texts = ["" if row.reply.truncated else row.reply.text for row in folder.responses()]
     folder.require_complete(len(texts))
-    say(f"{panel.name} is graded against the answers of {model.description['name']}.")
+    say(f"{panel.name} is graded against the answers of {model.description.name}.")
     return [texts[start : start + panel.samples] for start in range(0, len(texts), panel.samples)]

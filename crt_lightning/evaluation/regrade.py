@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any
 
 from crt_lightning.base.console import say, status
 from crt_lightning.base.errors import require
 from crt_lightning.data.trained import TrainedQuestions
-from crt_lightning.evaluation.replies import is_the_models
+from crt_lightning.evaluation.graded import Drawn, graded_rows
 from crt_lightning.evaluation.tasks import Task
-from crt_lightning.grading import ChoiceGrader, CodeGrader, MathGrader, Verdict
+from crt_lightning.grading import ChoiceGrader, CodeGrader, MathGrader
 from crt_lightning.grading.fingerprint import edited
-from crt_lightning.grading.interface import attempt_at
 from crt_lightning.grading.outages import Grading, Patience
+from crt_lightning.results.rows import Reply, ResponseRow
 from crt_lightning.results.store import FINGERPRINTS, BenchmarkFolder, differences
 
 _GRADED_AT_ONCE = 4096
@@ -22,7 +21,7 @@ _ADVICE = "Give --regrade to grade the stored responses again, or name another -
 def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
     """Results from before fingerprints were kept are checked by grading them again.
 
-    Where it is our own rules that have changed, they take today's verdicts, as the results that join them will.
+    If a built-in grader's rules have changed since, they are regraded unasked, to match the results that join them.
     """
     stored, current = folder.settings, task.settings()
     if FINGERPRINTS in stored:
@@ -33,7 +32,7 @@ def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience
         task.grader, MathGrader | ChoiceGrader | CodeGrader
     )
     if FINGERPRINTS in current or has_older_rules:
-        changed = sum(old["correct"] != new["correct"] for old, new in _regraded(folder, task, patience))
+        changed = sum(old.correct != new.correct for old, new in _regraded(folder, task, patience))
         problem = f"{folder.path}: the grader now gives another verdict on {changed:,} of the stored responses"
         require(not changed or has_older_rules, f"{problem}. {_ADVICE}")
         if changed:
@@ -44,15 +43,15 @@ def require_same_grading(folder: BenchmarkFolder, task: Task, patience: Patience
 def regrade(folder: BenchmarkFolder, task: Task, patience: Patience) -> None:
     changed = 0
 
-    def rows() -> Iterator[dict[str, Any]]:
+    def rows() -> Iterator[ResponseRow]:
         nonlocal changed
         for old, new in _regraded(folder, task, patience):
-            changed += old["correct"] != new["correct"]
+            changed += old.correct != new.correct
             yield new
 
     grading = {key: value for key, value in task.settings().items() if key in ("grader", FINGERPRINTS)}
     kept = {key: value for key, value in folder.settings.items() if key != FINGERPRINTS}
-    folder.rewrite(kept | grading, task.questions(TrainedQuestions()), rows())
+    folder.replace_grading(kept | grading, task.questions(TrainedQuestions()), rows())
     say(f"{folder.path}: regraded, and {changed:,} verdicts changed")
 
 
@@ -60,26 +59,19 @@ def has_same_questions(folder: BenchmarkFolder, task: Task) -> bool:
     return folder.exists and "questions_hash" not in differences(folder.settings, task.settings())
 
 
-def _regraded(
-    folder: BenchmarkFolder, task: Task, patience: Patience
-) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    """Each row as it is and as it would be. Token ids are not stored, so a grader gets those of the text."""
+def _regraded(folder: BenchmarkFolder, task: Task, patience: Patience) -> Iterator[tuple[ResponseRow, ResponseRow]]:
+    """Each row as it is and as it would be."""
     rows, grading = folder.responses(), Grading(task.grader, patience)
     while chunk := list(islice(rows, _GRADED_AT_ONCE)):
         status(f"grading {folder.path} again")
-        answered = [row for row in chunk if is_the_models(row)]
-        attempts = [attempt_at(task.problems[row["question"]], row["response"], _ids_of(row, task)) for row in answered]
-        verdicts = iter(grading.verdicts(attempts))
-        for row in chunk:
-            verdict = next(verdicts) if is_the_models(row) else Verdict.ERROR
-            problem, kept = task.problems[row["question"]], {key: row[key] for key in row if key != "extracted"}
-            new = {"correct": verdict is Verdict.CORRECT, "verdict": verdict.value, "answer": problem.gold}
-            yield row, kept | new | task.extracted(problem, row["response"])
+        drawn = [Drawn(*row.place, row.reply, _token_ids(row.reply, task)) for row in chunk]
+        yield from zip(chunk, graded_rows(task, grading, drawn), strict=True)
 
 
-def _ids_of(row: dict[str, Any], task: Task) -> list[int]:
+def _token_ids(reply: Reply, task: Task) -> list[int]:
+    """The sampled ones are not stored, so a grader gets those of the text."""
     if task.model is None:
         return []
     tokenizer = task.model.tokenizer
-    end = [] if tokenizer.eos_token_id is None or row["truncated"] else [tokenizer.eos_token_id]
-    return tokenizer.encode(row["response"], add_special_tokens=False, verbose=False) + end
+    end = [] if tokenizer.eos_token_id is None or reply.truncated else [tokenizer.eos_token_id]
+    return tokenizer.encode(reply.text, add_special_tokens=False, verbose=False) + end

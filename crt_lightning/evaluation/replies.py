@@ -1,17 +1,13 @@
-"""Reads what a chat endpoint sent as one of four kinds of reply: answered, cut off, refused or failed.
-
-A refusal is the server's decision about the request, and has the key `refusal`. A failure says nothing about the
-model, and has the key `failure`. Each gives its cause there.
-"""
+"""Reads what a chat endpoint sent as one of four kinds of reply: answered, cut off, refused or failed."""
 
 import json
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from crt_lightning.base.chat import text_of
 from crt_lightning.base.redaction import redacted
-
-Reply = dict[str, Any]
+from crt_lightning.results.rows import Reply
 
 _LOOPED = "repetition"
 _CUT_OFF = {"length", "max_tokens", "model_length", "model_context_window_exceeded", _LOOPED}
@@ -23,16 +19,11 @@ _THOUGHT_PARTS = ("thinking", "reasoning")
 
 
 def refused(cause: str) -> Reply:
-    return {"text": "", "length": 0, "truncated": False, "refusal": cause}
+    return Reply(text="", length=0, truncated=False, refusal=cause)
 
 
-def failed(cause: str, status: int | None = 200) -> Reply:
-    return {"text": "", "length": 0, "truncated": False, "failure": cause, "status": status}
-
-
-def is_the_models(reply: Mapping[str, Any]) -> bool:
-    """Whether there is a response to grade. It takes a stored row too."""
-    return "refusal" not in reply and "failure" not in reply
+def failed(cause: str, status: int | None = 200, length: int = 0) -> Reply:
+    return Reply(text="", length=length, truncated=False, failure=cause, status=status)
 
 
 def read_reply(completion: Any, tags: tuple[str, str]) -> Reply:
@@ -44,27 +35,22 @@ def read_reply(completion: Any, tags: tuple[str, str]) -> Reply:
     except (LookupError, TypeError, ValueError, AttributeError):
         return failed(f"no chat completion: {completion}")
     if error := completion.get("error") or choice.get("error"):
-        return failed(f"an error: {error}") | {"length": counts["length"]}
+        return failed(f"an error: {error}", length=counts["length"])
     if finish in _REFUSED or message.get("refusal"):
-        return refused(str(message.get("refusal") or f"finish_reason {finish}")) | counts
+        return replace(refused(str(message.get("refusal") or f"finish_reason {finish}")), **counts)
     if finish not in _ENDED | _CUT_OFF:
-        return failed(f"finish_reason {finish}") | {"length": counts["length"]}
-    reply: Reply = {"text": text, "truncated": finish in _CUT_OFF, **counts}
-    reply |= {"looped": True} if finish == _LOOPED else {}
+        return failed(f"finish_reason {finish}", length=counts["length"])
+    served_by = redacted(str(completion["model"])) if completion.get("model") else None
+    reply = Reply(text=text, truncated=finish in _CUT_OFF, looped=finish == _LOOPED, served_by=served_by, **counts)
     before, closed, _ = text.rpartition(tags[1])
     thought = before.split(tags[0], 1)[-1] if closed else text.partition(tags[0])[2]
-    if thought and not reply["reasoning_tokens"]:
-        estimate = round(reply["length"] * len(thought) / len(text))
-        reply |= {"reasoning_tokens": estimate, "reasoning_is_estimated": True}
-    return reply | ({"served_by": redacted(str(completion["model"]))} if completion.get("model") else {})
+    if thought and not reply.reasoning_tokens:
+        estimate = round(reply.length * len(thought) / len(text))
+        return replace(reply, reasoning_tokens=estimate, reasoning_is_estimated=True)
+    return reply
 
 
-def is_uncounted(length: int, text: str) -> bool:
-    """No tokenizer has two words to a token."""
-    return length < max(len(text.split()) / 2, 1)
-
-
-def _counts(usage: Mapping[str, Any]) -> dict[str, int]:
+def _counts(usage: Mapping[str, Any]) -> dict[str, Any]:
     """A count that is absent is 0."""
 
     def first(within: Mapping[str, Any], *names: str) -> int:

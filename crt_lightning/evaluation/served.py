@@ -1,12 +1,13 @@
 """Gets one model's reply to one request, and tells a failure of that request from a failure of the server."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from crt_lightning.base.errors import CRTError
 from crt_lightning.base.http import REFUSED, JsonClient, RequestFailed
-from crt_lightning.evaluation.replies import Reply, failed, is_the_models, read_reply, refused
+from crt_lightning.evaluation.replies import failed, read_reply, refused
+from crt_lightning.results.rows import Reply
 
 Tags = tuple[str, str]
 Body = dict[str, Any]
@@ -25,28 +26,28 @@ class ServedModel:
     def reply(self, body: Body, tags: Tags, controls: Callable[[], Sequence[Body]]) -> Reply:
         """A failure counts against this request only if it recurs just after the server has answered a control."""
         tries = self._tries(body, tags)
-        if "failure" in tries[-1]:
+        if tries[-1].has_failed:
             self.first_answer(controls(), tags)
             tries.append(self._ask(body, tags))
         *lost, reply = tries
         if not lost:
             return reply
-        return reply | {"seconds": None, "retried_tokens": sum(each["length"] for each in lost)}
+        return replace(reply, seconds=None, retried_tokens=sum(each.length for each in lost))
 
     def first_answer(self, bodies: Sequence[Body], tags: Tags) -> Reply:
         """To the first of these requests that gets one, or else a refusal. It raises if the last one fails."""
         for body in bodies:
             reply = self._tries(body, tags)[-1]
-            if is_the_models(reply) or reply.get("status", 200) is None:  # each silence takes the whole timeout
+            if reply.is_answered or (reply.has_failed and reply.status is None):  # each silence takes a whole timeout
                 break
-        if "failure" in reply:
-            raise CRTError(f"{reply['failure']}\n{_GOES_ON}")
+        if reply.has_failed:
+            raise CRTError(f"{reply.failure}\n{_GOES_ON}")
         return reply
 
     def _tries(self, body: Body, tags: Tags) -> list[Reply]:
         """The client has retried what failed by its status. This retries what failed with status 200."""
         tries = [self._ask(body, tags)]
-        while tries[-1].get("status") == 200 and len(tries) <= self.client.retries:
+        while tries[-1].status == 200 and len(tries) <= self.client.retries:
             tries.append(self._ask(body, tags))
         return tries
 
@@ -67,11 +68,11 @@ class ServedModel:
             hint = ". The address usually ends in /v1, and MODEL is the server's name for it" * (error.status == 404)
             raise CRTError(f"{error}{hint}\n{_GOES_ON}") from error
         reply = read_reply(completion, tags)
-        self.name = self.name or reply.get("served_by")
-        if reply.get("served_by", self.name) != self.name:
-            reply = failed(f"a reply from {reply['served_by']}, where the others were from {self.name}")
-        if "failure" in reply:
-            reply["failure"] = f"{self.client.url} gave {self.client.without_key(reply['failure']):.300}"
-        elif "refusal" in reply:
-            reply["refusal"] = f"{self.client.without_key(reply['refusal']):.300}"
-        return reply | {"seconds": seconds}
+        self.name = self.name or reply.served_by
+        if reply.served_by not in (None, self.name):
+            reply = failed(f"a reply from {reply.served_by}, where the others were from {self.name}")
+        if reply.failure is not None:
+            reply = replace(reply, failure=f"{self.client.url} gave {self.client.without_key(reply.failure):.300}")
+        elif reply.refusal is not None:
+            reply = replace(reply, refusal=f"{self.client.without_key(reply.refusal):.300}")
+        return replace(reply, seconds=seconds)

@@ -38,6 +38,7 @@ from crt_lightning.grading.functions import without_pickle_files
 from crt_lightning.grading.interface import THINK_TAGS, attempt_at, chosen_tags
 from crt_lightning.models.source import ModelSource
 from crt_lightning.models.tool_calls import ToolForm
+from crt_lightning.results.rows import QuestionRow
 from crt_lightning.results.store import FINGERPRINTS
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.folder import RunFolder
@@ -108,9 +109,9 @@ class Task:
     def has_no_gold(self, problem: Problem) -> bool:
         return self.measure != ACCURACY and isinstance(self.grader.for_source(problem.source), Comparing)
 
-    def extracted(self, problem: Problem, response: str) -> dict[str, str | None]:
+    def extracted(self, problem: Problem, response: str) -> str | None:
         """With no gold answer it is stored, so that a report can tell where two models differ."""
-        return {"extracted": self.grader.extract(attempt_at(problem, response))} if self.has_no_gold(problem) else {}
+        return (self.grader.extract(attempt_at(problem, response)) or "") if self.has_no_gold(problem) else None
 
     def settings(self) -> dict[str, Any]:
         contents = hashlib.sha256("".join(problem.id for problem in self.problems).encode()).hexdigest()[:16]
@@ -118,24 +119,23 @@ class Task:
         # Through JSON, so that it compares equal to what was saved.
         return json.loads(json.dumps(sizes | self.decoding | self.recipe))
 
-    def questions(self, trained: TrainedQuestions) -> list[dict[str, Any]]:
-        """`original` and `unit` are the places of the first that a question nearly repeats, and that it depends on."""
+    def questions(self, trained: TrainedQuestions) -> list[QuestionRow]:
         outlines = [*map(Outline.of, self.problems)]
         labels = shareable([*map(labels_of, self.problems)], self.columns)
         for name in self.columns:
             require(any(name in own for own in labels), f"--columns: {self.name} has no short column {name!r}")
         return [
-            {
-                "id": problem.id,
-                "question": problem.question,
-                "prompt": problem.prompt,
-                "answer": problem.gold,
-                "columns": own,
-                "original": int(original),
-                "unit": int(unit),
-            }
-            | ({"was_trained_on": True} if outline in trained else {})
-            | ({"is_split": problem.has_no_majority} if self.has_no_gold(problem) else {})
+            QuestionRow(
+                id=problem.id,
+                question=problem.question,
+                prompt=problem.prompt,
+                answer=problem.gold,
+                columns=own,
+                original=int(original),
+                unit=int(unit),
+                was_trained_on=outline in trained,
+                has_no_majority=problem.has_no_majority if self.has_no_gold(problem) else None,
+            )
             for problem, outline, own, original, unit in zip(
                 self.problems, outlines, labels, *Units.of(outlines), strict=True
             )

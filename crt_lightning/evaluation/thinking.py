@@ -49,12 +49,12 @@ class Reasoning:
             return None
         return _fewest(len(ids), lambda count: self.tags[0] in self.decode(ids[:count]))
 
-    def cut(self, shortcut: Condition, prompt: str, ids: list[int]) -> tuple[int, int] | None:
+    def cut(self, condition: Condition, prompt: str, ids: list[int]) -> tuple[int, int] | None:
         """The tokens to keep, and those after them that a server would have drawn. None if the reasoning may stand."""
         if (start := self.start(prompt, ids, self.decode(ids))) is None:
             return None
-        if shortcut.thinking_budget is not None:
-            kept = start + shortcut.thinking_budget
+        if condition.thinking_budget is not None:
+            kept = start + condition.thinking_budget
             # A closing of several tokens that has begun within the budget may finish.
             reach = kept + len(self.encode(self.tags[1])) - 1
             return (kept, 0) if len(ids) > kept and self.tags[1] not in self.decode(ids[start:reach]) else None
@@ -121,15 +121,15 @@ def draw_steered(
     problems: Sequence[Problem],
     requests: Sequence[Request],
     settings: SamplingSettings,
-    shortcut: Condition,
+    condition: Condition,
     reasoning: Mapping[str, Reasoning],
 ) -> list[list[Steered]]:
     """The first pass has the seeds of a plain evaluation, so that both begin alike and differ only by the cut."""
-    cap, budget = settings.max_tokens, shortcut.thinking_budget
+    cap, budget = settings.max_tokens, condition.thinking_budget
     first = settings if budget is None else replace(settings, max_tokens=min(cap, budget + _ROOM_FOR_OPENING))
     drawn = zip(problems, draw(requests, first), strict=True)
     groups = [[Steered(problem, completion) for completion in group] for problem, group in drawn]
-    if not shortcut.cuts_thinking:
+    if not condition.cuts_thinking:
         return groups
     going = {
         (request.seed, place): response
@@ -139,8 +139,8 @@ def draw_steered(
     while True:
         for each in going.values():
             ids, own = each.completion.token_ids.tolist(), reasoning[each.problem.source]
-            if not each.forced and (cut := own.cut(shortcut, each.problem.prompt, ids)):
-                each.end_reasoning(*cut, own.encode(shortcut.thinking_end or own.tags[1]), cap)
+            if not each.forced and (cut := own.cut(condition, each.problem.prompt, ids)):
+                each.end_reasoning(*cut, own.encode(condition.thinking_end or own.tags[1]), cap)
         so_far = {key: each.completion.token_ids.tolist() for key, each in going.items() if each.completion.truncated}
         going = {key: going[key] for key, ids in so_far.items() if len(ids) < cap}
         if not going:

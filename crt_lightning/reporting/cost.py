@@ -1,41 +1,21 @@
 """Tokens by kind, latency, and what they cost at the user's prices."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
-from crt_lightning.base.errors import require
 from crt_lightning.compare.contrast import Contrast
 from crt_lightning.compare.decision import NOT_REACHED, PASSES
 from crt_lightning.compare.gate import SHIP, Rule
 from crt_lightning.compare.selection import Selection
-from crt_lightning.core.measure import ACCURACY
+from crt_lightning.core.usage import Cost
 from crt_lightning.reporting.page import Section, Table
 from crt_lightning.reporting.records import Record
 from crt_lightning.reporting.tables import UNDEFINED, number
 from crt_lightning.results.loading import Evaluated, Results, Subset
+from crt_lightning.settings.comparing import ReportSettings
 
 _DAYS_IN_A_MONTH = 30
-
-
-@dataclass(frozen=True)
-class Traffic:
-    """`report` describes the fields."""
-
-    requests_per_day: float | None = None
-    price_gpu_hour: float | None = None
-    gpu_hours: float | None = None
-
-    def check(self, rule: Rule) -> None:
-        given = {
-            name: value for name, value in (vars(self) | {"price_out": rule.price_out}).items() if value is not None
-        }
-        for name, value in given.items():
-            require(0 <= value < math.inf, f"--{name} must be a number from 0 up")
-        needs = {"requests_per_day": "price_out", "price_gpu_hour": "requests_per_day", "gpu_hours": "price_gpu_hour"}
-        for name, other in needs.items():
-            require(name not in given or other in given, f"--{name} needs --{other} too")
 
 
 def mean(model: Evaluated, subset: Subset, name: str) -> float | None:
@@ -97,22 +77,21 @@ def usage_table(results: Results) -> Table | None:
     )
 
 
-def money_section(results: Results, selection: Selection, rule: Rule, traffic: Traffic) -> Section:
+def money_section(results: Results, selection: Selection, rule: Rule, settings: ReportSettings) -> Section:
     """On the questions of the verdict and on its worst reading, so that both give the same saving."""
     if rule.price_in is None or rule.price_out is None:
         return Section("Money")
     model, subset, price_in, price_out = selection.subject.model, selection.tested, rule.price_in, rule.price_out
     rival = _free_rival(selection)
     models = [results.base, *([rival] if rival else []), model]
-    bills = [Contrast(results.base, each, rule).bills(subset) for each in models[1:]]
-    costs, daily = (
-        [price_out * bill / 1e6 for bill in (bills[-1][0], *(own for _, own in bills))],
-        traffic.requests_per_day,
-    )
+    base_usage, own_usage = Contrast(results.base, model, rule).usages(subset)
+    rival_usage = [Contrast(results.base, rival, rule).usages(subset)[1]] if rival else []
+    in_money = Cost(output_token=price_out / 1e6, input_token=price_in / 1e6)
+    costs, daily = [*map(in_money, (base_usage, *rival_usage, own_usage))], settings.requests_per_day
     accuracies = [mean(each, subset, "correct") for each in models]
     rows = {
         "1,000 requests": [_amount(1000 * cost) for cost in costs],
-        ("A correct answer" if results.measure == ACCURACY else "An accepted answer"): [
+        results.measure.a_passing_answer.capitalize(): [
             _amount(cost / right) if right else UNDEFINED for cost, right in zip(costs, accuracies, strict=True)
         ],
     }
@@ -126,9 +105,9 @@ def money_section(results: Results, selection: Selection, rule: Rule, traffic: T
         saving = _DAYS_IN_A_MONTH * daily * (costs[0] - costs[-1])
         effect = f"saves {_amount(saving)}" if saving >= 0 else f"adds {_amount(-saving)}"
         sentences.append(f"At {daily:,.0f} requests a day, that {effect} a month.")
-        if traffic.price_gpu_hour is not None and not model.is_free:
+        if settings.price_gpu_hour is not None and not model.is_free:
             sentences.append(
-                _payback(model, rival, daily * (costs[-2] - costs[-1]), traffic.price_gpu_hour, traffic.gpu_hours)
+                _payback(model, rival, daily * (costs[-2] - costs[-1]), settings.price_gpu_hour, settings.gpu_hours)
             )
     if all(mean(each, subset, "prompt_lengths") is None for each in models):
         sentences.append("Input is left out, because these results do not record the prompts' tokens.")

@@ -1,7 +1,6 @@
 """The paper's Figure 2, and a run's timeline."""
 
 import io
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import cycle, groupby
@@ -14,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from crt_lightning.core.condition import Condition
-from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.core.measure import Measure
 from crt_lightning.reporting.page import Picture
 from crt_lightning.reporting.records import Record
 from crt_lightning.results.loading import Evaluated
@@ -29,7 +28,6 @@ _STYLE: dict[Any, Any] = {
 _WIDTH_INCHES, _DOTS_PER_INCH = 10.5, 110
 _LENGTH_COLOUR, _ACCURACY_COLOUR = "#0072b2", "#e69f00"
 _MOST_LOSS_DRAWN = 0.15
-_MEASURED = re.compile(r"policy/\w*(?:accuracy|agreement|preference)")
 styled = matplotlib.rc_context(_STYLE)
 
 
@@ -47,7 +45,7 @@ def as_png(figure: Figure) -> bytes:
 
 @styled
 def frontier(
-    models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]], margin: float, measure: Measure = ACCURACY
+    models: Sequence[Evaluated], records: Mapping[str, Sequence[Record]], margin: float, measure: Measure
 ) -> Picture:
     """`models` and each scope's records begin with the base."""
     columns = min(len(records), 2)
@@ -55,25 +53,26 @@ def frontier(
     figure = new_figure(4.6 * rows)
     for place, (scope, (base, *others)) in enumerate(records.items(), 1):
         axes = figure.add_subplot(
-            rows, columns, place, title=scope, xlabel="Mean tokens", ylabel=measure.worded("Accuracy, %")
+            rows, columns, place, title=scope, xlabel="Mean tokens", ylabel=f"{measure.capitalize()}, %"
         )
         level = 100 * base["accuracy"]
         axes.axhline(level, color="grey", linewidth=0.7, linestyle=":")
         handles: dict[str, Any] = {models[0].label: axes.plot(base["length"], level, "k*", markersize=13, zorder=3)[0]}
         handles["the margin"] = axes.axhspan(level - 100 * margin, level, color="#1a7f37", alpha=0.12, linewidth=0)
         pairs, markers = zip(models[1:], others, strict=True), cycle("sDoPX<>ph")
-        # One that has collapsed would squeeze the rest into a line.
+        # The axis stops short of a model that has collapsed, which would squeeze the others into a line.
         lowest = min(base["accuracy"] - max(_MOST_LOSS_DRAWN, 2 * margin), max(record["accuracy"] for record in others))
         for series, members in groupby(pairs, lambda pair: _series_of(pair[0])):
             found, own = zip(*members, strict=True)
-            if (model := found[0]).is_free and not model.shortcut.effort:
+            if (model := found[0]).is_free and not model.condition.point_on_curve:
                 point = own[0]["length"], 100 * own[0]["accuracy"]
-                handles[model.shortcut.name] = line = axes.plot(*point, next(markers), markersize=7, mfc="white")[0]
-            elif model.shortcut.effort:
+                handles[model.condition.name] = line = axes.plot(*point, next(markers), markersize=7, mfc="white")[0]
+            elif model.condition.point_on_curve:
                 points = [(record["length"], 100 * record["accuracy"]) for record in own]
                 handles[series] = line = axes.plot(*zip(*points, strict=True), "o--", markersize=6, linewidth=1)[0]
                 for each, point in zip(found, points, strict=True):
-                    axes.annotate(str(each.shortcut.effort), point, (6, -11), textcoords="offset points", fontsize=8)
+                    label = str(each.condition.point_on_curve)
+                    axes.annotate(label, point, (6, -11), textcoords="offset points", fontsize=8)
             else:
                 handles[series] = line = _path(axes, base, list(own))
             for record in own:
@@ -89,16 +88,14 @@ def frontier(
         "Up and to the left is better. Numbers are steps, hollow marks need no training, and a triangle at the bottom "
         "lies further down. Bars are 95% intervals of the change from the base, on all the questions."
     )
-    return Picture("Accuracy against length", as_png(figure), note)
+    return Picture(f"{measure.capitalize()} against length", as_png(figure), note)
 
 
 def _series_of(model: Evaluated) -> str:
-    """A line joins a run's steps, or one step's levels of effort."""
-    return (
-        Condition().label(model.series, model.step)
-        if model.shortcut.effort
-        else model.shortcut.label(model.series, None)
-    )
+    """A line joins a run's steps, or those conditions of one step that lie on a curve."""
+    if model.condition.point_on_curve:
+        return Condition().label(model.series, model.step)
+    return model.condition.label(model.series, None)
 
 
 def _error_bars(axes: Axes, base: Record, record: Record, colour: Any) -> None:
@@ -149,9 +146,7 @@ def heat_map(base: Evaluated, checkpoints: Sequence[Evaluated], benchmark: str) 
 @styled
 def timeline(run: str, metrics: Sequence[Mapping[str, float]]) -> Picture:
     # The run may have had another grader than the evaluation.
-    measure = Measure(
-        next((name.removeprefix("policy/") for name in metrics[0] if _MEASURED.fullmatch(name)), ACCURACY)
-    )
+    measure = Measure.of_metrics(metrics[0])
 
     def column(name: str) -> np.ndarray:
         return np.array([row.get(name, np.nan) for row in metrics])
@@ -162,7 +157,7 @@ def timeline(run: str, metrics: Sequence[Mapping[str, float]]) -> Picture:
     figure = new_figure(0.2 + 1.8 * count)
     panels = figure.subplots(count, sharex=True)
     for axes, name, label, scale in zip(
-        panels, (measure, "length"), (f"{measure.replace('_', ' ').capitalize()}, %", "Tokens"), (100, 1), strict=False
+        panels, (measure.key("accuracy"), "length"), (f"{measure.capitalize()}, %", "Tokens"), (100, 1), strict=False
     ):
         for role, colour in (("reference", "darkgrey"), ("policy", "black")):
             if not np.isnan(values := column(f"{role}/{name}")).all():
@@ -197,5 +192,5 @@ def timeline(run: str, metrics: Sequence[Mapping[str, float]]) -> Picture:
         label: handle for axes in panels for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
     figure.legend(labelled.values(), labelled, loc="outside upper center", ncols=len(labelled))
-    note = "A gap above the margin τ is a violation: of accuracy in Stage I, and of normalised length in Stage II."
+    note = f"A gap above the margin τ is a violation: of {measure} in Stage I, and of normalised length in Stage II."
     return Picture(f"{run}: training batches", as_png(figure), note if is_guarded else "")

@@ -1,37 +1,31 @@
 """The report's part in labelling: it writes the sheet, and lets the labels have the last word on the verdict."""
 
 from dataclasses import replace
-from pathlib import Path
 
 from crt_lightning.compare.cautions import why_void
 from crt_lightning.compare.decision import PASSES
 from crt_lightning.compare.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Rule
 from crt_lightning.compare.labels import Disagreements, true_change
 from crt_lightning.compare.selection import Selection
-from crt_lightning.core.measure import ACCURACY
 from crt_lightning.results.loading import Results
 from crt_lightning.results.statistics import in_brackets
+from crt_lightning.settings.comparing import ReportSettings
 
 
-def with_labels(
-    results: Results, selection: Selection, rule: Rule, sheet: Path | None, labels: Path | None
-) -> Selection:
-    """`sheet` is written, and `labels` is read."""
-    if not (sheet or labels):
+def with_labels(results: Results, selection: Selection, rule: Rule, settings: ReportSettings) -> Selection:
+    """It writes the sheet for `disagreements`, and reads it for `labels`."""
+    if (sheet := settings.sheet) is None:
         advice = " `report --disagreements` finds the few answers whose labels would give the true change."
-        return (
-            selection if results.measure == ACCURACY else replace(selection, explanation=selection.explanation + advice)
-        )
+        return selection if results.measure.has_gold else replace(selection, explanation=selection.explanation + advice)
     found = Disagreements.between(results.base, selection.subject.model)
     differ = (
         f"{len(found.rows):,} of the {found.questions:,} answers of {selection.subject.model.label} differ from the "
         "base's"
     )
-    if labels is None:
-        assert sheet
+    if settings.disagreements:
         found.write(sheet)
         return replace(selection, explanation=f"{selection.explanation} {differ}, and are written out to be labelled.")
-    changes = found.changes(labels)
+    changes = found.changes(sheet)
     change, (low, high) = true_change(found.questions, len(found.rows), changes, rule.confidence)
     measured = (
         f"{differ}. By your labels on {len(changes) - changes.count(None):,} of those, true accuracy changes by "

@@ -4,8 +4,6 @@ import numpy as np
 
 from crt_lightning.base.text import in_natural_order
 from crt_lightning.compare.promise import judge_level, level_evidence, verdict_in_words
-from crt_lightning.core.effort import Level
-from crt_lightning.core.measure import ACCURACY
 from crt_lightning.reporting.cost import mean
 from crt_lightning.reporting.page import Section, Table
 from crt_lightning.reporting.tables import number
@@ -17,31 +15,23 @@ _NOTE = "The budget follows the question where a row grows from left to right."
 
 
 def levels_section(results: Results) -> Section:
-    models = [model for model in results.models if model.shortcut.effort]
+    models = [model for model in results.models if model.condition.effort]
     if not models:
         return Section("Levels of effort")
-    shown, everything = [*([] if results.base.shortcut.effort else [results.base]), *models], results.every_question
-    rows, evidence = [], []
+    shown, everything = [*([] if results.base.condition.effort else [results.base]), *models], results.every_question
+    rows, evidence, measure = [], [], results.measure
     for model in shown:
         promise, verdict = "", ""
-        if level := model.folder.description.get("level"):
-            promise, verdict = Level(**level).promise, "needs the original"
-            if not results.base.shortcut.effort:
-                judged = judge_level(Level(**level), results.base.scores(everything), model.scores(everything))
+        if level := model.description.level:
+            promise, verdict = level.promise_in(measure), "needs the original"
+            if not results.base.condition.effort:
+                judged = judge_level(level, results.base.scores(everything), model.scores(everything))
                 verdict = verdict_in_words(judged)
-                evidence.append(f"{model.label}: {level_evidence(judged)}.")
+                evidence.append(f"{model.label}: {level_evidence(judged, measure)}.")
         accuracy, length = (mean(model, everything, name) for name in ("correct", "lengths"))
-        rows.append(
-            [
-                model.label,
-                verdict,
-                results.measure.worded(promise),
-                number(accuracy, ".1f", 100),
-                number(length, ",.1f"),
-            ]
-        )
+        rows.append([model.label, verdict, promise, number(accuracy, ".1f", 100), number(length, ",.1f")])
     note = " ".join(["Each is judged on all the questions, at 95% confidence.", *evidence] if evidence else [])
-    promises = Table("Promises", ["Model", "Result", "Promise", "Acc, %", "Len"], rows, note)
+    promises = Table("Promises", ["Model", "Result", "Promise", f"{measure.heading}, %", "Len"], rows, note)
     return Section("Levels of effort", tables=[promises, _by_difficulty(results, shown)])
 
 
@@ -64,12 +54,10 @@ def _bands(results: Results) -> tuple[str, dict[str, Subset]]:
         return dict(sorted(bands.items(), key=lambda band: -(mean(results.base, band[1], "correct") or 0)))
 
     for column in _DIFFICULTY_COLUMNS:
-        values = {
-            name: [row["columns"].get(column) for row in each.folder.questions] for name, each in outcomes.items()
-        }
+        values = {name: [row.columns.get(column) for row in each.folder.questions] for name, each in outcomes.items()}
         distinct = {value for own in values.values() for value in own}
         if None not in distinct and 1 < len(distinct) <= _MOST_BANDS:
             return column, subsets({name: np.array(own, dtype=str) for name, own in values.items()})
     rates = {name: each.correct.mean(1) for name, each in outcomes.items()}
     named = {name: np.select([rate == 1, rate > 0], ["always", "sometimes"], "never") for name, rate in rates.items()}
-    return f"how often the base is {'right' if results.measure == ACCURACY else 'accepted'}", subsets(named)
+    return f"how often the base is {results.measure.passing}", subsets(named)

@@ -4,8 +4,8 @@ import base64
 import csv
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,10 +26,6 @@ class Table:
     header: list[str]
     rows: list[list[str]]
     note: str = ""
-
-    def worded(self, words: Callable[[str], str]) -> "Table":
-        """The rows stay as they are, since they hold the user's own names."""
-        return replace(self, title=words(self.title), header=[*map(words, self.header)], note=words(self.note))
 
 
 @dataclass(frozen=True)
@@ -59,11 +55,6 @@ class Section:
     tables: Sequence[Table] = ()
     pictures: Sequence[Picture] = ()
     examples: Sequence[SideBySide] = ()
-
-    def worded(self, words: Callable[[str], str]) -> "Section":
-        pictures = [replace(each, title=words(each.title), note=words(each.note)) for each in self.pictures]
-        tables = [each.worded(words) for each in self.tables]
-        return replace(self, paragraphs=[*map(words, self.paragraphs)], tables=tables, pictures=pictures)
 
 
 @dataclass(frozen=True)

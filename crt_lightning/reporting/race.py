@@ -6,7 +6,6 @@ from statistics import fmean
 
 import numpy as np
 
-from crt_lightning.core.measure import ACCURACY
 from crt_lightning.reporting.figures import as_png, new_figure, styled
 from crt_lightning.reporting.page import Picture, Section, Table
 from crt_lightning.reporting.records import Record
@@ -29,8 +28,8 @@ _COLUMNS = {
 
 def is_race(outcomes: Outcomes) -> bool:
     """A response with a slip counts by its verdict, so the verdicts must come from gold answers."""
-    return outcomes.measure == ACCURACY and all(
-        race.is_question(question["question"]) for question in outcomes.folder.questions
+    return outcomes.measure.has_gold and all(
+        race.is_question(question.question) for question in outcomes.folder.questions
     )
 
 
@@ -38,8 +37,8 @@ def expected_accuracies(outcomes: Outcomes) -> np.ndarray:
     """One for each question."""
     questions, chances = outcomes.folder.questions, []
     for row in outcomes.folder.responses():
-        chance = race.expected_accuracy(questions[row["question"]]["question"], row["response"], row["correct"])
-        chances.append(row["correct"] if row["truncated"] else chance)
+        chance = race.expected_accuracy(questions[row.question].question, row.reply.text, row.correct)
+        chances.append(row.correct if row.reply.truncated else chance)
     return np.reshape(chances, outcomes.correct.shape).mean(1)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from crt_lightning.compare.decision import NOT_REACHED
 from crt_lightning.compare.selection import Candidate
-from crt_lightning.core.measure import ACCURACY, Measure
+from crt_lightning.core.measure import Measure
 from crt_lightning.evaluation.judge import DIMENSIONS, TOP_SCORE, Judgements, read_judgements
 from crt_lightning.reporting.page import Table
 from crt_lightning.reporting.records import Record
@@ -16,7 +16,6 @@ from crt_lightning.results.outcomes import Outcomes
 from crt_lightning.results.statistics import in_brackets
 
 UNDEFINED = "n/a"
-CHANGE_HEADER = ["Acc change, points", "Len change, %"]
 
 
 def number(value: float | None, form: str, scale: float = 1) -> str:
@@ -31,11 +30,15 @@ def estimate(record: Record, name: str, form: str, scale: float = 1) -> str:
     return value if None in ends else f"{value} {in_brackets(ends, form, scale)}"
 
 
+def change_header(measure: Measure) -> list[str]:
+    return [f"{measure.heading} change, points", "Len change, %"]
+
+
 def change_cells(record: Record) -> list[str]:
     return [estimate(record, name, "+z.1f", 100) for name in ("accuracy_change", "length_change")]
 
 
-def candidates(title: str, found: Sequence[Candidate], measure: Measure = ACCURACY) -> Table:
+def candidates(title: str, found: Sequence[Candidate], measure: Measure) -> Table:
     rows = [
         [
             each.label,
@@ -47,19 +50,19 @@ def candidates(title: str, found: Sequence[Candidate], measure: Measure = ACCURA
         for each in found
     ]
     note = f'They are tested in turn, until one fails. Those that are "{NOT_REACHED}" came after it.'
-    header = ["Candidate", "Result", "Len", measure.worded(CHANGE_HEADER[0]), "At worst"]
+    header = ["Candidate", "Result", "Len", change_header(measure)[0], "At worst"]
     return Table(title, header, rows, note if any(each.status == NOT_REACHED for each in found) else "")
 
 
-def overview(records: Mapping[str, Sequence[Record]]) -> Table:
+def overview(records: Mapping[str, Sequence[Record]], measure: Measure) -> Table:
     rows = [
         [model[0]["model"], *(f"{record['accuracy'] * 100:.2f} / {record['length']:.0f}" for record in model)]
         for model in zip(*records.values(), strict=True)
     ]
-    return Table("Acc, % / Len", ["Model", *records], rows)
+    return Table(f"{measure.heading}, % / Len", ["Model", *records], rows)
 
 
-def comparison(title: str, records: Sequence[Record], note: str = "") -> Table:
+def comparison(title: str, records: Sequence[Record], measure: Measure, note: str) -> Table:
     rows = [
         [
             record["model"],
@@ -71,11 +74,11 @@ def comparison(title: str, records: Sequence[Record], note: str = "") -> Table:
         ]
         for record in records
     ]
-    header = ["Model", "Acc, %", "Len", "Cut off, %", *CHANGE_HEADER, "AES₁", "AES₂"]
+    header = ["Model", f"{measure.heading}, %", "Len", "Cut off, %", *change_header(measure), "AES₁", "AES₂"]
     return Table(f"{title}: {records[0]['questions']:,} questions", header, rows, note)
 
 
-def redundancy_and_stability(benchmark: str, records: Sequence[Record], passing: str = "correct") -> Table:
+def redundancy_and_stability(benchmark: str, records: Sequence[Record], measure: Measure) -> Table:
     rows = [
         [
             record["model"],
@@ -91,8 +94,8 @@ def redundancy_and_stability(benchmark: str, records: Sequence[Record], passing:
     header = [
         "Model",
         "Gzip ratio",
-        f"Of {passing}",
-        "Of wrong" if passing == "correct" else "Of others",
+        f"Of {measure.passing}",
+        f"Of {measure.failing}",
         "Questions shorter",
         "AD, %",
         "AP, %",
@@ -115,7 +118,7 @@ def judged(results: Results, benchmark: str) -> Table | None:
         "Responses scored",
         "Unusable replies",
         "Median length",
-        results.measure.worded("Accuracy by the grader, %"),
+        f"{results.measure.capitalize()} by the grader, %",
     ]
     titles += [f"{dimension.title}, %" for dimension in DIMENSIONS.values()]
     note = "Model-labelled: the share of responses to which the judge gave the top of four levels."

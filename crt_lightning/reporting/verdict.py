@@ -1,7 +1,6 @@
 """The section that opens a report: the decision, the figures behind it, and responses to look at."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 from statistics import fmean
 
@@ -10,10 +9,12 @@ import numpy as np
 from crt_lightning.compare.decision import Standing
 from crt_lightning.compare.gate import Rule
 from crt_lightning.compare.selection import Selection, candidate
+from crt_lightning.core.measure import Measure
+from crt_lightning.grading.interface import Verdict
 from crt_lightning.reporting.cost import quantile
 from crt_lightning.reporting.page import Section, SideBySide, Table
 from crt_lightning.reporting.records import comparison_record, subset_records
-from crt_lightning.reporting.tables import CHANGE_HEADER, candidates, change_cells
+from crt_lightning.reporting.tables import candidates, change_cells, change_header
 from crt_lightning.results.loading import Evaluated, Results, Subset
 from crt_lightning.results.outcomes import Outcomes
 
@@ -25,12 +26,13 @@ def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
     base, model, subset = results.base, selection.subject.model, selection.tested
     before, after = subset_records(base, model, subset)
     questions = f"{after['questions']:,} questions"
-    basis = f"the {questions} that were kept for the test" if selection.is_split else f"all {questions}"
+    basis = f"the {questions} that were kept for the test" if selection.used_separate_test_set else f"all {questions}"
     tails = [quantile(each, subset, "lengths", 0.95) for each in (base, model)]
     figures = (
-        f"On {basis}, accuracy goes from {before['accuracy']:.1%} to {after['accuracy']:.1%} at {results.decoding}, "
-        f"a change of {change_cells(after)[0]} points. Mean tokens go from {before['length']:,.1f} to "
-        f"{after['length']:,.1f}, and the 95th percentile from {tails[0]:,.0f} to {tails[1]:,.0f}."
+        f"On {basis}, {results.measure} goes from {before['accuracy']:.1%} to {after['accuracy']:.1%} at "
+        f"{results.decoding}, a change of {change_cells(after)[0]} points. Mean tokens go from "
+        f"{before['length']:,.1f} to {after['length']:,.1f}, and the 95th percentile from "
+        f"{tails[0]:,.0f} to {tails[1]:,.0f}."
     )
     medians, slowest = ([quantile(each, subset, "seconds", share) for each in (base, model)] for share in (0.5, 0.95))
     if None not in medians:
@@ -43,16 +45,15 @@ def verdict(results: Results, selection: Selection, rule: Rule) -> Section:
             figures += (
                 f" Those are not like for like: they were timed with {loads[0]:g} and {loads[1]:g} requests at once."
             )
-    tables = slice_tables(selection.subject, rule)
+    tables = slice_tables(selection.subject, rule, results.measure)
     if len(results.others) > 1:
-        tables.append(candidates(f"The candidates, on {questions}", [candidate(each) for each in selection.standings]))
-    worded = Section(
-        "Verdict", [figures, *(note for note in results.notes if note not in selection.explanation)], tables
-    ).worded(results.measure.worded)
-    return replace(worded, paragraphs=[selection.explanation, *worded.paragraphs])
+        found = [candidate(each) for each in selection.standings]
+        tables.append(candidates(f"The candidates, on {questions}", found, results.measure))
+    notes = (note for note in results.notes if note not in selection.explanation)
+    return Section("Verdict", [selection.explanation, figures, *notes], tables)
 
 
-def slice_tables(standing: Standing, rule: Rule) -> list[Table]:
+def slice_tables(standing: Standing, rule: Rule, measure: Measure) -> list[Table]:
     tables, note = [], f"On every question. A slice may lose {rule.slice_margin * 100:g} points."
     shown = {each.column for each in standing.slices if each.is_named or each.has_lost}
     for column, slices in groupby((each for each in standing.slices if each.column in shown), lambda each: each.column):
@@ -62,7 +63,7 @@ def slice_tables(standing: Standing, rule: Rule) -> list[Table]:
             accuracy = f"{fmean(each.before['accuracy']) * 100:.1f} → {new['accuracy'] * 100:.1f}"
             length = f"{fmean(each.before['length']):.1f} → {new['length']:.1f}"
             rows.append([each.value, each.status, f"{new['questions']:,}", accuracy, length, *change_cells(new)])
-        header = [column, "Result", "Questions", "Acc, %", "Len", *CHANGE_HEADER]
+        header = [column, "Result", "Questions", f"{measure.heading}, %", "Len", *change_header(measure)]
         tables.append(Table(f"By {column}: {standing.model.label}", header, rows, note))
     return tables
 
@@ -83,10 +84,9 @@ def side_by_side(
     """`correct` is the verdict to show for each model. By default it is the commoner one."""
     shown = correct or [model.outcomes[benchmark].correct[index].mean() >= 0.5 for model in models]
     question = models[0].outcomes[benchmark].folder.questions[index]
-    answer = "The original's answer" if "is_split" in question else "Answer"
     return SideBySide(
         f"{title}: {benchmark}, question {index}",
-        _clipped(f"{question['question']}\n\n{answer}: {question['answer']}"),
+        _clipped(f"{question.question}\n\n{question.answer_title}: {question.answer}"),
         [
             _typical_response(model.label, model.outcomes[benchmark], index, right)
             for model, right in zip(models, shown, strict=True)
@@ -106,17 +106,10 @@ def _typical_response(label: str, outcomes: Outcomes, index: int, right: bool) -
     """The one of median length among those with that verdict."""
     correct = outcomes.correct[index]
     sample = _median(np.flatnonzero(correct == right), outcomes.lengths[index])
-    row = outcomes.folder.response(index * len(correct) + sample)
-    passing = outcomes.measure.passing
-    verdicts = {
-        "correct": passing,
-        "wrong": "wrong" if passing == "correct" else f"not {passing}",
-        "no_answer": "no answer",
-    }
-    facts = (
-        f"{row['length']:,} tokens, {'cut off' if row['truncated'] else verdicts.get(row['verdict'], row['verdict'])}"
-    )
-    return f"{label}: {facts} ({correct.sum()} of {len(correct)} {passing})", _clipped(row["response"])
+    row, measure = next(outcomes.folder.responses(start=index * len(correct) + sample)), outcomes.measure
+    words = {Verdict.CORRECT: measure.passing, Verdict.WRONG: measure.failing, Verdict.NO_ANSWER: "no answer"}
+    facts = f"{row.reply.length:,} tokens, {'cut off' if row.reply.truncated else words.get(row.verdict, row.verdict)}"
+    return f"{label}: {facts} ({correct.sum()} of {len(correct)} {measure.passing})", _clipped(row.reply.text)
 
 
 def _median(places: np.ndarray, values: np.ndarray) -> int:

@@ -1,11 +1,9 @@
 """Loads the saved results of several models, and checks that they can be compared."""
 
-import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,20 +13,22 @@ from crt_lightning.base.seeds import digest
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.measure import Measure
 from crt_lightning.grading.fingerprint import edited
-from crt_lightning.results.outcomes import Outcomes, Questions, was_trained_on
+from crt_lightning.results.outcomes import Outcomes, Questions
 from crt_lightning.results.request_fields import as_sent
+from crt_lightning.results.rows import ModelDescription
 from crt_lightning.results.statistics import Scores
 from crt_lightning.results.store import (
     FINGERPRINTS,
     FREE_BASELINES,
+    PSEUDO_LABELS,
     RUN,
-    STANDARDS,
     BenchmarkFolder,
     ModelFolder,
     differences,
     model_folders,
     read_json,
 )
+from crt_lightning.settings.comparing import Folders, paths_of
 from crt_lightning.settings.decoding import decoding_in_words
 
 IN_DOMAIN = ["gsm8k", "math500"]
@@ -38,15 +38,13 @@ _INCIDENTAL = {"samples", "seed", "sampler", "dtype", "date", "request"}
 LEFT_OUT = "match the training data, and are left out"
 # For each benchmark, which of its questions take part.
 Subset = dict[str, np.ndarray]
-# One folder that `evaluate` wrote, or several.
-Folders = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 
 @dataclass(frozen=True)
 class Evaluated:
     """`series` names the run, or the model itself if it belongs to none.
 
-    One that `is_free` is the base itself, with a shortcut that the base was not given.
+    One that `is_free` has the base's weights, under a condition that the base was not evaluated under.
     """
 
     folder: ModelFolder
@@ -56,16 +54,20 @@ class Evaluated:
     is_free: bool = False
 
     @property
-    def shortcut(self) -> Condition:
-        return Condition.of(self.folder.description)
+    def description(self) -> ModelDescription:
+        return self.folder.description
+
+    @property
+    def condition(self) -> Condition:
+        return self.description.condition
 
     @property
     def label(self) -> str:
-        return self.shortcut.label(self.series, self.step)
+        return self.condition.label(self.series, self.step)
 
     @property
-    def is_in_sweep(self) -> bool:
-        return _is_in_sweep(self.folder)
+    def measure(self) -> Measure:
+        return Measure.of_all(outcomes.measure for outcomes in self.outcomes.values())
 
     @property
     def decoding(self) -> str:
@@ -77,8 +79,8 @@ class Evaluated:
     @property
     def run(self) -> dict[str, Any]:
         """What `evaluate` recorded of the run that trained it. Empty if there is no such record."""
-        file = _home(self.folder) / RUN
-        is_trained = not self.folder.description["is_base"] and not self.is_free
+        file = self.folder.home / RUN
+        is_trained = not self.description.is_base and not self.is_free
         return read_json(file) if is_trained and file.is_file() else {}
 
 
@@ -102,11 +104,11 @@ class Results:
 
     @property
     def measure(self) -> Measure:
-        return Measure.of_all(outcomes.measure for model in self.models for outcomes in model.outcomes.values())
+        return Measure.of_all(model.measure for model in self.models)
 
     @property
     def every_question(self) -> Subset:
-        """But for those that were trained on."""
+        """Every question that no model was trained on."""
         return {name: outcomes.questions.unseen for name, outcomes in self.base.outcomes.items()}
 
     def hashed_share(self, purpose: str, share: float) -> Subset | None:
@@ -116,9 +118,7 @@ class Results:
         """
         subset = {}
         for name, outcomes in self.base.outcomes.items():
-            keys = np.array(
-                [digest(purpose, outcomes.folder.questions[unit]["id"]) for unit in outcomes.questions.units]
-            )
+            keys = np.array([digest(purpose, outcomes.folder.questions[unit].id) for unit in outcomes.questions.units])
             distinct = np.unique(keys[outcomes.questions.unseen])
             if not 0 < (count := round(share * len(distinct))) < len(distinct):
                 return None
@@ -139,10 +139,10 @@ def load_results(
     folders: Folders, benchmarks: str | Sequence[str] | None = None, allow_different_settings: bool = False
 ) -> Results:
     """The first model of the first folder is the base."""
-    paths = [Path(path).expanduser() for path in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
-    require(paths, "give at least one folder that `evaluate` wrote")
     benchmarks = [benchmarks] if isinstance(benchmarks, str) else benchmarks
-    base, *found = {folder.path.resolve(): folder for path in paths for folder in model_folders(path)}.values()
+    base, *found = {
+        folder.path.resolve(): folder for path in paths_of(folders) for folder in model_folders(path)
+    }.values()
     others = _without_copies(found, base)
     names, notes = _common_benchmarks([base, *others], benchmarks)
     for name in names:
@@ -160,11 +160,11 @@ def load_results(
 
 def _without_copies(found: list[ModelFolder], base: ModelFolder) -> list[ModelFolder]:
     """Each run, and each sweep of free baselines, brings its own copy of the base's results."""
-    seen, kept = {(base.description["weights"], Condition.of(base.description))}, []
+    seen, kept = {(base.description.weights, base.description.condition)}, []
     for folder in found:
-        identity = folder.description["weights"], Condition.of(folder.description)
-        is_a_base = folder.description["is_base"] or _is_in_sweep(folder) or (folder.path / FREE_BASELINES).is_dir()
-        is_a_base = is_a_base and identity[0] == base.description["weights"]
+        identity = folder.description.weights, folder.description.condition
+        is_a_base = folder.description.is_base or folder.is_in_sweep or (folder.path / FREE_BASELINES).is_dir()
+        is_a_base = is_a_base and identity[0] == base.description.weights
         if not (is_a_base and identity in seen):
             kept.append(folder)
         seen.add(identity)
@@ -186,12 +186,12 @@ def _common_benchmarks(folders: list[ModelFolder], wanted: Sequence[str] | None)
 
 def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_different_settings: bool) -> list[str]:
     changes = differences(as_sent(base.settings), as_sent(other.settings))
-    if not all("dtype" in each.settings for each in (base, other)):  # a server does not tell
+    if not all("dtype" in each.settings for each in (base, other)):  # a server does not say which it uses
         changes.pop("dtype", None)
     if changes.pop(FINGERPRINTS, None) and all(FINGERPRINTS in each.settings for each in (base, other)):
         parts = " and ".join(edited(base.settings[FINGERPRINTS], other.settings[FINGERPRINTS]))
         require(
-            STANDARDS not in parts,
+            PSEUDO_LABELS not in parts,
             f"{base.path} and {other.path} were graded against different answers of the original model. Evaluate the "
             "second again with --regrade, and with the first's results as --original",
         )
@@ -210,9 +210,9 @@ def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_diffe
 
 def _shared_questions(folders: list[BenchmarkFolder]) -> Questions:
     """What any model was trained on is left out for all, with the rest of its unit."""
-    known = next((each for each in folders if all("unit" in row for row in each.questions)), folders[0])
-    questions = Questions.of(known)
-    trained = np.any([was_trained_on(each) for each in folders], 0)
+    known = next((each for each in folders if each.has_exact_units), folders[0])
+    questions = Questions.of(known.questions)
+    trained = np.any([[row.was_trained_on for row in each.questions] for each in folders], 0)
     return replace(questions, unseen=~np.isin(questions.units, questions.units[trained]))
 
 
@@ -232,32 +232,19 @@ def _on_questions(name: str, questions: Questions) -> Iterator[str]:
 def _load(folder: ModelFolder, base: ModelFolder, questions: dict[str, Questions]) -> Evaluated:
     outcomes = {name: Outcomes.load(folder.benchmark(name), each) for name, each in questions.items()}
     own, theirs = folder.description, base.description
-    # A hash changes with the dtype, and an endpoint's stays when its weights change. So a sweep goes by its name too.
-    is_base = own["weights"] == theirs["weights"] and own["dtype"] is not None
-    is_base = is_base or (
-        _is_in_sweep(folder) and (own["name"] == theirs["name"] or own["weights"] == theirs["weights"])
-    )
-    is_free = is_base and Condition.of(own) not in (Condition(), Condition.of(theirs))
-    return Evaluated(folder, (theirs if is_free else own)["name"], own["step"], outcomes, is_free)
-
-
-def _home(folder: ModelFolder) -> Path:
-    """The folder that `evaluate` was given."""
-    if _is_in_sweep(folder) or Condition.of(folder.description).effort:
-        return folder.path.parent.parent
-    return (
-        folder.path.parent if folder.description["is_base"] or folder.description["step"] is not None else folder.path
-    )
-
-
-def _is_in_sweep(folder: ModelFolder) -> bool:
-    return folder.path.parent.name == FREE_BASELINES and "shortcut" in folder.description
+    has_same_weights = own.weights == theirs.weights
+    if folder.is_in_sweep:  # the hash changes with the dtype, so a free baseline is known by its name too
+        is_base = has_same_weights or own.name == theirs.name
+    else:  # a served model's hash is of its address, and stays when its weights change
+        is_base = has_same_weights and own.dtype is not None
+    is_free = is_base and own.condition not in (Condition(), theirs.condition)
+    return Evaluated(folder, (theirs if is_free else own).name, own.step, outcomes, is_free)
 
 
 def _named_apart(models: list[Evaluated]) -> list[Evaluated]:
     """Series that share a name go by their folders: by as few last parts of the paths as tell them apart."""
-    names = [(model.series, model.shortcut.label("", None)) for model in models]
-    homes = [_home(model.folder).resolve() for model in models]
+    names = [(model.series, model.condition.label("", None)) for model in models]
+    homes = [model.folder.home.resolve() for model in models]
     uses = Counter(name for name, _ in set(zip(names, homes, strict=True)))
     alike = {home for name, home in zip(names, homes, strict=True) if uses[name] > 1}
     parts = next(size for size in count(1) if len({home.parts[-size:] for home in alike}) == len(alike))

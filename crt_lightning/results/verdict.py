@@ -6,8 +6,6 @@ the hash of each folder of results and of any labels. Version 1 has no evidence.
 """
 
 import json
-import os
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,13 @@ from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import checksum
 from crt_lightning.base.places import full_name, short_name
 from crt_lightning.base.seeds import digest
+from crt_lightning.settings.comparing import Folders, paths_of
+from crt_lightning.settings.fields import Location
 
 FORMAT_VERSION = 2
 SUFFIX = ".verdict.json"
 _SHIP = "ship this"
 _OF_A_BENCHMARK = ("settings.json", "questions.jsonl", "responses.jsonl")
-
-_Path = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -56,10 +54,9 @@ class Verdict:
         return next(each["step"] for each in self.candidates if each["label"] == self.subject)
 
 
-def evidence_of(results: _Path | Sequence[_Path], labels: _Path | None, page: Path) -> list[dict[str, str]]:
+def evidence_of(results: Folders, labels: Location | None, page: Path) -> list[dict[str, str]]:
     """Call it before reading them, so that a change during the report voids the verdict too."""
-    given = [*([results] if isinstance(results, str | os.PathLike) else results), *filter(None, [labels])]
-    hashes = {path: _hash_of(path) for path in (Path(each).expanduser() for each in given)}
+    hashes = {path: _hash_of(path) for path in [*paths_of(results), *(paths_of(labels) if labels else [])]}
     return [{"place": short_name(path, each, page.parent), "hash": each} for path, each in hashes.items()]
 
 

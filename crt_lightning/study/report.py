@@ -25,11 +25,11 @@ def study_page(runs: Runs, tuning: Sequence[Sequence[str]], decoding: str) -> Pa
     opening = (
         f"Each method ran for {first[0]['steps']} steps on {len(first)} seeds, and was scored on "
         f"{first[0]['questions']:,} held-out questions{' that tuning never saw' if tuning else ''}. The base model "
-        f"gets {first[0]['base_accuracy']:.1%} {'right' if measure == ACCURACY else 'accepted'} in "
+        f"gets {first[0]['base_accuracy']:.1%} {measure.passing} in "
         f"{first[0]['base_length']:.1f} tokens. "
-        f"Every accuracy is at {decoding}."
+        f"Every {measure} is at {decoding}."
     )
-    sections = [Section("Methods", [opening], _tables(runs), [_frontier(runs, measure)]).worded(measure.worded)]
+    sections = [Section("Methods", [opening], _tables(runs, measure), [_frontier(runs, measure)])]
     if "excess_tokens" in first[0]:
         accuracy, length = first[0]["expected_accuracy"] - first[0]["expected_change"], first[0]["base_length"]
         sections.append(race_section(standing(accuracy, accuracy, length), runs))
@@ -40,9 +40,9 @@ def study_page(runs: Runs, tuning: Sequence[Sequence[str]], decoding: str) -> Pa
     return Page("Study", sections, [{"method": name} | measure.keyed(record) for name in runs for record in runs[name]])
 
 
-def _tables(runs: Runs) -> list[Table]:
+def _tables(runs: Runs, measure: Measure) -> list[Table]:
     columns = {
-        "Acc, %": ("accuracy", ".1f", 100),
+        f"{measure.heading}, %": ("accuracy", ".1f", 100),
         "Len": ("length", ".1f", 1),
         "AES₁": ("aes1", "z.3f", 1),
         "AES₂": ("aes2", "z.3f", 1),
@@ -65,7 +65,8 @@ def _tables(runs: Runs) -> list[Table]:
         rows = [
             [name, *(mean_and_spread(records, band, "+z.1f", 100) for band in bands)] for name, records in runs.items()
         ]
-        tables.append(Table("Change in accuracy, points", ["Method", *(band[len(_BAND) : -1] for band in bands)], rows))
+        header = ["Method", *(band[len(_BAND) : -1] for band in bands)]
+        tables.append(Table(f"Change in {measure}, points", header, rows))
     return tables
 
 
@@ -88,7 +89,7 @@ def _frontier(runs: Runs, measure: Measure) -> Picture:
         for axes in (whole, close) if is_close else (whole,):
             axes.plot(*zip(*seeds[name], strict=True), marker, color=f"C{place % 10}", markersize=3, alpha=0.4)
             handles[name] = axes.plot(*means[name], marker, color=f"C{place % 10}", markersize=7)[0]
-    whole.set(title="All methods", xlabel="Mean tokens", ylabel=measure.worded("Accuracy, %"))
+    whole.set(title="All methods", xlabel="Mean tokens", ylabel=f"{measure.capitalize()}, %")
     close.set(title="Close-up", xlabel="Mean tokens", visible=bool(close.lines))
     figure.legend(handles.values(), handles, loc="outside lower center", ncols=6)
-    return Picture("The accuracy-length frontier", as_png(figure), "Large marks are means, and small ones seeds.")
+    return Picture(f"The {measure}-length frontier", as_png(figure), "Large marks are means, and small ones seeds.")

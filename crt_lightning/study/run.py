@@ -102,7 +102,7 @@ def _changes_by(column: str, results: Results, subset: Subset) -> Record:
     for name, members in subset.items():
         base, model = results.base.outcomes[name], results.others[-1].outcomes[name]
         for index in np.flatnonzero(members):
-            columns = base.folder.questions[index]["columns"]
+            columns = base.folder.questions[index].columns
             require(column in columns, f"--by: the questions have no column {column!r}. They have {', '.join(columns)}")
             changes[columns[column]].append(model.correct[index].mean() - base.correct[index].mean())
     return {f"accuracy_change[{value}]": fmean(group) for value, group in sorted(changes.items())}

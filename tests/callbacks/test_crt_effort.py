@@ -145,7 +145,7 @@ def test_check_validate_evaluate_report_and_the_card(whole, command, toy_config,
     prompts = toys.read_rows(results.path / "effort-levels/step-6-high/held_out/questions.jsonl")
     assert all(row["prompt"].endswith(f"{row['question']} 3 so") for row in prompts)
     text = report(results, tmp_path / "r.html").text
-    assert "lose at most 5 points" in text and "Mean tokens by how often the base is right" in text
+    assert "lose at most 5 points" in text and "Mean tokens by how often the base is correct" in text
     export(whole / "exports/step-6", tmp_path / "model", report=tmp_path / "r.html")
     card = (tmp_path / "model/README.md").read_text()
     assert "| low | lose at most 5 points | none, minimal, low |" in card and "### Promises" in card

@@ -190,7 +190,7 @@ def test_a_run_lends_its_prompts_grader_and_held_out_problems(server, command, u
 )
 def test_the_ways_in_which_servers_reply(reply, expected):
     found = read_reply(reply, TAGS)
-    assert {name: found[name] for name in expected} == expected
+    assert {name: getattr(found, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(

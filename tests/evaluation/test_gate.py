@@ -152,7 +152,9 @@ def test_a_gain_on_one_benchmark_does_not_hide_the_collapse_of_another(tmp_path)
 def with_free(path, free, **steps):
     run = saved.save_run(path, {0: (0.8, 100), **{int(name[1:]): each for name, each in steps.items()}}, questions=400)
     results = {"gsm8k": saved.steady(400, *free)}
-    saved.save(run / "free-baselines/b", results, "start", is_base=True, shortcut=Condition(thinking_budget=40))
+    saved.save(
+        run / "free-baselines/b", results, "start", is_base=True, described={"condition": Condition(thinking_budget=40)}
+    )
     return run
 
 
@@ -200,7 +202,8 @@ def test_money_is_counted_from_both_prices_and_training_earns_only_what_the_free
 
 def test_the_verdict_tells_of_cut_off_responses_and_of_another_decoding_than_the_runs(tmp_path):
     run = saved.save_run(tmp_path / "run", {0: (0.8, 100), 1: (0.8, 50)}, questions=200)
-    assert select(run).explanation.endswith("costs 47% less, if an input token costs 0.25 of an output token.")
+    ending = "0.25 of an output token. The margin of 2 points was set with --margin."
+    assert select(run, margin=0.02).explanation.endswith(f"costs 47% less, if an input token costs {ending}")
     for path in run.glob("*/gsm8k/responses.jsonl"):
         toys.write_rows(path, [row | {"truncated": row["sample"] > 7} for row in toys.read_rows(path)])
     (run / "run.json").write_text('{"decoding": {"max_tokens": 9, "temperature": 1, "top_p": 1}}')

@@ -68,8 +68,8 @@ def test_labels_are_matched_by_id_and_mistakes_are_named(found, tmp_path):
             read(*lines)
 
 
-def results(folder, rows, split=0):
-    """`rows` gives a model's verdict, length and answer on question n. The first `split` questions are split."""
+def results(folder, rows, unclear=0):
+    """`rows` gives a model's verdict, length and answer on question n. The first `unclear` have no majority."""
     for name, row in rows.items():
         path = saved.save(folder / name, {}, name=name)
         benchmark = ModelFolder(path).benchmark("logs")
@@ -82,14 +82,9 @@ def results(folder, rows, split=0):
             "top_p": 1,
         }
         settings |= {"grader": {"class": "ReferenceVote", "measure": "agreement"}}
-        questions = [
-            {"id": str(n), "question": str(n), "prompt": str(n), "answer": "1", "columns": {}, "is_split": n < split}
-            for n in range(600)
-        ]
-        benchmark.begin(settings, questions)
+        benchmark.begin(settings, [saved.question(n, str(n), has_no_majority=n < unclear) for n in range(600)])
         benchmark.add(
-            {"question": n, "sample": 0, "verdict": verdict, "correct": verdict == "correct", "length": length}
-            | {"truncated": False, "response": answer, "extracted": answer}
+            saved.response(n, 0, verdict, length, answer, extracted=answer)
             for n, (verdict, length, answer) in enumerate(map(row, range(600)))
         )
     return [folder / name for name in rows]
@@ -105,12 +100,12 @@ def test_a_graders_failures_on_the_base_cannot_hide_a_loss(tmp_path):
 
 
 @pytest.mark.parametrize(("right", "decision"), [("old", "do not ship"), ("", "ship this"), (None, "cannot tell yet")])
-def test_a_saving_on_split_questions_is_not_shipped_until_labels_allow_it(tmp_path, right, decision):
+def test_a_saving_on_questions_with_no_majority_is_not_shipped_until_labels_allow_it(tmp_path, right, decision):
     rows = {
         "base": lambda n: ("wrong", 900, "old") if n < 300 else ("correct", 100, "1"),
         "new": lambda n: ("wrong", 5, "no idea") if n < 300 else ("correct", 100, "1"),
     }
-    folders, sheet = results(tmp_path, rows, split=300), tmp_path / "sheet.csv"
+    folders, sheet = results(tmp_path, rows, unclear=300), tmp_path / "sheet.csv"
     written = report(folders, tmp_path / "page.html", disagreements=sheet)
     if right is not None:
         header, *lines = csv.reader(sheet.read_text(encoding="utf-8-sig").splitlines())

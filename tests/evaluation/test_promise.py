@@ -50,7 +50,7 @@ def test_a_guarded_slice_with_no_held_out_problem_cannot_be_vouched_for():
     promise = judge_promise(changes(1000), 0.02, ["easy"] * 1000, guarded=["easy", "hard"])
     words = promise_in_words(promise, "some decoding")
     assert promise["verdict"] == "cannot tell" and "'hard': cannot tell. It has no held-out problem." in words
-    assert "'easy': kept, to within 1 point." in words and "report --margin 0.03`" in words
+    assert "'easy': kept, to within 1 point." in words and "at a margin of 2 points." in words
 
 
 @pytest.mark.parametrize("problems", [40, 400, 4000])

@@ -23,7 +23,7 @@ def results_of(path, times, grader="MathGrader", own=lambda place: {}):
         ]
         save(path / name, {"sums": tables}, name=name, grader={"class": grader})
         questions = [
-            {"id": str(n % 9), "question": str(n % 9), "prompt": "", "columns": {"extra_info.index": n}}
+            {"id": str(n % 9), "question": str(n % 9), "prompt": "", "answer": "1", "columns": {"extra_info.index": n}}
             for n in range(9 * times)
         ]
         toys.write_rows(path / name / "sums/questions.jsonl", [row | own(n) for n, row in enumerate(questions)])

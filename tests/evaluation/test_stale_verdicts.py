@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
@@ -22,7 +23,7 @@ def project(tmp_path):
 
 def regraded(results):
     folder = ModelFolder(results / "step-1").benchmark("gsm8k")
-    folder.rewrite(folder.settings, folder.questions, [row | {"correct": False} for row in folder.responses()])
+    folder.replace_responses(replace(row, correct=False) for row in folder.responses())
 
 
 def with_another_step(results):
@@ -49,7 +50,7 @@ def test_export_refuses_a_verdict_whose_results_have_changed(change, project):
 def test_a_verdict_follows_a_copy_of_its_project_and_outlasts_a_judge(project, tmp_path, monkeypatch):
     copy = shutil.copytree(project, tmp_path / "copy")
     (copy / "results/base/gsm8k/judgements.jsonl").write_text("{}\n")
-    ModelFolder(copy / "results/base").claim({"weights": "start None", "location": "elsewhere"})
+    ModelFolder(copy / "results/base").claim(saved.description("start", is_base=True, location="elsewhere"))
     with monkeypatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path / "another machine"))
         assert Verdict.of_report(copy / "r.html").decision == "ship this"

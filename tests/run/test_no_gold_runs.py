@@ -125,7 +125,7 @@ def test_from_a_run_to_a_verdict_and_a_true_change(whole, tmp_path, command):
     assert "Agreement" in texts and not accuracy_in(texts)
     answers, base = (BenchmarkFolder(results / each / "held_out") for each in ("original-answers/1", "base"))
     assert (answers.settings["samples"], answers.settings["temperature"]) == (3, 0.6)
-    assert {row["answer"] for row in base.responses()} <= {"", "1", "2", "3"}
+    assert {row.answer for row in base.responses()} <= {"", "1", "2", "3"}
 
     with sheet.open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
@@ -141,11 +141,7 @@ def test_from_a_run_to_a_verdict_and_a_true_change(whole, tmp_path, command):
         if ("step" in label) == ("step" in each.name)
     )
     truths = [
-        sum(
-            row["extracted"] == base.questions[row["question"]]["question"][0]
-            for row in each.responses()
-            if not row["sample"]
-        )
+        sum(row.extracted == base.questions[row.question].question[0] for row in each.responses() if not row.sample)
         for each in (base, BenchmarkFolder(model / "held_out"))
     ]
     change = 100 * (truths[1] - truths[0]) / len(base.questions)

@@ -52,7 +52,7 @@ def test_it_resumes_in_either_stage_once_its_start_is_gone(fit, command, run, un
     fit(*flags, "--ckpt_path=last")
     toys.assert_same_run(run, tmp_path / "whole")
     command("evaluate", run, f"--out={tmp_path / 'out'}", "--samples=1", "--max_tokens=2")
-    assert ModelFolder(tmp_path / "out/base").description["location"] == str(toy_config.with_name("model"))
+    assert ModelFolder(tmp_path / "out/base").description.location == str(toy_config.with_name("model"))
 
 
 def test_a_start_that_does_not_belong_to_the_model_is_refused(fit, run, unbroken, tmp_path):

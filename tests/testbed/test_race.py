@@ -9,6 +9,8 @@ from statistics import fmean
 import pytest
 
 from crt_lightning import report
+from crt_lightning.grading import Verdict
+from crt_lightning.results.rows import ModelDescription, QuestionRow, Reply, ResponseRow
 from crt_lightning.results.store import ModelFolder
 from crt_lightning.testbed import race
 from crt_lightning.testbed.model import build_tokenizer
@@ -59,15 +61,16 @@ def test_a_report_gives_the_excess_tokens_and_draws_the_frontier(tmp_path):
     questions = [f"({lead:+}){QUESTION[4:]}" for lead in (1, 3, 5)]
     for name, length in (("base", 19), ("short", 7)):
         folder = ModelFolder(tmp_path / name)
-        folder.claim({"name": name, "step": None, "is_base": False, "weights": name, "dtype": "", "location": name})
+        folder.claim(ModelDescription(name=name, step=None, is_base=False, weights=name, location=name, dtype=""))
         results, sizes = folder.benchmark("held_out"), {"questions": 3, "questions_hash": "", "samples": 1}
-        rows = [{"id": text, "question": text, "answer": "1", "columns": {}} for text in questions]
-        results.begin(sizes | {"max_tokens": 48, "temperature": 1, "top_p": 1}, rows)
-        results.add(
-            {"question": n, "sample": 0, "correct": True, "verdict": "correct", "length": length, "truncated": False}
-            | {"gzip_ratio": 1, "response": f"<think>{text[:4]}</think>\\boxed{{1}}"}
+        rows = [
+            QuestionRow(id=text, question=text, prompt=text, answer="1", columns={}, original=n, unit=n)
             for n, text in enumerate(questions)
-        )
+        ]
+        results.begin(sizes | {"max_tokens": 48, "temperature": 1, "top_p": 1}, rows)
+        for n, text in enumerate(questions):
+            reply = Reply(text=f"<think>{text[:4]}</think>\\boxed{{1}}", length=length, truncated=False)
+            results.add([ResponseRow(question=n, sample=0, reply=reply, correct=True, verdict=Verdict.CORRECT)])
     written = report([tmp_path / "base", tmp_path / "short"], tmp_path / "report.html")
     assert [record["excess_tokens"] for record in written.records] == pytest.approx([12, 0])
     assert re.search(r"short +81.90 +\+0.00 +7.0 +0.00", written.text)
