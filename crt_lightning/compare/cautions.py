@@ -15,7 +15,8 @@ def why_void(results: Results) -> str | None:
     if results.was_all_trained_on:
         return "every question was in the training data. Evaluate on others."
     if not any(outcomes.correct.any() for each in results.models for outcomes in each.outcomes.values()):
-        return f"no model gets any question right, so equal {results.measure} shows nothing. Check the grader with `grade`."
+        advice = "Check the grader with `grade`."
+        return f"no model gets any question right, so equal {results.measure} shows nothing. {advice}"
     return None
 
 

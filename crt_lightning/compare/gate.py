@@ -46,7 +46,7 @@ Changes = Sequence[Sample]
 
 @dataclass(frozen=True)
 class Rule:
-    """How a candidate is chosen. `SelectSettings` describes the fields, and `margin_origin` is a sentence for the user."""
+    """How a candidate is chosen. `margin_origin` is a sentence for the user. `SelectSettings` has the others."""
 
     margin: float = DEFAULT_MARGIN
     confidence: float = SelectSettings.confidence

@@ -38,7 +38,7 @@ def on_missing_gold(results: Results, model: Evaluated) -> list[str]:
 
 
 def _by_question(results: Results, model: Evaluated) -> tuple[np.ndarray, ...]:
-    """Whether the original has no majority answer, the tokens that are saved, and the change in the share that passes."""
+    """Whether the original has no majority answer, the tokens saved, and the change in the share that passes."""
     parts = []
     for name, old in results.base.outcomes.items():
         new = model.outcomes[name]

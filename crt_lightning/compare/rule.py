@@ -6,7 +6,7 @@ from crt_lightning.settings.comparing import SelectSettings
 
 
 def rule_for(settings: SelectSettings, results: Results) -> Rule:
-    """What the user gives wins. Where the runs differ, the strictest is taken: the smallest loss and the highest cap."""
+    """What the user gives wins. Where the runs differ, the smallest loss and the highest cap are taken."""
     promised = {loss for model in results.others if (loss := model.description.max_loss) is not None}
     caps = [cap for model in results.models if (cap := model.description.production_cap)]
     return Rule(

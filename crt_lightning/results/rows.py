@@ -137,7 +137,7 @@ class ResponseRow:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> "ResponseRow":
-        own = _fields_in(cls, stored) | {"verdict": Verdict(stored["verdict"])}
+        own: dict[str, Any] = _fields_in(cls, stored) | {"verdict": Verdict(stored["verdict"])}
         if "extracted" in own:
             own["extracted"] = own["extracted"] or ""
         return cls(**own, reply=Reply(text=stored["response"], **_fields_in(Reply, stored)))
@@ -183,9 +183,9 @@ class ModelDescription:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> "ModelDescription":
-        level = Level(**stored["level"]) if stored.get("level") else None
-        condition = Condition.from_stored(stored.get("shortcut", {}))
-        return cls(**_fields_in(cls, stored) | {"level": level, "condition": condition})
+        own = _fields_in(cls, stored)
+        own["level"] = Level(**stored["level"]) if stored.get("level") else None
+        return cls(**own, condition=Condition.from_stored(stored.get("shortcut", {})))
 
     def to_stored(self) -> dict[str, Any]:
         stored = {name: value for name, value in _stated(self).items() if name != "condition"}
@@ -205,5 +205,5 @@ def _fields_in(record: type, stored: Stored) -> dict[str, Any]:
 
 def _stated(record: Any) -> dict[str, Any]:
     """Defaults are compared by identity, since a count of 0 must not be taken for False."""
-    defaults = _defaults(type(record))
+    defaults = _defaults(record.__class__)
     return {name: value for name, value in vars(record).items() if value is not defaults[name]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from numbers import Real
 from typing import Any, ClassVar
 
 from crt_lightning.base.errors import CRTError, require
@@ -163,10 +164,7 @@ def is_valid(name: str, value: Any) -> bool:
 
 def _require_valid(values: Mapping[str, Any], prefix: str) -> None:
     for name, value in values.items():
-        require(
-            is_valid(name, value),
-            f"{prefix}{name} must be {_LIMITS[name][1] if isinstance(value, Real) else 'a number'}",
-        )
+        require(is_valid(name, value), f"{prefix}{name} must be {_LIMITS[name][1] if isinstance(value, Real) else 'a number'}")
 
 
 def decoding_in_words(temperature: float | None, top_p: float | None, **others: Any) -> str:

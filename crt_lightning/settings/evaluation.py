@@ -32,9 +32,7 @@ class Subjects:
         "dataset, a file, a folder, a glob, a Hub id, or held_out for a run's held-out problems.",
         takes_several=True,
     )
-    steps: str | int | Sequence[str | int] = setting(
-        "last", "A run's exports: last, all, or numbers.", takes_several=True
-    )
+    steps: str | int | Sequence[str | int] = setting("last", "A run's exports: last, all, or numbers.", takes_several=True)
     limit: int | None = setting(None, "Use a fixed random subset of this many questions of each benchmark.")
     samples: int | None = setting(None, "Responses to each question. null is 16, 10 for mbpp, or 1 if greedy.")
     seed: int = setting(0, "Sets every sample.")
@@ -45,8 +43,7 @@ class Subjects:
     reading_version: int | None = setting(None, "1 to 3. null is that of the results in out, or else the newest.")
     regrade: bool = setting(False, "Accept a grader or a column that has changed, and grade stored responses again.")
     original: Location | None = setting(
-        None,
-        "With no gold answers, results that hold the original model's. null draws them from a run's base or MODEL.",
+        None, "With no gold answers, results that hold the original model's. null draws them from a run's base or MODEL."
     )
     allow_code_execution: bool = setting(False, "Run the code in the responses, which mbpp needs.")
     trust_remote_code: bool = setting(False, "Run the Python that comes with the model.")
@@ -160,9 +157,7 @@ class EvaluationSettings(Hardware, Endpoint, Conditions, Departures, Subjects):
     def __post_init__(self) -> None:
         for name in ("limit", "samples", "max_tokens", "devices", "concurrency"):
             count = getattr(self, name)
-            require(
-                count is None or (isinstance(count, int) and count >= 1), f"--{name} must be a whole number above 0"
-            )
+            require(count is None or (isinstance(count, int) and count >= 1), f"--{name} must be a whole number above 0")
         require(self.dtype in ("auto", "bfloat16", "float32"), "--dtype must be auto, bfloat16 or float32")
         require_rank_timeout(self.rank_timeout, "--rank_timeout")
         if self.url:
@@ -175,7 +170,5 @@ class EvaluationSettings(Hardware, Endpoint, Conditions, Departures, Subjects):
         )
         require(self.concise_prompt.strip(), "--concise_prompt is empty")
         require(is_sweep or len(budgets) < 2, "--thinking_budget takes several only with --free_baselines")
-        require(
-            is_sweep or budgets or not self.thinking_end, "--thinking_end needs --thinking_budget or --free_baselines"
-        )
+        require(is_sweep or budgets or not self.thinking_end, "--thinking_end needs --thinking_budget or --free_baselines")
         require(not (self.effort and self.condition), "give --effort or --thinking_budget, and not both")

@@ -82,7 +82,7 @@ def test_results_can_be_added_to_under_another_promise_and_keep_the_latest(tmp_p
 
 
 def test_a_mistyped_argument_gets_a_suggestion(tmp_path):
-    with pytest.raises(CRTError, match="select takes no margn. Did you mean margin?"):
+    with pytest.raises(CRTError, match=r"select takes no margn\. Did you mean margin\?"):
         select(tmp_path, margn=0.1)
 
 
