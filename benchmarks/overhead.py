@@ -60,12 +60,12 @@ class Script(Sampler):
 class Clock(Callback):
     def on_train_start(self, trainer, pl_module):
         problems = [problem for step in range(STEPS) for problem in trainer.datamodule.train_dataloader().batch(step)]
-        pl_module.sampler.prepare(problems, pl_module.source.tokenizer)
+        pl_module.models.sampler.prepare(problems, pl_module.models.source.tokenizer)
         self.marks = []
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         batch.advantages = torch.zeros_like(batch.advantages)  # so that the update has no work
-        self.marks.append(time.perf_counter() - pl_module.sampler.seconds)
+        self.marks.append(time.perf_counter() - pl_module.models.sampler.seconds)
 
     def on_train_end(self, trainer, pl_module):
         seconds = [round(later - earlier, 2) for earlier, later in zip(self.marks, self.marks[1:], strict=False)]

@@ -44,9 +44,9 @@ class Clock(Callback):
         metrics, seconds, self.began = batch.metrics, time.perf_counter() - self.began, time.perf_counter()
         phases = {"sampling": metrics["time/policy"], "update": metrics["time/update"]}
         reference = metrics.get("time/reference", 0) + metrics.get("time/served_reference", 0)
-        serves_both = pl_module.sampler.holds_adapters and not pl_module.sampler.shares_base
-        is_beside = serves_both or getattr(pl_module.reference_sampler, "is_remote", False)
-        sharing = 1 if is_beside else pl_module.reference_steps
+        serves_both = pl_module.models.sampler.holds_adapters and not pl_module.models.sampler.shares_base
+        is_beside = serves_both or pl_module.models.reference_has_servers
+        sharing = 1 if is_beside else trainer.job.settings.model.reference_steps
         if (trainer.global_step - 1) % sharing == 0:
             self.share, seconds, reference = reference / sharing, seconds - reference, 0
         step = {"seconds": seconds + self.share, "reference": reference + self.share, "peak_gib": peak_gib(), **phases}

@@ -56,10 +56,10 @@ class Finish:
             sys.exit()
 
     def _score(self):
-        from crt_lightning.sampling import SamplingSettings
+        from crt_lightning.sampling import Decoding
         from crt_lightning.testbed.race import expected_accuracy
 
-        groups = self.sampler.sample(self.requests, SamplingSettings(48, 1.0), lambda *_: None)
+        groups = self.sampler.sample(self.requests, Decoding(48, 1.0), lambda *_: None)
         texts = self.source.tokenizer.batch_decode([each.token_ids[:-1].tolist() for (each,) in groups])
         pairs = zip(self.rows, texts, strict=True)
         accuracy = fmean(expected_accuracy(row["question"], text, is_right(text, row["answer"])) for row, text in pairs)
@@ -88,7 +88,7 @@ def ours():
             self.finish = Finish()
 
         def on_train_batch_end(self, trainer, pl_module, *_):
-            self.finish.check(trainer.global_step, pl_module.weights.merged)
+            self.finish.check(trainer.global_step, pl_module.models.weights.merged)
 
     flags = [f"--config={name}" for name in ("tiny", "race", "methods/crt_steady")]
     flags += [

@@ -21,14 +21,14 @@ progress: list[tuple[float, int]] = []
 
 def torch_sampler():
     from crt_lightning.models.source import ModelSource
-    from crt_lightning.sampling import Request, SamplingSettings, TorchSampler
+    from crt_lightning.sampling import Decoding, Request, TorchSampler
 
     sampler = TorchSampler(cache_gib=2)
     sampler.start(ModelSource(given["model"]), dtype, device)
 
     def draw(prompts, count, max_tokens):
         requests = [Request(tuple(prompt), count, seed) for seed, prompt in enumerate(prompts)]
-        settings = SamplingSettings(max_tokens=max_tokens, temperature=TEMPERATURE, top_p=TOP_P)
+        settings = Decoding(max_tokens=max_tokens, temperature=TEMPERATURE, top_p=TOP_P)
         groups = sampler.sample(requests, settings, lambda _, tokens: progress.append((time.perf_counter(), tokens)))
         return sum(len(each.token_ids) for group in groups for each in group)
 

@@ -146,7 +146,9 @@ class EffortLevels(Guard, TokenPrice):
             after = scores_under(Condition(effort=level.name))
             claim = allowing_for_the_cap(lambda original: judge_level(level, [original], [after]), before)
             evidence = level_evidence(claim, measure)
-            words = f"to {level.promise(measure)}: {verdict_in_words(claim)}.\n    {evidence[0].upper()}{evidence[1:]}."
+            words = (
+                f"to {level.promise_in(measure)}: {verdict_in_words(claim)}.\n    {evidence[0].upper()}{evidence[1:]}."
+            )
             return Promise(after, claim, words)
 
         return {level.name: promise(level) for level in self.levels}

@@ -117,6 +117,10 @@ def attached(trainer: Any, kind: type[_Kind]) -> list[_Kind]:
     return [callback for callback in trainer.callbacks if isinstance(callback, kind)]
 
 
+def reward_callback(trainer: Any) -> RewardCallback:
+    return next(each for each in trainer.callbacks if isinstance(each, RewardCallback))
+
+
 def needed_by(dependant: Callback, trainer: Trainer, kind: type[_Kind]) -> _Kind:
     found = attached(trainer, kind)
     require(found, f"trainer.callbacks: {type(dependant).__name__} needs a {kind.__name__} beside it")

@@ -4,7 +4,7 @@ model:
   group_size: 8
   reference_samples: 4
   val_samples: 2
-  sampling: {max_tokens: 144}
+  sampling: {max_tokens: 144, temperature: 0.6}
   optimizer: {lr: 3.0e-5}
   update: {token_budget: 1024}
   grader:

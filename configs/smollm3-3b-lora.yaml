@@ -6,7 +6,7 @@ model:
   reference_samples: 1
   reference_steps: 8
   val_samples: 1
-  sampling: {max_tokens: 2048, temperature: 0.6, top_p: 1.0}
+  sampling: {max_tokens: 2048}
   lora: {rank: 8, alpha: 16}
   optimizer: {lr: 2.0e-5, schedule: cosine}
   update: {token_budget: 1024}

@@ -105,7 +105,7 @@ def test_the_last_model_and_its_optimiser_state_are_gone_before_memory_is_planne
         alive.extend(each() is not None for each in held)
         return plan_memory(*given, **named)
 
-    monkeypatch.setattr("crt_lightning.module.plan_memory", planning)
+    monkeypatch.setattr("crt_lightning.collect.models.plan_memory", planning)
     fitting.validate(module, datamodule=problems)
     assert alive == [False, False]
 
@@ -130,7 +130,7 @@ def test_rows_in_memory_train_resume_and_evaluate(kind, trainer, model, data, co
 
 def test_rows_in_memory_keep_their_numbers_and_are_located():
     rows = [{"question": "a", "answer": np.float32(0.1)}, {"question": "b", "answer": np.int64(4)}]
-    data = toys.loaded(datasets=rows, batch_size=2)
+    data = toys.loaded(train_files=rows, batch_size=2)
     assert sorted(problem.gold for problem in data.train_dataloader().batch(0)) == ["0.1", "4"]
     with pytest.raises(CRTError, match=r"^train_files, line 1: .*question"):
         toys.loaded(train_files=[{"text": "a", "answer": 1}])
@@ -268,7 +268,7 @@ class Peek(Callback):
 
 def fit(folder, *callbacks):
     model = GRPOModule("{toy_config.with_name("model")}", 2, sampling=SamplingSettings(6), grader=lambda response: "1" in response)
-    data = ProblemDataModule([{{"question": "so " * n}} for n in range(1, 9)], val_fraction=0.5, batch_size=2)
+    data = ProblemDataModule(train_files=[{{"question": "so " * n}} for n in range(1, 9)], val_fraction=0.5, batch_size=2)
     trainer = Trainer(accelerator="cpu", devices=2, max_steps=1, default_root_dir=folder, callbacks=[*callbacks])
     if folder is None:
         trainer.check(model, data)

@@ -28,11 +28,16 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from crt_lightning.base.ranks import rank
 from crt_lightning.callbacks import RewardCallback
 from crt_lightning.cli import main
+from crt_lightning.core.measure import ACCURACY
 from crt_lightning.core.problem import Problem
 from crt_lightning.data import ProblemDataModule
+from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.grading import MathGrader, Verdict
 from crt_lightning.rollouts import Response, Rollouts
+from crt_lightning.run.config import as_config
 from crt_lightning.sampling import SamplingSettings, TorchSampler
+from crt_lightning.settings.run import DataSettings, ModelSettings, RunSettings
+from crt_lightning.training.configured import parse
 
 TESTS = Path(__file__).parent
 WORDS = ["<s>", "</s>", "<|turn|>", "<unk>", "1", "2", "3", "so", "<think>", "</think>"]
@@ -48,8 +53,7 @@ ARCHITECTURES = {
     "gpt2": {"resid_pdrop": 0.5},
 }
 _PRELOADED = [
-    "crt_lightning.callbacks",
-    "crt_lightning.data",
+    "crt_lightning.training.configured",
     "torch._dynamo",
     "transformers.models.llama.modeling_llama",
 ]
@@ -136,6 +140,11 @@ def entry(name, **arguments):
 
 def crt(**switch):
     return [entry("RectificationController"), entry("StageSwitch", **switch), entry("FreezeLengthStats")]
+
+
+def config(*args):
+    """What these flags come to, as a config file would give it."""
+    return as_config(parse(list(map(str, args)))[0])
 
 
 def callbacks(*entries):
@@ -281,13 +290,21 @@ def assert_exports_as(checkpoint, expected, out):
     torch.testing.assert_close(load_file(out / "model.safetensors"), expected, rtol=0, atol=0)
 
 
+def job(words=None, grader=None, **data):
+    """The part of a trainer's job that the data module and the methods read."""
+    model = ModelSettings("toy", sampling=SamplingSettings(4096, 0.6, 1.0), grader=grader)
+    settings = RunSettings(model=model, data=DataSettings(**data))
+    source = SimpleNamespace(name="toy", tokenizer=words, context_length=None)
+    return SimpleNamespace(
+        settings=settings, source=source, prompts=PromptFormat.of(settings.production), measure=ACCURACY
+    )
+
+
 def loaded(words=None, grader=None, **arguments):
     """A data module that is set up, with no model behind it."""
     data = ProblemDataModule(**{"batch_size": 1, "val_size": 0, "system_prompt": None} | arguments)
-    source = SimpleNamespace(name="toy", tokenizer=words or tokenizer(), context_length=None)
     with closing(grader or MathGrader(workers=1)) as grader:
-        module = SimpleNamespace(source=source, sampling=SamplingSettings(), grader=grader)
-        data.trainer = SimpleNamespace(lightning_module=module, global_step=0)
+        data.trainer = SimpleNamespace(job=job(words or tokenizer(), grader, **vars(data.settings)), global_step=0)
         data.setup("fit")
     return data
 

@@ -16,7 +16,7 @@ from crt_lightning.base.files import write_text
 from crt_lightning.base.ranks import on_first_rank, rank, world_size
 from crt_lightning.callbacks.crt import StageSwitch
 from crt_lightning.callbacks.crt_steady import AccuracyGuard
-from crt_lightning.callbacks.reward import Promise, RewardCallback, attached, needed_by
+from crt_lightning.callbacks.reward import Promise, attached, needed_by, reward_callback
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.logs import MetricsLog
@@ -118,7 +118,7 @@ class Summary(Upkeep):
         found["promise"] = allowing_for_the_cap(
             lambda original: _promise(trainer, original["accuracy"], after["accuracy"], units), floor
         )
-        if promises := needed_by(self, trainer, RewardCallback).own_promises(floor, scores_under, job.measure):
+        if promises := reward_callback(trainer).own_promises(floor, scores_under, job.measure):
             found["levels"] = {name: _as_stored(before, each) for name, each in promises.items()}
             found["promise"]["verdict"] = worst_of({each.claim["verdict"] for each in promises.values()})
             lines = (f"  {name}, {each.words}" for name, each in promises.items())

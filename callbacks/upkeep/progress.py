@@ -10,7 +10,7 @@ from lightning import LightningModule, Trainer
 from lightning.pytorch.callbacks import Timer
 
 from crt_lightning.base.console import say, warn
-from crt_lightning.callbacks.reward import RewardCallback, attached, needed_by
+from crt_lightning.callbacks.reward import attached, reward_callback
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
 from crt_lightning.core.measure import Measure
 from crt_lightning.results.measures import MOST_CUT_OFF
@@ -37,9 +37,8 @@ class Progress(Upkeep):
         ranks = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
         sampled, served = str(model.training_decoding), str(model.served_decoding)
         decoding = sampled if sampled == served else f"{sampled}. The promise is for {served}, as in production"
-        say(
-            f"Training {self.job.source.name} on {ranks}{pl_module.device.type} in {dtype}, sampling at {decoding}. To watch:"
-        )
+        hardware = f"{ranks}{pl_module.device.type} in {dtype}"
+        say(f"Training {self.job.source.name} on {hardware}, sampling at {decoding}. To watch:")
         say(
             f"  tensorboard --logdir {shlex.quote(str(self.run.path))}    then open http://localhost:6006/#custom_scalars"
         )
@@ -51,7 +50,7 @@ class Progress(Upkeep):
         window = _STEPS_IN_ESTIMATE * model.reference_steps  # one step in so many draws the reference
         self._durations = [*self._durations, metrics["time/step"]][-window:]
         if is_due(step, self.settings.every_n_steps):
-            words = needed_by(self, trainer, RewardCallback).step_words(metrics, self.job.measure)
+            words = reward_callback(trainer).step_words(metrics, self.job.measure)
             say(_step_line(step, _last_step(trainer), words, metrics, self._seconds_left(trainer)))
         warnings = _warnings(batch, model.served_decoding.max_tokens, self.job.measure)
         if model.is_cut_by_budget:  # a budget is meant to cut

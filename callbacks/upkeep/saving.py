@@ -117,7 +117,7 @@ def _state_besides_weights(trainer: Trainer) -> dict[str, Any]:
 
 
 class ModelFiles(Upkeep):
-    """Checkpoints and exports say how the model is called, and what its weights were trained on, in earlier runs too."""
+    """Checkpoints and exports say how the model is called, and what it was trained on, in earlier runs too."""
 
     _additions = NOTHING  # only the first rank writes them
 
@@ -145,7 +145,7 @@ class ModelFiles(Upkeep):
         earlier += [job.resumption.checkpoint] if job.resumption else []
         files = {
             TRAINED_FILE: (trained | trained_questions_in(*earlier)).as_text().encode(),
-            PRODUCTION_FILE: production.as_file(job.production),
+            PRODUCTION_FILE: production.as_file(job.production, is_own=True),
         }
         self._additions = job.regimen.additions.with_files(files)
 

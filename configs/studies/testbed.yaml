@@ -9,7 +9,6 @@ fit:
   export.every_n_steps: null
   checkpoints.every_n_steps: 30
   checkpoints.keep: 1
-# As in training. At the default temperature and top-p the base model makes no mistakes.
 evaluate: {samples: 4, temperature: 1.0, top_p: 1.0, max_tokens: 128}
 variants:
   crt: &window

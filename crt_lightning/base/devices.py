@@ -2,13 +2,12 @@
 
 import os
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from crt_lightning.base.console import warn
 
-DtypeName = Literal["bfloat16", "float32"]
 # On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes of product, at about half a megabyte each.
 # Our shapes change with every pass, so memory would grow for hundreds of steps.
 _KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}

@@ -1,36 +1,88 @@
 """The command `evaluate`. It does its slow imports once its flags have passed."""
 
 import argparse
-import inspect
 import json
 import shlex
-from typing import Any, Literal
+from contextlib import suppress
+from dataclasses import MISSING
+from functools import reduce
+from operator import or_
+from types import EllipsisType, UnionType
+from typing import Any, Union, get_args, get_origin
 
 import crt_lightning
 from crt_lightning.base.errors import CRTError
-from crt_lightning.cli.errors import explain, refuse_unknown_flags
+from crt_lightning.cli.flags import value_type
 from crt_lightning.cli.help import evaluate_flags, evaluate_help, exit_if_help_is_asked
+from crt_lightning.settings.evaluation import EvaluationSettings
+from crt_lightning.settings.fields import declarations
+from crt_lightning.settings.mistakes import explain, refuse_unknown_flags
+
+_PLUGINS = ("grader", "sampler")
 
 
 def evaluate(args: list[str]) -> None:
     exit_if_help_is_asked(args, evaluate_help)
-    refuse_unknown_flags(args, known := [flag.name for flag in evaluate_flags()])
+    refuse_unknown_flags(args, known := evaluate_flags())
     from crt_lightning.base.console import quieten_libraries, say
-    from crt_lightning.evaluation.origin import carried_settings
 
     quieten_libraries()
     parser = evaluate_parser()
     try:
-        # The run's own settings go in first, so that a flag such as --grader.timeout changes the run's grader.
-        named = parser.parse_args(_without_class_arguments(args))
-        replaced = [name for name in ("grader", "sampler") if any(arg.partition("=")[0] == f"--{name}" for arg in args)]
-        replaced += ["sampler"] * bool(named.url)
-        carried = carried_settings(named.model, named.as_trained, named.trust_run, replaced)
-        given = parser.instantiate(parser.parse_args([f"--config={json.dumps(carried)}", *args]))
+        # Production's own entries go in first, so that a flag such as --grader.timeout changes its grader.
+        entries = _entries(parser.parse_args(_without_class_arguments(args)), args)
+        given = parser.instantiate(parser.parse_args([f"--config={json.dumps(entries)}", *args]))
     except (argparse.ArgumentError, ValueError) as error:
         raise CRTError(explain(str(error), known)) from error
-    crt_lightning.evaluate(given.model, **{name: given[name] for name in known if name != "config"})
+    crt_lightning.evaluate(given.model, **{name: given[name] for name in known if name != "config" and name in given})
     say(f"For tables and figures:\n  crt-lightning report {shlex.quote(given.out)} --out report.html")
+
+
+def evaluate_parser() -> Any:
+    """A setting that is production's by default is left out of what it gives, since null is a value of its own."""
+    from jsonargparse import ArgumentParser, lazy_instance
+
+    from crt_lightning.grading import Grader, MathGrader
+    from crt_lightning.sampling import Sampler, TorchSampler
+
+    parser = ArgumentParser(prog="crt-lightning evaluate", exit_on_error=False)
+    add = parser.add_argument
+    add("--config", action="config")
+    add("--grader", type=Grader, default=lazy_instance(MathGrader))
+    add("--sampler", type=Sampler, default=lazy_instance(TorchSampler))
+    for each in (each for each in declarations(EvaluationSettings) if each.name not in _PLUGINS):
+        flag = f"--{each.name}"
+        if each.rules.positional:
+            add(each.name)
+        elif each.default is MISSING:
+            add(flag, type=str, required=True)
+        elif each.kind is bool:
+            add(flag, type=bool, nargs="?", const=True, default=False)
+        elif each.rules.takes_several:
+            add(flag, nargs="+", default=argparse.SUPPRESS, type=int if value_type(each) is int else None)
+        else:
+            add(flag, type=_without_ellipsis(each.kind), default=argparse.SUPPRESS)
+    return parser
+
+
+def _entries(named: Any, args: list[str]) -> dict[str, Any]:
+    """One that the user replaces need not be trusted."""
+    from crt_lightning.evaluation.origin import Origin
+
+    origin, entries = Origin.of(named.model, named.get("production"), bool(named.get("url"))), {}
+    for name, entry_of in (("grader", origin.grader_entry), ("sampler", origin.sampler_entry)):
+        is_unused = any(arg.partition("=")[0] == f"--{name}" for arg in args) or (
+            name == "sampler" and named.get("url")
+        )
+        with suppress(*[CRTError] * bool(is_unused)):
+            if entry := entry_of(named.trust_run):
+                entries[name] = entry
+    return entries
+
+
+def _without_ellipsis(kind: Any) -> Any:
+    is_union = get_origin(kind) in (Union, UnionType)
+    return reduce(or_, (each for each in get_args(kind) if each is not EllipsisType)) if is_union else kind
 
 
 def _without_class_arguments(args: list[str]) -> list[str]:
@@ -42,43 +94,3 @@ def _without_class_arguments(args: list[str]) -> list[str]:
         elif "=" not in arg:
             next(remaining, None)
     return kept
-
-
-def evaluate_parser() -> Any:
-    """The defaults and the help are those of the function."""
-    from jsonargparse import ArgumentParser, lazy_instance
-
-    from crt_lightning.grading import Grader, MathGrader
-    from crt_lightning.sampling import Sampler, TorchSampler
-
-    kinds: dict[Any, str] = {
-        str | None: "data_root question_column answer_column system_prompt date base_model thinking_end url "
-        "served_name original",
-        int | None: "limit samples max_tokens reading_version top_k",
-        str: "user_prompt concise_prompt key_env",
-        float: "grader_patience rank_timeout timeout",
-        int: "seed devices concurrency retries",
-        float | None: "temperature top_p min_p repetition_penalty presence_penalty frequency_penalty",
-        dict[str, Any] | None: "chat_template_kwargs extra_body",
-        Literal["auto", "cpu", "cuda"]: "accelerator",
-        Literal["auto", "bfloat16", "float32"]: "dtype",
-        bool | str: "cache",
-    }
-    parser = ArgumentParser(prog="crt-lightning evaluate", exit_on_error=False)
-    add, parameters = parser.add_argument, inspect.signature(crt_lightning.evaluate).parameters
-    add("model")
-    add("--config", action="config")
-    add("--out", type=str, required=True)
-    for name in ("benchmarks", "steps"):
-        add(f"--{name}", nargs="+", default=[parameters[name].default])
-    for name in ("train_files", "val_files", "effort", "columns"):
-        add(f"--{name}", nargs="+")
-    add("--thinking_budget", type=int, nargs="+")
-    for name in ("as_trained", "free_baselines", "allow_code_execution", "trust_remote_code", "trust_run", "regrade"):
-        add(f"--{name}", type=bool, nargs="?", const=True, default=False)
-    for kind, names in kinds.items():
-        for name in names.split():
-            add(f"--{name}", type=kind, default=None if (default := parameters[name].default) is ... else default)
-    add("--grader", type=Grader, default=lazy_instance(MathGrader))
-    add("--sampler", type=Sampler, default=lazy_instance(TorchSampler))
-    return parser

@@ -1,4 +1,4 @@
-"""The help of the commands that load torch. It comes from the settings alone, since importing Lightning takes seconds."""
+"""The help of the commands that load torch. It needs only the settings, since importing Lightning takes seconds."""
 
 import sys
 from collections.abc import Callable, Sequence

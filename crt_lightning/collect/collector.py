@@ -11,7 +11,7 @@ from typing import Any
 from crt_lightning.base.ranks import require_every_rank
 from crt_lightning.collect.drawing import Collector, decoded
 from crt_lightning.collect.models import Model, Models
-from crt_lightning.collect.pseudo_labels import with_pseudo_labels
+from crt_lightning.collect.pseudo_labels import for_a_vote, with_pseudo_labels
 from crt_lightning.collect.regimen import Regimen
 from crt_lightning.collect.scheduler import Draw, Scheduler
 from crt_lightning.core.condition import Condition
@@ -246,9 +246,9 @@ class RunCollector:
             served = self._settings.served_decoding
             decoding = replace(served, temperature=grader.temperature or served.temperature or IN_PLACE_OF_GREEDY)
             title = f"{f'step {number}' if number else 'held out'}: sampling the original's answers"
-            groups = self._scheduler.result(
-                Draw(Model.ORIGINAL, "standard", number, some, counts, decoding, title)
-            ).groups
+            asked = [for_a_vote(each, grader) for each in some]
+            draw = Draw(Model.ORIGINAL, "standard", number, asked, counts, decoding, title, is_as_served=True)
+            groups = self._scheduler.result(draw).groups
             drawn = [each for group in groups for each in group]
             texts = zip(drawn, decoded(self._models.source.tokenizer, drawn), strict=True)
             for name, count in {"responses": len(drawn), "tokens": sum(len(each.token_ids) for each in drawn)}.items():

@@ -38,6 +38,13 @@ def with_pseudo_labels(problems: Sequence[Problem], grader: Grader, draw: Draw) 
     return settled
 
 
+def for_a_vote(problem: Problem, grader: Comparing) -> Problem:
+    """The row's own temperature gives way to the grader's. So does a greedy one, under which all votes are the same."""
+    if grader.temperature or problem.request.get("temperature") == 0:
+        return replace(problem, request={name: each for name, each in problem.request.items() if name != "temperature"})
+    return problem
+
+
 def check_graders(grader: Grader) -> None:
     for own in comparing_graders(grader):
         on_first_rank(own.check)

@@ -129,7 +129,8 @@ def _claim(
     return claim if is_solved else claim | {"verdict": CANNOT_TELL, "never_right": True}
 
 
-def promise_in_words(promise: dict[str, Any], decoding: str, measure: Measure = ACCURACY) -> str:
+def promise_in_words(promise: dict[str, Any], decoding: str, measure: Measure, limit: str) -> str:
+    """`limit` is the setting that would hold out more problems."""
     allowed = f"at most {100 * promise['epsilon']:g} points" if promise["epsilon"] else "nothing"
     scope = " in any slice" if promise["slices"] else ""
     lines = [f"The promise, to lose {allowed} of the original model's {measure}{scope}: {verdict_in_words(promise)}."]
@@ -141,8 +142,8 @@ def promise_in_words(promise: dict[str, Any], decoding: str, measure: Measure = 
     ]
     if promise["verdict"] == CANNOT_TELL and not promise.keys() & {"never_right", "cut_off"}:
         lines.append(
-            "  More problems would narrow that. Raise data.val_size and data.val_fraction for the next run, or give "
-            "more to\n  `evaluate` and then run `report`, which tests the promise at a margin of "
+            f"  More problems would narrow that. Raise {limit} for the next run, or give more to\n"
+            "  `evaluate` and then run `report`, which tests the promise at a margin of "
             f"{in_points(margin_for(promise['epsilon']))}."
         )
     return "\n".join(lines)

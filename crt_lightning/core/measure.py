@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_WORD = re.compile(r"\b(?:less accurate|accurate enough|accuracy|Accuracy|ACCURACY|Acc)\b")
 _LOGGED = re.compile(r"policy/(\w*(?:accuracy|agreement|preference))")
 
 
@@ -56,11 +55,6 @@ class Measure(str):
     @property
     def good_enough(self) -> str:
         return "accurate enough" if self.has_gold else f"high enough in {self}"
-
-    def worded(self, text: str) -> str:
-        words = {"less accurate": f"lower in {self}", "accurate enough": f"high enough in {self}", "accuracy": self}
-        words |= {"Accuracy": self.capitalize(), "Acc": self.capitalize(), "ACCURACY": self.upper()}
-        return text if self == ACCURACY else _WORD.sub(lambda found: words[found[0]], text)
 
     def key(self, name: str) -> str:
         """As in val/accuracy, accuracy_change or base_accuracy. A slice's or a level's name stays as it is."""

@@ -93,7 +93,7 @@ class ProblemDataModule(LightningDataModule):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict != self.state_dict():
-            is_dated = self._prompts.prints_date(self._module.source.tokenizer)
+            is_dated = self._job.prompts.prints_date(self._job.source.tokenizer)
             hint = ". The chat template prints the date: data.date must be the day the run began" if is_dated else ""
             raise CRTError(f"cannot resume: the data has changed since the checkpoint was saved{hint}")
 

@@ -138,13 +138,16 @@ class PromptFormat:
     def under(
         self, condition: Condition, problems: Sequence[Problem], tokenizer: PreTrainedTokenizerBase | None
     ) -> list[Problem]:
-        """The same problems, asked in another way. The condition wins over a row's own template arguments."""
+        """The same problems, asked in another way."""
         asked = [replace(problem, condition=condition) for problem in problems]
-        if not (condition.instruction or condition.template_arguments):
-            return asked
-        arguments = [template_arguments(each.request) | condition.template_arguments for each in asked]
-        prompts = self.render([each.chat for each in asked], tokenizer, [each.tools for each in asked], arguments)
-        return [replace(each, prompt=text, prompt_ids=ids) for each, (text, ids) in zip(asked, prompts, strict=True)]
+        changes_prompts = condition.instruction or condition.template_arguments
+        return self.rendered(asked, tokenizer) if changes_prompts else asked
+
+    def rendered(self, problems: Sequence[Problem], tokenizer: PreTrainedTokenizerBase | None) -> list[Problem]:
+        """With their prompts made anew from their messages. A condition wins over a row's own template arguments."""
+        arguments = [template_arguments(each.request) | each.condition.template_arguments for each in problems]
+        prompts = self.render([each.chat for each in problems], tokenizer, [each.tools for each in problems], arguments)
+        return [replace(each, prompt=text, prompt_ids=ids) for each, (text, ids) in zip(problems, prompts, strict=True)]
 
     def render(
         self,
@@ -165,7 +168,8 @@ class PromptFormat:
         def apply(chat: Any, further: Mapping[str, Any]) -> Any:
             arguments = {**self.chat_template_kwargs, **further}
             arguments |= pinned_template(tokenizer, arguments, self.date)
-            return tokenizer.apply_chat_template(chat, **arguments | {"add_generation_prompt": True, "tokenize": False})
+            arguments |= {"add_generation_prompt": True, "tokenize": False}
+            return tokenizer.apply_chat_template(chat, **arguments)
 
         further = [
             {**(own or {}), **({"tools": offered} if offered else {})}

@@ -17,6 +17,9 @@ from crt_lightning.base.files import append, sound_rows
 from crt_lightning.base.http import JsonClient, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.core.condition import Condition
+from crt_lightning.core.problem import Problem
+from crt_lightning.data.readers.own_fields import TEMPLATE_ARGUMENTS
+from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.evaluation.graded import Drawn
 from crt_lightning.evaluation.served import Body, ServedModel
 from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch
@@ -26,6 +29,7 @@ from crt_lightning.models.tool_calls import with_arguments_as_text
 from crt_lightning.results.request_fields import with_cap_of_at_most
 from crt_lightning.results.rows import Place, Reply
 from crt_lightning.results.store import ENDPOINT, BenchmarkFolder
+from crt_lightning.settings.evaluation import EvaluationSettings
 
 _UNSAVED = "unsaved.jsonl"
 _RESPONSES_BETWEEN_SAVES = 256
@@ -45,12 +49,20 @@ def only_model(client: JsonClient) -> str:
 
 
 class EndpointSource(ReplySource):
-    """`fields` go into every request, over the task's own. One that is None is left out."""
+    """Each request has production's fields, under its row's own, under those that the user gave in `extra_body`."""
 
-    def __init__(self, client: JsonClient, model: str, fields: Mapping[str, Any], concurrency: int, seed: int) -> None:
-        require(not fields.keys() & _OWN_FIELDS, f"--extra_body cannot set any of {', '.join(sorted(_OWN_FIELDS))}")
-        self.provenance = {"seed": seed, "sampler": ENDPOINT} | ({"request": dict(fields)} if fields else {})
-        self._client, self._model, self._fields, self._concurrency = client, model, fields, concurrency
+    def __init__(
+        self, client: JsonClient, model: str, settings: EvaluationSettings, decoding: EvaluationDecoding
+    ) -> None:
+        self._client, self._model, self._concurrency = client, model, settings.concurrency
+        self._neutral, self._extra = decoding.neutral | decoding.flagged, settings.extra_body or {}
+        require(
+            not self._extra.keys() & _OWN_FIELDS, f"--extra_body cannot set any of {', '.join(sorted(_OWN_FIELDS))}"
+        )
+        self._fields = decoding.flagged | self._extra
+        self.provenance = {"seed": settings.seed, "sampler": ENDPOINT} | (
+            {"request": self._fields} if self._fields else {}
+        )
         self._served = ServedModel(client)
 
     def obstacle_to(self, condition: Condition, task: Task) -> str | None:
@@ -165,10 +177,20 @@ class EndpointSource(ReplySource):
             "messages": [*map(with_arguments_as_text, problem.chat)],
             "tools": problem.tools or None,
         }
-        body |= task.decoding
-        body |= {"seed": derive_seed("evaluation", problem.id, *place) % 2**31, **self._fields}
-        arguments = {**(body.get("chat_template_kwargs") or {}), **task.prompts.chat_template_kwargs}
-        return body | condition.request_fields(arguments)
+        body |= task.decoding | self._neutral | _own_fields(problem, condition, task.decoding["max_tokens"])
+        body |= {"seed": derive_seed("evaluation", problem.id, *place) % 2**31, **self._extra}
+        own, extra = (each.get(TEMPLATE_ARGUMENTS) or {} for each in (problem.request, self._extra))
+        return body | condition.request_fields({**task.prompts.chat_template_kwargs, **own, **extra})
+
+
+def _own_fields(problem: Problem, condition: Condition, cap: int | None) -> Body:
+    """A row's cap can only lower the evaluation's, and a condition replaces what it sets itself."""
+    fields = {name: value for name, value in problem.request.items() if name not in condition.template_arguments}
+    if cap and "max_tokens" in fields:
+        fields["max_tokens"] = min(cap, fields["max_tokens"])
+    if not problem.tools:  # servers refuse these without any
+        fields = {name: value for name, value in fields.items() if name not in ("tool_choice", "parallel_tool_calls")}
+    return fields
 
 
 def _keep_unsaved(folder: BenchmarkFolder, place: Place, reply: Reply) -> None:

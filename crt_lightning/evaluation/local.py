@@ -8,7 +8,7 @@ import torch
 
 from crt_lightning.base.ranks import in_shares, world_size
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collect.drawing import Collector, decoded
+from crt_lightning.collect.drawing import Collector, decoded, request_for
 from crt_lightning.core.condition import Condition
 from crt_lightning.evaluation.graded import Drawn
 from crt_lightning.evaluation.levels import with_own_template
@@ -18,7 +18,7 @@ from crt_lightning.evaluation.thinking import Reasoning, Steered, draw_steered, 
 from crt_lightning.models.architecture import fingerprint
 from crt_lightning.models.source import ModelSource
 from crt_lightning.results.rows import Reply
-from crt_lightning.sampling import Completion, Request, Sampler, Decoding
+from crt_lightning.sampling import Completion, Decoding, Request, Sampler
 from crt_lightning.sampling.cache import SampleCache
 from crt_lightning.sampling.memory_budget import plan_memory
 
@@ -43,7 +43,9 @@ class LocalSource(ReplySource):
         self._trust_remote_code, self._has_planned, self._has_started = trust_remote_code, False, False
 
     def obstacle_to(self, condition: Condition, task: Task) -> str | None:
-        is_ignored = condition.switches_thinking_off and task.under(condition).problems == task.problems
+        is_ignored = condition.switches_thinking_off and all(
+            old.prompt == new.prompt for old, new in zip(task.problems, task.under(condition).problems, strict=True)
+        )
         return "the chat template has no switch for thinking" if is_ignored else None
 
     def task_for(self, subject: Subject, task: Task) -> Task:
@@ -90,7 +92,7 @@ class LocalSource(ReplySource):
             problems = task.problems[start : start + size]
             questions = range(start, start + len(problems))
             requests = [
-                Request(problem.prompt_ids, task.samples, derive_seed("evaluation", problem.id, question))
+                request_for(problem, task.samples, derive_seed("evaluation", problem.id, question), settings)
                 for question, problem in zip(questions, problems, strict=True)
             ]
             groups = draw_steered(

@@ -8,7 +8,7 @@ from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.base.seeds import digest
-from crt_lightning.collect.pseudo_labels import with_pseudo_labels
+from crt_lightning.collect.pseudo_labels import for_a_vote, with_pseudo_labels
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.evaluator import Evaluator
@@ -17,8 +17,7 @@ from crt_lightning.evaluation.tasks import Task
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.comparing import Comparing
 from crt_lightning.results.store import FINGERPRINTS, ORIGINAL_ANSWERS, PSEUDO_LABELS, BenchmarkFolder, ModelFolder
-
-_IN_PLACE_OF_GREEDY = 0.6
+from crt_lightning.settings.decoding import IN_PLACE_OF_GREEDY
 
 
 @dataclass(frozen=True)
@@ -48,11 +47,11 @@ class OriginalAnswers:
         place = next(place for place, each in enumerate(comparing_graders(task.grader), 1) if each is grader)
         model = ModelFolder(self.results / ORIGINAL_ANSWERS / str(place))
         # A greedy pseudo-label would be the base's own response, so the base would always pass.
-        temperature = grader.temperature or (_IN_PLACE_OF_GREEDY if task.decoding["temperature"] == 0 else None)
+        temperature = grader.temperature or (IN_PLACE_OF_GREEDY if task.decoding["temperature"] == 0 else None)
         panel = replace(
             task,
             # An id seeds the draws, and these must be independent of the responses that are graded against them.
-            problems=[replace(each, id=digest(ORIGINAL_ANSWERS, each.id)) for each in problems],
+            problems=[for_a_vote(replace(each, id=digest(ORIGINAL_ANSWERS, each.id)), grader) for each in problems],
             samples=max(counts),
             decoding=task.decoding | ({"temperature": temperature} if temperature else {}),
             # These responses are not graded, so a change of grader must not make the stored ones unusable.

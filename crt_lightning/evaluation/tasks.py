@@ -16,7 +16,6 @@ from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.measure import ACCURACY, Measure
 from crt_lightning.core.problem import Problem
-from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.labels import labels_of, shareable
 from crt_lightning.data.prompts import PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
@@ -27,9 +26,11 @@ from crt_lightning.data.readers.text import uncompressed
 from crt_lightning.data.readers.versions import FIRST_READING, reader_class
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.sources import GENERATED_DATASETS, entries_of, named_rows, own_rows
+from crt_lightning.data.splits import Splits
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.data.units import Outline, Units
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
+from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
 from crt_lightning.grading.by_source import graders_within, measure_of
 from crt_lightning.grading.comparing import Comparing
@@ -41,10 +42,13 @@ from crt_lightning.models.tool_calls import ToolForm
 from crt_lightning.results.rows import QuestionRow
 from crt_lightning.results.store import FINGERPRINTS
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
+from crt_lightning.run.config import read_settings
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.sampling import Decoding, SamplingSettings
-from crt_lightning.settings.fields import Sources
-from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT
+from crt_lightning.sampling import Decoding
+from crt_lightning.settings.evaluation import EvaluationSettings
+from crt_lightning.settings.fields import as_list
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, Production
+from crt_lightning.settings.run import DataSettings
 
 HELD_OUT = "held_out"
 # By class, the arguments that change no verdict.
@@ -84,25 +88,20 @@ class Task:
         return max(len(problem.prompt_ids) for problem in self.problems)
 
     @property
-    def sampling(self) -> SamplingSettings:
-        """A shortcut's longer prompts may leave less of the context than the cap."""
+    def sampling(self) -> Decoding:
+        """A condition's longer prompts may leave less of the context than the cap."""
         cap, context = self.decoding["max_tokens"], self.model and self.model.context_length
         cap = min(cap, context - self.longest_prompt) if context else cap
         require(cap > 0, f"the prompts of {self.name} leave no room for a response in the model's context")
-        return Decoding(**self.decoding | {"max_tokens": cap}).simplest()
+        return Decoding(**self.decoding | {"max_tokens": cap})
 
     def tags_of(self, question: int) -> tuple[str, str]:
         return self.reasoning_tags[self.problems[question].source]
 
-    def under(self, shortcut: Condition) -> "Task":
-        """The same questions and settings, with the prompts that this shortcut sends."""
-        problems, arguments = self.problems, shortcut.template_arguments
-        if shortcut.instruction:
-            problems = [replace(each, instruction=shortcut.instruction) for each in problems]
-        elif not arguments:
-            return self
+    def under(self, condition: Condition) -> "Task":
+        """The same questions and settings, with the prompts that this condition sends."""
         tokenizer = self.model.tokenizer if self.model else None
-        return replace(self, problems=self.prompts.rendered_with(arguments, problems, tokenizer))
+        return replace(self, problems=self.prompts.under(condition, self.problems, tokenizer))
 
     @property
     def measure(self) -> Measure:
@@ -116,7 +115,8 @@ class Task:
         return (self.grader.extract(attempt_at(problem, response)) or "") if self.has_no_gold(problem) else None
 
     def settings(self) -> dict[str, Any]:
-        contents = hashlib.sha256("".join(problem.id for problem in self.problems).encode()).hexdigest()[:16]
+        asked = (each.id + (json.dumps(each.request, sort_keys=True) if each.request else "") for each in self.problems)
+        contents = hashlib.sha256("".join(asked).encode()).hexdigest()[:16]
         sizes = {"questions": len(self.problems), "questions_hash": contents, "samples": self.samples}
         # Through JSON, so that it compares equal to what was saved.
         return json.loads(json.dumps(sizes | self.decoding | self.recipe))
@@ -137,6 +137,7 @@ class Task:
                 unit=int(unit),
                 was_trained_on=outline in trained,
                 has_no_majority=problem.has_no_majority if self.has_no_gold(problem) else None,
+                max_tokens=problem.request.get("max_tokens"),
             )
             for problem, outline, own, original, unit in zip(
                 self.problems, outlines, labels, *Units.of(outlines), strict=True
@@ -146,27 +147,33 @@ class Task:
 
 @dataclass(frozen=True)
 class TaskReader:
-    """`run_data` is the run's data settings, and `stored` those of each benchmark that the results hold already."""
+    """`run_data` is the run's data settings, and `stored` those of each benchmark that the results hold already.
 
-    prompts: PromptFormat
-    grader: Grader
-    columns: tuple[str | None, str | None]  # of the question and of the answer
+    `model` is None for an endpoint.
+    """
+
+    settings: EvaluationSettings
+    production: Production
+    decoding: EvaluationDecoding
     run: RunFolder | None
-    run_data: dict[str, Any] | None
-    base: ModelSource
+    run_data: DataSettings | None
+    model: ModelSource | None
     stored: dict[str, dict[str, Any]]
-    data_root: Path | None
-    limit: int | None
-    date: str | None
-    reading_version: int | None
-    stored_columns: Sequence[str] = ()
 
-    def rows(self, benchmarks: Sources, allow_code_execution: bool) -> dict[str, list[Row]]:
+    @property
+    def prompts(self) -> PromptFormat:
+        return PromptFormat.of(self.production)
+
+    @property
+    def grader(self) -> Grader:
+        return self.production.grader
+
+    def rows(self) -> dict[str, list[Row]]:
         """By benchmark, after the limit."""
-        entries, found = dict.fromkeys(entries_of(benchmarks, "benchmarks")), {}
+        entries, found = dict.fromkeys(entries_of(self.settings.benchmarks, "benchmarks")), {}
         require(entries, "--benchmarks: give at least one")
         require(
-            allow_code_execution or "mbpp" not in entries,
+            self.settings.allow_code_execution or "mbpp" not in entries,
             "mbpp is graded by running the model's code. Read docs/grading.md, then give --allow_code_execution",
         )
         for entry in entries:
@@ -175,30 +182,24 @@ class TaskReader:
             reader = self._reader(name)
             if entry in BENCHMARKS:
                 # The paper's benchmarks keep their published sizes. A report counts their few repeats once.
-                found[name] = limited(benchmark_rows(entry, self.data_root, reader), self.limit)
+                root = Path(self.settings.data_root).expanduser() if self.settings.data_root else None
+                found[name] = limited(benchmark_rows(entry, root, reader), self.settings.limit)
                 continue
             repeats = Repeats(self.grader, reader.drops_repeats)
-            found[name] = limited(self._own_rows(entry, reader, repeats), self.limit)
+            found[name] = limited(self._own_rows(entry, reader, repeats), self.settings.limit)
             if report := repeats.report():
                 say(f"{name}:{report}")
         return found
 
-    def task(
-        self,
-        name: str,
-        rows: list[Row],
-        model: ModelSource | None,
-        samples: int | None,
-        decoding: dict[str, Any],
-    ) -> Task:
-        benchmark, grader = BENCHMARKS.get(name), self.grader
+    def task(self, name: str, rows: list[Row]) -> Task:
+        benchmark, grader, model, decoding = BENCHMARKS.get(name), self.grader, self.model, self.decoding.recorded
         prompts, described = self._prompts(name, model), _described(grader)
         if benchmark and benchmark.kind in USER_PROMPTS:
             prompts = replace(prompts, user_prompt=USER_PROMPTS[benchmark.kind])
             reading = _reading_settings(grader)
             grader = ChoiceGrader(**reading) if benchmark.kind == "choice" else CodeGrader(True, **reading)
             described = {"class": type(grader).__name__} | reading
-        problems, max_tokens = _usable_problems(name, rows, prompts, grader, model, decoding["max_tokens"])
+        problems, max_tokens = self._usable_problems(name, rows, prompts, grader)
         measure = Measure.of_all(measure_of(grader.for_source(source)) for source in {each.source for each in problems})
         described |= {"measure": str(measure)} if measure != ACCURACY else {}
         recipe = vars(prompts) | {"grader": described, "date": str(prompts.date)}
@@ -213,12 +214,40 @@ class TaskReader:
         if fingerprints := grading_fingerprints([grader], (problem.columns for problem in problems)):
             recipe[FINGERPRINTS] = fingerprints
         # Greedy responses to one question are all the same.
-        samples = samples or (
+        samples = self.settings.samples or (
             1 if decoding["temperature"] == 0 else benchmark.samples if benchmark else DEFAULT_SAMPLES
         )
         decoding = decoding | {"max_tokens": max_tokens}
         tags = {each.source: _reasoning_tags(each, prompts, grader) for each in problems}
-        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags, self.stored_columns)
+        for _, closing in tags.values():
+            problem = f"--thinking_end must hold {closing}, which closes the reasoning"
+            require(closing in (self.settings.thinking_end or closing), problem)
+        columns = as_list(self.settings.columns)
+        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags, columns)
+
+    def _usable_problems(
+        self, name: str, rows: list[Row], prompts: PromptFormat, grader: Grader
+    ) -> tuple[list[Problem], int | None]:
+        """With the cap. By default that is production's, or 32,768 tokens, within the context; or an endpoint's own."""
+        model, asked, usual = self.model, self.decoding.recorded["max_tokens"], self.decoding.production_cap
+        context = (model and model.context_length) or 2 * max(
+            asked or 0, usual or 0, 0 if asked else DEFAULT_MAX_TOKENS
+        )
+        screening = Screening(
+            prompts, model.tokenizer if model else None, grader, context // 2, "half the model's context"
+        )
+        problems = list(screening.problems(rows))
+        if not model:  # a server does not tell
+            problems = [replace(each, reasoning_tags=self.production.reasoning_tags) for each in problems]
+        say(f"Questions: {screening.report()}")
+        prompts.warn_if_ignored(screening.chats)
+        require(problems, f"{name} has no usable question")
+        room = context - screening.longest_prompt
+        require(
+            (asked or 0) <= room,
+            f"--max_tokens: the longest prompt of {name} leaves {room} tokens of the model's context of {context}",
+        )
+        return problems, asked or (min(room, usual or DEFAULT_MAX_TOKENS) if model else usual)
 
     def _prompts(self, benchmark: str, model: ModelSource | None) -> PromptFormat:
         """Results that are there already keep their prompts, so that they can be added to."""
@@ -229,11 +258,11 @@ class TaskReader:
 
     def _reader(self, benchmark: str) -> TableReader:
         """Reads as the results that are there already were read, so that they can be added to."""
-        of_run = self.run_data["reading_version"] if self.run_data else None
+        of_run = self.run_data.reading_version if self.run_data else None
         if benchmark == HELD_OUT and self.run_data:
             version = of_run  # another reading could split the rows elsewhere, and score what was trained on
-        elif self.reading_version is not None:
-            version = self.reading_version
+        elif self.settings.reading_version is not None:
+            version = self.settings.reading_version
         elif stored := self.stored.get(benchmark):
             version = stored.get("reading_version", FIRST_READING)
         else:
@@ -241,11 +270,12 @@ class TaskReader:
             # ones differ only in what they misread, so a new benchmark gets the newest.
             beside = (each.get("reading_version", FIRST_READING) for each in self.stored.values())
             version = FIRST_READING if next(beside, of_run) == FIRST_READING else None
-        return reader_class(version, "--reading_version")(*self.columns, self.grader)
+        columns = self.production.question_column, self.production.answer_column
+        return reader_class(version, "--reading_version")(*columns, self.grader)
 
     def _date(self, benchmark: str) -> datetime.date:
-        stored, of_run = self.stored.get(benchmark, {}).get("date"), (self.run_data or {}).get("date")
-        return parse_date(self.date or stored or of_run, "--date") or datetime.date.today()
+        stored = self.stored.get(benchmark, {}).get("date")
+        return parse_date(self.settings.date or stored or self.production.date, "--date") or datetime.date.today()
 
     def _scored_by_run(self) -> list[str] | None:
         checkpoint = self.run and newest_sound(self.run, read_metadata)
@@ -259,12 +289,14 @@ class TaskReader:
         if entry == HELD_OUT:
             require(self.run_data, f"give --benchmarks: any of {', '.join(BENCHMARKS)}, or a file")
             require(
-                self.reading_version in (None, reader.version),
+                self.settings.reading_version in (None, reader.version),
                 f"--reading_version: the run's held-out problems are those of its own reading, {reader.version}",
             )
-            data = ProblemDataModule.of_settings(self.run_data or {})
-            assert self.run
-            return data.held_out_rows(self.grader, repeats, self.run.held_out, self.base, self._scored_by_run)
+            assert self.run and self.run_data
+            of_run, settings = read_settings(self.run), self.settings
+            base = self.model or ModelSource(str(settings.base_model or of_run.model.name), settings.trust_remote_code)
+            splits, prompts = Splits(self.run_data, self.grader), PromptFormat.of(of_run.production)
+            return splits.held_out_rows(repeats, self.run.held_out, prompts, base, self._scored_by_run)
         if notice := left_out_of(entry, "test"):
             say(notice)
         return repeats.filter(own_rows(entry, "test", reader))
@@ -317,22 +349,3 @@ def _without_plumbing(value: Any) -> Any:
         dropped += tuple(key for key, each in _UNSTATED.get(name, {}).items() if value["init_args"][key] == each)
         return value | {"init_args": {key: each for key, each in value["init_args"].items() if key not in dropped}}
     return {key: _without_plumbing(each) for key, each in value.items()}
-
-
-def _usable_problems(
-    name: str, rows: list[Row], prompts: PromptFormat, grader: Grader, model: ModelSource | None, max_tokens: int | None
-) -> tuple[list[Problem], int | None]:
-    """With the cap. By default that is all that the context leaves, up to 32,768 tokens, or an endpoint's own."""
-    context = (model and model.context_length) or 2 * (max_tokens or DEFAULT_MAX_TOKENS)
-    screening = Screening(prompts, model.tokenizer if model else None, grader, context // 2, "half the model's context")
-    problems = list(screening.problems(rows))
-    say(f"Questions: {screening.report()}")
-    prompts.warn_if_ignored(screening.chats)
-    require(problems, f"{name} has no usable question")
-    room = context - screening.longest_prompt
-    require(
-        (max_tokens or 0) <= room,
-        f"--max_tokens: the longest prompt of {name} leaves {room} tokens of the model's context of {context}",
-    )
-    cap = max_tokens or (min(room, DEFAULT_MAX_TOKENS) if model else None)
-    return problems, cap

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.core.condition import RECHECK, Condition
 from crt_lightning.core.problem import Problem
-from crt_lightning.sampling import Completion, Request, Decoding
+from crt_lightning.sampling import Completion, Decoding, Request
 
 # The first pass goes this far past a budget, which leaves room for the opening tag.
 _ROOM_FOR_OPENING = 8
@@ -136,17 +136,24 @@ def draw_steered(
         for request, group in zip(requests, groups, strict=True)
         for place, response in enumerate(group)
     }
+    of_row = {request.seed: request.decoding for request in requests}
+    caps = {key: (of_row[key[0]] or settings).max_tokens for key in going}
     while True:
-        for each in going.values():
+        for key, each in going.items():
             ids, own = each.completion.token_ids.tolist(), reasoning[each.problem.source]
             if not each.forced and (cut := own.cut(condition, each.problem.prompt, ids)):
-                each.end_reasoning(*cut, own.encode(condition.thinking_end or own.tags[1]), cap)
+                each.end_reasoning(*cut, own.encode(condition.thinking_end or own.tags[1]), caps[key])
         so_far = {key: each.completion.token_ids.tolist() for key, each in going.items() if each.completion.truncated}
-        going = {key: going[key] for key, ids in so_far.items() if len(ids) < cap}
+        going = {key: going[key] for key, ids in so_far.items() if len(ids) < caps[key]}
         if not going:
             return groups
         further = [
-            Request(each.problem.prompt_ids + so_far[key], 1, derive_seed("answer", *key, len(so_far[key])))
+            Request(
+                each.problem.prompt_ids + so_far[key],
+                1,
+                derive_seed("answer", *key, len(so_far[key])),
+                (rows := of_row[key[0]]) and replace(rows, max_tokens=caps[key] - len(so_far[key])),
+            )
             for key, each in going.items()
         ]
         # One cap serves a whole pass. A shorter response that reaches it goes on in the next.

@@ -1,7 +1,6 @@
 """The model card of an export."""
 
 import json
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,25 @@ from crt_lightning.base.text import printable
 from crt_lightning.core import effort
 from crt_lightning.grading.fingerprint import shareable
 from crt_lightning.results.verdict import Verdict
+from crt_lightning.settings.fields import as_list
+from crt_lightning.settings.production import PRODUCTION_FILE
+from crt_lightning.settings.run import RunSettings
 
 CARD, BASE_CARD = "README.md", "BASE_MODEL.md"
 _INHERITED = ("license", "license_name", "license_link", "language")
 
 
 def write_card(
-    folder: Path, config: Mapping[str, Any], step: int, form: str, evaluated: tuple[Verdict, Mapping[str, Any]] | None
+    folder: Path, settings: RunSettings, step: int, form: str, evaluated: tuple[Verdict, Mapping[str, Any]] | None
 ) -> None:
     """`form` says what the weights are. The base model's own card is kept, since its terms still hold."""
-    model, inherited = config["model"], {}
+    name, inherited = str(settings.model.name), {}
     if (folder / CARD).exists():
         inherited = _front_matter((folder / CARD).rename(folder / BASE_CARD))
     # A path says nothing to anyone else, and should not be published.
-    is_on_hub = not Path(model["name"]).is_absolute() and not model["name"].startswith("testbed:")
-    base = model["name"] if is_on_hub else Path(model["name"]).name
-    header = {name: inherited[name] for name in _INHERITED if name in inherited} | {"tags": ["crt-lightning"]}
+    is_on_hub = not Path(name).is_absolute() and not name.startswith("testbed:")
+    base = name if is_on_hub else Path(name).name
+    header = {key: inherited[key] for key in _INHERITED if key in inherited} | {"tags": ["crt-lightning"]}
     header |= {"pipeline_tag": "text-generation"} | ({"base_model": base} if is_on_hub else {})
     parts = [
         f"---\n{yaml.safe_dump(header, allow_unicode=True)}---",
@@ -40,9 +42,9 @@ def write_card(
         *(_evaluation(*evaluated) if evaluated else ["No evaluation came with this export."]),
         *_levels(folder),
         "## Method",
-        verbatim(_method(config)),
+        verbatim(_method(settings)),
         "## Prompts and decoding",
-        *_prompts(config, has_own_template=(folder / effort.LEVELS_FILE).exists()),
+        *_prompts(settings, has_own_template=(folder / effort.LEVELS_FILE).exists()),
     ]
     (folder / CARD).write_text(printable("\n\n".join(parts)) + "\n", encoding="utf-8")
 
@@ -82,29 +84,27 @@ def _levels(folder: Path) -> list[str]:
     ]
 
 
-def _method(config: Mapping[str, Any]) -> str:
+def _method(settings: RunSettings) -> str:
     """Only callbacks of ours come with their arguments, since another's may hold a path or a key."""
     lines = []
-    for entry in config["trainer"].get("callbacks") or []:
+    for entry in as_list(settings.trainer.callbacks):
         is_ours = entry["class_path"].startswith("crt_lightning.")
         given = shareable(entry.get("init_args", {}))
         arguments = ", ".join(f"{name}={value}" for name, value in given.items() if is_ours and name != "levels")
         lines.append(f"{entry['class_path'].rpartition('.')[2]}({arguments})")
-    grader = config["model"]["grader"]["class_path"].rpartition(".")[2]
+    grader = settings.model.grader["class_path"].rpartition(".")[2]
     return "\n".join([*lines, f"with answers graded by {grader}"])
 
 
-def _prompts(config: Mapping[str, Any], has_own_template: bool) -> list[str]:
-    model, data = config["model"], config["data"]
-    decoding = model["sampling"] | {name: value for name, value in model.get("serving", {}).items() if value}
-    measure = "quality" if re.search("ReferenceVote|PairwiseJudge", str(model["grader"])) else "accuracy"
+def _prompts(settings: RunSettings, has_own_template: bool) -> list[str]:
+    production, decoding = settings.production, settings.model.served_decoding
     parts = [
-        f"Training judged its {measure} at temperature {decoding['temperature']:g} and top-p {decoding['top_p']:g}, "
-        f"with at most {decoding['max_tokens']:,} tokens. That {measure} may not hold at other settings or prompts. "
-        "Rows that were chats kept their own messages."
+        f"Training judged it at {decoding}, with at most {decoding.max_tokens:,} tokens. What it found may not hold at "
+        f"other settings or prompts. Rows that were chats kept their own messages. `{PRODUCTION_FILE}` has all of "
+        "these, and `crt-lightning evaluate` reads them from there."
     ]
-    texts = {"System prompt": data["system_prompt"], "User prompt": data["user_prompt"]}
-    if (arguments := data["chat_template_kwargs"]) and not has_own_template:
+    texts = {"System prompt": production.system_prompt, "User prompt": production.user_prompt}
+    if (arguments := production.chat_template_kwargs) and not has_own_template:
         texts["Send these as chat_template_kwargs"] = json.dumps(shareable(arguments), ensure_ascii=False)
     for title, text in texts.items():
         parts += [f"{plain(title)}:", verbatim(text)] if text else [f"{title}: none."]

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from crt_lightning.base.console import quieten_libraries
-from crt_lightning.base.devices import DtypeName
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.ranks import on_first_rank
@@ -20,11 +19,15 @@ from crt_lightning.models.lora import ADAPTER_CONFIG, for_export, save_adapter
 from crt_lightning.models.provenance import name_base
 from crt_lightning.models.source import ModelSource
 from crt_lightning.results.verdict import Verdict
-from crt_lightning.run.checkpoint import read_metadata, read_policy, sound_checkpoint
-from crt_lightning.run.config import read_config
+from crt_lightning.run import production as stored
+from crt_lightning.run.checkpoint import read_metadata, read_policy, settings_in, sound_checkpoint
+from crt_lightning.run.config import read_settings
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.run.moving import relocated
-from crt_lightning.settings.update import LoraSettings
+from crt_lightning.run.trust import is_own
+from crt_lightning.settings.exporting import ExportRequest
+from crt_lightning.settings.fields import taking
+from crt_lightning.settings.production import PRODUCTION_FILE
+from crt_lightning.settings.run import ModelSettings
 
 
 @dataclass(frozen=True)
@@ -35,66 +38,48 @@ class Exported:
     step: int
 
 
-def export(
-    checkpoint: str | Path,
-    out: str | Path,
-    *,
-    dtype: DtypeName = "bfloat16",
-    trust_remote_code: bool = False,
-    base_model: str | Path | None = None,
-    report: str | Path | None = None,
-    adapter: bool = False,
-) -> Exported:
-    """Write a model and its card, in one process. Shards are joined, and adapters merged into their base model.
-
-    Args:
-        checkpoint: A checkpoint's folder, one of a run's exports, or a run's folder. That stands for the step that
-            `report` says to ship, or else for its last checkpoint.
-        out: A new or empty folder.
-        dtype: The precision of the exported weights.
-        trust_remote_code: Run the Python that comes with the model, if it needs any.
-        base_model: Where the model under the adapters is, if it has moved.
-        report: A page that `report` wrote. Its verdict and table go into the card, if its results are unchanged.
-        adapter: Write a LoRA run's adapter alone, for PEFT and vLLM.
-    """
-    require(dtype in ("bfloat16", "float32"), f"dtype must be bfloat16 or float32, not {dtype!r}")
+@taking(ExportRequest)
+def export(request: ExportRequest) -> Exported:
+    """Write a model and its card, in one process. Shards are joined, and adapters merged into their base model."""
     quieten_libraries()
-    given, target = Path(checkpoint).expanduser(), Path(out).expanduser().resolve()
-    kind, base = getattr(torch, dtype), str(base_model) if base_model else None
-
-    def write() -> Exported:
-        require(not target.exists() or (target.is_dir() and not any(target.iterdir())), f"--out: {out} is not empty")
-        verdict = Verdict.of_report(Path(report).expanduser()) if report else None
-        is_chosen = verdict is not None and RunFolder(given).is_a_run
-        folder = _chosen(RunFolder(given), verdict) if verdict and is_chosen else given
-        with atomic_folder(target) as partial:
-            if run := RunFolder.of_export(str(folder)):
-                require(
-                    not adapter, f"--adapter needs a checkpoint, and {folder} is merged. checkpoints.keep keeps more"
-                )
-                source = ModelSource(str(folder), trust_remote_code)
-                source.save(partial, source.exact_weights().items(), kind)
-                step, config = int(folder.resolve().name.removeprefix("step-")), read_config(run)
-            else:
-                metadata = read_metadata(folder := sound_checkpoint(folder))
-                (_write_adapter if adapter else _write_merged)(partial, folder, metadata, kind, trust_remote_code, base)
-                step, config = metadata["global_step"], metadata["config"]
-                run = RunFolder(folder.absolute().parent.parent)
-            evaluated = None
-            if verdict:
-                saved = run.export(step) if run.export(step).is_dir() else partial
-                evaluated = verdict, _own_result(verdict, ModelSource(str(saved), trust_remote_code), step)
-                require(
-                    not is_chosen or evaluated[1]["label"] == verdict.subject,
-                    f"the report chose {verdict.subject}, of another run",
-                )
-            write_card(partial, config, step, f"{'a LoRA adapter' if adapter else 'weights'} in {dtype}", evaluated)
-        return Exported(target, step)
-
     try:
-        return on_first_rank(write)
+        return on_first_rank(lambda: _write(request))
     except OSError as error:
-        raise CRTError(f"--out: cannot write {out}: {error.strerror}") from error
+        raise CRTError(f"--out: cannot write {request.out}: {error.strerror}") from error
+
+
+def _write(request: ExportRequest) -> Exported:
+    given, target = Path(request.checkpoint).expanduser(), Path(request.out).expanduser().resolve()
+    is_free = not target.exists() or (target.is_dir() and not any(target.iterdir()))
+    require(is_free, f"--out: {request.out} is not empty")
+    verdict = Verdict.of_report(Path(request.report).expanduser()) if request.report else None
+    is_chosen = verdict is not None and RunFolder(given).is_a_run
+    folder = _chosen(RunFolder(given), verdict) if verdict and is_chosen else given
+    with atomic_folder(target) as partial:
+        if run := RunFolder.of_export(str(folder)):
+            advice = "checkpoints.keep keeps more"
+            require(not request.adapter, f"--adapter needs a checkpoint, and {folder} is merged. {advice}")
+            source = ModelSource(str(folder), request.trust_remote_code)
+            source.save(partial, source.exact_weights().items(), getattr(torch, request.dtype))
+            step = int(folder.resolve().name.removeprefix("step-"))
+            settings, production = read_settings(run), stored.of_run(run)
+        else:
+            folder = sound_checkpoint(folder)
+            step, run = read_metadata(folder)["global_step"], RunFolder(folder.absolute().parent.parent)
+            settings, production = settings_in(folder), stored.of_checkpoint(folder)
+            (_write_adapter if request.adapter else _write_merged)(partial, folder, settings.model, request)
+        (partial / PRODUCTION_FILE).write_bytes(stored.as_file(production, is_own(run.path)))
+        evaluated = None
+        if verdict:
+            saved = run.export(step) if run.export(step).is_dir() else partial
+            evaluated = verdict, _own_result(verdict, ModelSource(str(saved), request.trust_remote_code), step)
+            require(
+                not is_chosen or evaluated[1]["label"] == verdict.subject,
+                f"the report chose {verdict.subject}, of another run",
+            )
+        form = f"{'a LoRA adapter' if request.adapter else 'weights'} in {request.dtype}"
+        write_card(partial, settings, step, form, evaluated)
+    return Exported(target, step)
 
 
 def _chosen(run: RunFolder, verdict: Verdict) -> Path:
@@ -125,23 +110,22 @@ def _own_result(verdict: Verdict, model: ModelSource, step: int) -> dict[str, An
     return max(own, key=lambda each: each["label"] == verdict.subject)
 
 
-def _write_merged(
-    out: Path, folder: Path, metadata: dict[str, Any], dtype: torch.dtype, trust_remote_code: bool, base: str | None
-) -> None:
-    source, state = read_policy(folder, trust_remote_code, base)
-    weights = for_export(state, LoraSettings(**metadata["config"]["model"]["lora"]), dtype, lambda weight: weight)
-    source.save(out, weights, dtype)
+def _write_merged(out: Path, folder: Path, model: ModelSettings, request: ExportRequest) -> None:
+    source, state = _policy_in(folder, request)
+    dtype = getattr(torch, request.dtype)
+    source.save(out, for_export(state, model.lora, dtype, lambda weight: weight), dtype)
 
 
-def _write_adapter(
-    out: Path, folder: Path, metadata: dict[str, Any], dtype: torch.dtype, trust_remote_code: bool, base: str | None
-) -> None:
-    model = relocated(metadata["config"], folder.absolute().parent.parent)["model"]
-    settings, original = LoraSettings(**model["lora"]), ModelSource(base or model["name"], trust_remote_code)
-    require(settings.rank, "--adapter: the run trained the whole model. model.lora.rank trains an adapter")
+def _policy_in(folder: Path, request: ExportRequest) -> tuple[ModelSource, dict[str, torch.Tensor]]:
+    return read_policy(folder, request.trust_remote_code, str(request.base_model) if request.base_model else None)
+
+
+def _write_adapter(out: Path, folder: Path, model: ModelSettings, request: ExportRequest) -> None:
+    original = ModelSource(str(request.base_model or model.name), request.trust_remote_code)
+    require(model.lora.rank, "--adapter: the run trained the whole model. model.lora.rank trains an adapter")
     advice = "Leave out --adapter, which merges it"
-    require(not model.get("warm_start"), f"--adapter: it fits the warm start's weights, and not the base's. {advice}")
-    source, state = read_policy(folder, trust_remote_code, base)
+    require(not model.warm_start, f"--adapter: it fits the warm start's weights, and not the base's. {advice}")
+    source, state = _policy_in(folder, request)
     require(not original.has_file(ADAPTER_CONFIG), f"--adapter: the base model is an adapter itself. {advice}")
     require(
         not wraps_text_model(source.config),
@@ -151,5 +135,5 @@ def _write_adapter(
         write_side_files(out, {TRAINED_FILE: source.export_side_files[TRAINED_FILE]})
     if source.has_file(LEVELS_FILE):  # the base model's own template cannot read a level
         write_side_files(out, {name: source.export_side_files[name] for name in (LEVELS_FILE, "chat_template.jinja")})
-    save_adapter(out, state, settings, "", dtype)
+    save_adapter(out, state, model.lora, "", getattr(torch, request.dtype))
     name_base(out, original.location)

@@ -53,7 +53,7 @@ class Job:
         """As it is stored, with an entry for the grader."""
         tags = self.prompts.conventions(self.source.tokenizer).reasoning_tags
         stated = from_plain(RunSettings, self.config.settings).production
-        return replace(stated, reasoning_tags=tags, max_loss=self.max_loss)
+        return replace(stated, reasoning_tags=tags, max_loss=self.max_loss, own_decoding=self.source.own_decoding)
 
 
 def job_of(trainer: Any) -> Job:
@@ -65,7 +65,7 @@ def source_of(settings: RunSettings) -> ModelSource:
 
 
 def settle(given: RunSettings, source: ModelSource, saved: RunSettings | None) -> RunSettings:
-    """Fills in what was left null: from a checkpoint's `saved` settings, or else from the model and today's defaults."""
+    """Fills in what was left null: from a checkpoint's `saved` settings, or else from the model and the defaults."""
     given = inheriting(given, saved) if saved else given
     own = ServingSettings() if saved else source.own_decoding
     sampling, serving = settled(given.model.sampling, given.model.serving, own)

@@ -5,18 +5,17 @@ and no local path. Where the grader or a template argument had one, the user's c
 """
 
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.places import full_name, remember
-from crt_lightning.base.redaction import is_redacted
 from crt_lightning.base.seeds import digest
 from crt_lightning.grading.fingerprint import shareable
+from crt_lightning.run.checkpoint import MODEL_FOLDER, settings_in
 from crt_lightning.run.config import read_settings
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.run.trust import needing_trust
 from crt_lightning.settings.fields import from_plain
 from crt_lightning.settings.production import PRODUCTION_FILE, Production
 
@@ -24,7 +23,7 @@ _FORMAT_VERSION = 1
 _PRIVATE = ("grader", "chat_template_kwargs")
 
 
-def as_file(production: Production, is_own: bool = True) -> bytes:
+def as_file(production: Production, is_own: bool) -> bytes:
     """What `is_own` is remembered whole, and needs no trust when this user reads it again."""
     fields = asdict(production)
     private = {name: fields[name] for name in _PRIVATE}
@@ -52,22 +51,21 @@ def in_folder(folder: Path) -> tuple[Production, bool] | None:
 
 
 def of_run(run: RunFolder) -> Production:
-    """Its settings say all but the reasoning tags and the promise, which are in its exports."""
-    stated = read_settings(run).production
-    saved = next(filter(None, map(in_folder, reversed(run.saved("exports").values()))), None)
-    if saved:
-        return replace(stated, reasoning_tags=saved[0].reasoning_tags, max_loss=saved[0].max_loss)
-    return replace(stated, max_loss=_promise_in_summary(run))
+    return _completed(read_settings(run).production, reversed(run.saved("exports").values()), run)
 
 
-def doubts_about(production: Production, name: str) -> list[str]:
-    """Why the grader, or the chat_template_kwargs, of someone else's export must not be used unasked."""
-    group = "model" if name == "grader" else "data"
-    return needing_trust(None, {group: {name: getattr(production, name)}})
+def of_checkpoint(folder: Path) -> Production:
+    return _completed(
+        settings_in(folder).production, [folder / MODEL_FOLDER], RunFolder(folder.absolute().parent.parent)
+    )
 
 
-def is_whole(value: Any) -> bool:
-    return not is_redacted(json.dumps(value))
+def _completed(stated: Production, models: Iterable[Path], run: RunFolder) -> Production:
+    """The settings say all but the model's own conventions and the method's promise, which a saved model has."""
+    if not (found := next(filter(None, map(in_folder, models)), None)):
+        return replace(stated, max_loss=_promise_in_summary(run))
+    names = ("own_decoding", "reasoning_tags", "max_loss")
+    return replace(stated, **{name: getattr(found[0], name) for name in names})
 
 
 def _promise_in_summary(run: RunFolder) -> float | None:

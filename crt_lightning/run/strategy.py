@@ -61,7 +61,8 @@ class ShardedStrategy(ModelParallelStrategy):
         module, checkpoint = cast(Any, self.model), read_metadata(folder)
         require(
             checkpoint["fingerprint"] == module.models.fingerprint,
-            f"cannot resume: the original model has changed since the run began, or {module.models.source.name} is not it",
+            "cannot resume: the original model has changed since the run began, or "
+            f"{module.models.source.name} is not it",
         )
         with reading(folder):
             weights = self._stored(get_model_state_dict(module), checkpoint)

@@ -66,7 +66,7 @@ class Decoding:
         return decoding_in_words(**self.stated())
 
 
-_NEUTRAL = {each.name: each.default for each in fields(Decoding)}
+_NEUTRAL: dict[str, Any] = {each.name: each.default for each in fields(Decoding)}
 DECODING_FIELDS = tuple(_NEUTRAL)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
 from types import EllipsisType
 from typing import Any, ClassVar, Literal
 
@@ -56,13 +57,17 @@ class Subjects:
     train_files: Sources | None = setting(None, "Likewise its training files.", takes_several=True)
     val_files: Sources | None = setting(None, "Likewise its held-out files.", takes_several=True)
 
+    @property
+    def folder(self) -> Path:
+        return Path(self.out).expanduser()
+
 
 @dataclass(frozen=True, kw_only=True)
 class Departures:
     """Departures from production. Each of these is the run's or the export's own unless you give it"""
 
     production: Location | None = setting(
-        None, "A run, an export or a config file whose prompts, decoding and grader to use, for a model that has none."
+        None, "A run or an export whose prompts, decoding and grader to use, for a model that has none."
     )
     system_prompt: str | EllipsisType | None = setting(..., "null sends none. Rows that are chats keep their own.")
     user_prompt: str | EllipsisType = setting(..., "Multiple choice and code have their own.")

@@ -91,7 +91,7 @@ def from_plain(group: type[_Group], values: Mapping[str, Any]) -> _Group:
     def read(kind: Any, value: Any) -> Any:
         if is_group(kind):
             return from_plain(kind, value)
-        is_tuple = tuple in map(get_origin, (kind, *get_args(kind)))
+        is_tuple = any(get_origin(each) is tuple for each in (kind, *get_args(kind)))
         return tuple(value) if is_tuple and isinstance(value, list) else value
 
     known = (each for each in fields(cast(Any, group)) if each.name in values)

@@ -20,8 +20,9 @@ DEFAULT_USER_PROMPT = QUESTION + "\n\nGo one step at a time, and put the final a
 class Production:
     """The defaults are those of a model of which nothing is known. `DataSettings` describes the prompts.
 
-    `grader` is None for MathGrader. `reasoning_tags` are the model's own, which a server does not tell. `max_loss` is
-    the accuracy that a run promised not to lose, and `training_cap` the cap at which it judged that promise.
+    `grader` is None for MathGrader. `own_decoding` is what a server uses unless it is told otherwise, and
+    `reasoning_tags` are the model's own, which a server does not tell. `max_loss` is the accuracy that a run promised
+    not to lose, and `training_cap` the cap at which it judged that promise.
     """
 
     system_prompt: str | None = DEFAULT_SYSTEM_PROMPT
@@ -30,6 +31,7 @@ class Production:
     date: str | None = None
     adapt_prompts: bool = True
     decoding: ServingSettings = ServingSettings()
+    own_decoding: ServingSettings = ServingSettings()
     reasoning_tags: tuple[str, str] | None = None
     grader: Plugin = None
     question_column: str | None = None

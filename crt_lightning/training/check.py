@@ -91,8 +91,8 @@ class Prospects:
     def concerns(self, measure: Measure, cut_on_purpose: bool) -> Iterator[str]:
         if self.accuracy < _LOWEST_ACCURACY:
             yield (
-                f"the model gets almost nothing right, so there is no {measure} to guard. Check the grader with `grade`, "
-                "or take easier problems"
+                f"the model gets almost nothing right, so there is no {measure} to guard. Check the grader with "
+                "`grade`, or take easier problems"
             )
         if self.cut_off > MOST_CUT_OFF and not cut_on_purpose:
             yield (

@@ -6,7 +6,7 @@ import re
 from argparse import ArgumentError
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,8 +61,8 @@ class Parts(NamedTuple):
     def of(cls, settings: RunSettings) -> "Parts":
         model, data = GRPOModule(**vars(settings.model)), ProblemDataModule(**vars(settings.data))
         upkeep = [kind(**vars(getattr(settings, key))) for key, kind in UPKEEP.items()]
-        arguments = vars(settings.trainer) | {"callbacks": [*as_list(settings.trainer.callbacks), *upkeep]}
-        return cls(Trainer(**arguments, seed=settings.seed_everything), model, data)
+        trainer = replace(settings.trainer, callbacks=[*as_list(settings.trainer.callbacks), *upkeep])
+        return cls(Trainer(**vars(trainer), seed=settings.seed_everything), model, data)
 
 
 def from_config(*configs: Location, trust_run: bool = False, **changes: Any) -> Parts:

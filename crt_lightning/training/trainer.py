@@ -21,7 +21,7 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import world_size
 from crt_lightning.callbacks import Checkpoints, Export, Progress, RewardCallback, Samples
 from crt_lightning.callbacks.crt import missing_from_method
-from crt_lightning.callbacks.reward import Guard
+from crt_lightning.callbacks.reward import Guard, reward_callback
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.grading_record import GradingRecord
 from crt_lightning.callbacks.upkeep.held_out import Summary, Validation
@@ -123,7 +123,7 @@ class Trainer(lightning.Trainer):
                 say(f"The run in {self._folder.path} ended before its first checkpoint, so it begins again")
         self.job = job
         if self.loggers:
-            self.loggers = [Dashboard.of(job, self._reward), *self._trackers.loggers]
+            self.loggers = [Dashboard.of(job, reward_callback(self)), *self._trackers.loggers]
         continuing = job.resumption is not None and job.resumption.in_place
         claim = self._folder.claimed(continuing) if self.is_global_zero else nullcontext()
         self._require_shared_folder()
@@ -172,10 +172,6 @@ class Trainer(lightning.Trainer):
             trainer.fit(model, datamodule=datamodule)
         return preflight.result
 
-    @property
-    def _reward(self) -> RewardCallback:
-        return next(each for each in self._method if isinstance(each, RewardCallback))
-
     def _in_order(self) -> list[Callback]:
         """The step's line comes before what the method says about it, and the files after, with all that it added."""
         upkeep, log, summary = self._upkeep, MetricsLog(), Summary()
@@ -199,7 +195,7 @@ class Trainer(lightning.Trainer):
             seed_everything=self._seed,
             model=model.settings,
             data=data.settings,
-            trainer=TrainerSettings(**own | {"callbacks": self._method}),
+            trainer=replace(TrainerSettings(**own), callbacks=self._method),
             **{key: callback.settings for key, callback in self._upkeep.items()},
         )
         settings = settle(given, source := source_of(given), settings_in(checkpoint) if checkpoint else None)
@@ -209,7 +205,7 @@ class Trainer(lightning.Trainer):
             RunConfig.of(self._config(settings), self._folder),
             source,
             prompts,
-            self._reward.regimen(prompts, source),
+            reward_callback(self).regimen(prompts, source),
             max_loss=next((each.epsilon for each in self._method if isinstance(each, Guard)), 0.0),
             warm_start=WarmStart(os.fspath(warm_start), source) if warm_start else None,
         )

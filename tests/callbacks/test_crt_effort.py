@@ -95,7 +95,7 @@ def whole(toy_config, tmp_path_factory):
 def test_a_run_imitates_by_length_then_steers_each_level_and_its_export_renders_what_was_trained(fit, run):
     output = fit(*FLAGS, "--trainer.callbacks+=toys.Spy", "--model.lora.rank=2")
     first, last, rows = Spy.batches[0], Spy.batches[-1], toys.metrics(run)
-    assert [each.variant for each in last.problems] == ["low", "medium", "high"] * 5
+    assert [each.condition.effort for each in last.problems] == ["low", "medium", "high"] * 5
     assert [(row["policy/responses"], row["reference/responses"]) for row in rows] == [(15, 20)] * 2 + [(60, 10)] * 4
     taught = first.rehearsed.lengths.view(5, 3)
     assert (taught.diff(dim=1) >= 0).all() and (taught.diff(dim=1) > 0).any() and not first.advantages.any()
@@ -109,7 +109,9 @@ def test_a_run_imitates_by_length_then_steers_each_level_and_its_export_renders_
     words = AutoTokenizer.from_pretrained(run / "exports/step-6")
     assert ModelSource(str(run / "adapter")).tokenizer.chat_template == words.chat_template
     for problem in last.problems:
-        sent = words.apply_chat_template(problem.messages, add_generation_prompt=True, reasoning_effort=problem.variant)
+        sent = words.apply_chat_template(
+            problem.messages, add_generation_prompt=True, reasoning_effort=problem.condition.effort
+        )
         assert sent["input_ids"] == problem.prompt_ids
     assert len({tuple(problem.prompt_ids) for problem in last.problems}) == 15
 

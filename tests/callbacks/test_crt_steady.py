@@ -28,7 +28,8 @@ class Method:
         self.reward, self.levels = TokenPrice(0.2), levels
         self.callbacks, problems = [self.reward, *others], self._batch([RIGHT] * len(levels), 1).problems
         loader = SimpleNamespace(sample=lambda: problems)
-        self.datamodule = SimpleNamespace(held_out=[], budget_prompt=None, train_dataloader=lambda: loader)
+        self.datamodule = SimpleNamespace(held_out=[], train_dataloader=lambda: loader)
+        self.job = toys.job()
         for callback in others:
             callback.setup(self, self, "fit")
 
@@ -104,7 +105,7 @@ def test_a_column_that_cannot_be_guarded_is_refused():
 def test_what_the_guard_cannot_vouch_for_is_warned_about(capsys):
     method, guard = Method(levels="ab"), AccuracyGuard(guard_by="level")
     method.datamodule.held_out = method.datamodule.train_dataloader().sample()[:1]
-    method.datamodule.budget_prompt = "Be brief."
+    method.job = toys.job(budget_prompt="Be brief.")
     guard.setup(method, method, "fit")
     output = " ".join("".join(capsys.readouterr()).split())
     assert "no held-out problem has level 'b'" in output and "budget_prompt goes to the reference too" in output

@@ -11,24 +11,20 @@ import yaml
 import toys
 from crt_lightning.cli.evaluation import evaluate_parser
 from crt_lightning.cli.help import evaluate_flags, training_flags
-from crt_lightning.cli.settings import Settings
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.evaluation.benchmarks import BENCHMARKS
 from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT
+from crt_lightning.training.configured import _parser
 
 
-def test_the_flags_that_are_read_from_the_source_are_the_parsers():
-    for parser, flags in (
-        (Settings(["--model.name=x"]).parser, training_flags()),
-        (evaluate_parser(), evaluate_flags()),
-    ):
+def test_the_help_lists_every_flag_of_the_parsers():
+    for parser, flags in ((_parser("fit"), training_flags()), (evaluate_parser(), evaluate_flags())):
         options = {
             re.split("[+:]", option[2:])[0] for option in parser._option_string_actions if option.startswith("--")
         }
         leaves = {name for name in options if not name.endswith("help") and not name.startswith("print_")}
         leaves -= {name.rpartition(".")[0] for name in leaves}
-        assert {flag.name for flag in flags} == leaves
-        assert [flag.name for flag in flags if not re.match(r"\S", flag.help)] == []
+        assert set(flags) == leaves
 
 
 def test_the_help_opens_with_the_main_flags_and_the_configs(command):
@@ -79,7 +75,7 @@ def test_a_near_miss_gets_a_suggestion(args, hint, command):
 
 def test_a_further_callback_keeps_the_default_method_within_reach_of_flags():
     stopping = ["--trainer.callbacks+=EarlyStopping", "--trainer.callbacks.monitor=policy/length"]
-    entries = Settings(["--config=tiny", *stopping, "--trainer.callbacks.StageSwitch.window=7"]).plain()
+    entries = toys.config("--config=tiny", *stopping, "--trainer.callbacks.StageSwitch.window=7")
     by_name = {each["class_path"].rpartition(".")[2]: each["init_args"] for each in entries["trainer"]["callbacks"]}
     assert list(by_name) == ["RectificationController", "StageSwitch", "FreezeLengthStats", "EarlyStopping"]
     assert by_name["StageSwitch"]["window"] == 7

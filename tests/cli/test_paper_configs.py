@@ -7,7 +7,6 @@ from transformers import AutoModelForCausalLM
 
 import toys
 from crt_lightning.cli import main
-from crt_lightning.cli.settings import Settings
 from crt_lightning.grading import Attempt, Verdict
 
 pytestmark = pytest.mark.slow
@@ -25,7 +24,7 @@ MODELS = {
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_config_holds_table_5(name, tmp_path):
-    settings = Settings([f"--config={name}"]).plain()
+    settings = toys.config(f"--config={name}")
     model, data, trainer = settings["model"], settings["data"], settings["trainer"]
     adamw = {"lr": 1e-6, "betas": [0.9, 0.999], "weight_decay": 0.01, "max_grad_norm": 1}
     assert model["optimizer"] == adamw | {"warmup_steps": 0, "schedule": "constant"}
@@ -61,7 +60,7 @@ def test_the_config_trains_through_the_switch(name, toy_config, tmp_path, run):
     boxed = f"\\boxed{{{problem.gold}}}"
     attempts = [Attempt(problem.gold, text, problem.prompt) for text in (f"so </think> {boxed}", boxed)]
     unclosed = Verdict.NO_ANSWER if template == R1 else Verdict.CORRECT
-    assert toys.Spy.module.grader.grade(attempts) == [Verdict.CORRECT, unclosed]
+    assert toys.Spy.module.settings.grader.grade(attempts) == [Verdict.CORRECT, unclosed]
 
 
 def test_a_missing_vllm_is_named_before_any_data_is_read(fit, monkeypatch):

@@ -8,7 +8,6 @@ import pytest
 import yaml
 
 import toys
-from crt_lightning.cli.settings import Settings
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.sampling import ModelSource
 from toys import callbacks, entry
@@ -62,7 +61,7 @@ def test_a_broken_config_file_is_named(contents, message, fit, tmp_path):
 
 def test_a_config_saved_on_windows_is_read(toy_config, tmp_path):
     (tmp_path / "mine.yaml").write_bytes(b"\xef\xbb\xbfmodel:\r\n  optimizer:\r\n    lr: 3e-6\r\n")
-    assert Settings(["-c", str(toy_config), "-c", str(tmp_path / "mine.yaml")]).config.model.optimizer.lr == 3e-6
+    assert toys.config("-c", toy_config, "-c", tmp_path / "mine.yaml")["model"]["optimizer"]["lr"] == 3e-6
 
 
 def test_a_reward_that_is_not_finite_is_refused(fit):
@@ -99,7 +98,7 @@ def test_shipped_callbacks_state_every_argument(path):
 )
 def test_shipped_configs_are_found_anywhere_and_an_overlay_replaces_the_method(configs, method, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    settings = Settings([f"--config={name}" for name in configs]).plain()
+    settings = toys.config(*(f"--config={name}" for name in configs))
     expected = yaml.safe_load((CONFIGS / "methods" / f"{method}.yaml").read_text())
     assert settings["trainer"]["callbacks"] == expected["trainer"]["callbacks"]
 

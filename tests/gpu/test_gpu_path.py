@@ -15,7 +15,6 @@ from crt_lightning import CRTError
 from crt_lightning.base import devices
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.memory import Memory
-from crt_lightning.cli.settings import Settings
 from crt_lightning.grpo.log_probs import response_log_probs
 from crt_lightning.grpo.packing import Trajectory, collate
 from crt_lightning.models import attention

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,8 +13,9 @@ from crt_lightning.core.problem import Problem
 from crt_lightning.grading import Verdict
 from crt_lightning.grpo import LossSettings, group_advantages
 from crt_lightning.grpo import log_probs as log_probs_module
+from crt_lightning.grpo.examples import Example, examples_of
 from crt_lightning.grpo.loss import clipped_loss, importance_weights, k3_divergence
-from crt_lightning.grpo.packing import Trajectory, collate, deal
+from crt_lightning.grpo.packing import collate, deal
 from crt_lightning.grpo.update import Objective
 from crt_lightning.models.attention import takes_layouts, use_own_attention
 from crt_lightning.models.lean_layers import use_lean_layers, use_sliced_head
@@ -113,7 +115,7 @@ def test_loss_and_gradient_are_the_naive_ones_for_any_token_budget(kind, token_b
     assert takes_layouts(objective.policy)
     layouts, attention = [], next(each for each in objective.policy.modules() if "Attention" in type(each).__name__)
     attention.register_forward_pre_hook(lambda _, __, named: layouts.append("layout" in named), with_kwargs=True)
-    (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, token_budget)
+    (mini_batch,) = objective.plan(examples_of(rollouts, group_advantages(REWARDS)), None, token_budget)
     expected = naive_loss(policy, policy, reference, rollouts, REWARDS.double(), settings)
     assert assert_same_loss_and_gradient(objective, mini_batch, expected, policy)["sampler_gap"] < 1e-5
     assert set(layouts) == {True}
@@ -122,7 +124,7 @@ def test_loss_and_gradient_are_the_naive_ones_for_any_token_budget(kind, token_b
 def test_a_sampler_that_is_off_is_measured_and_corrected_for():
     policy = toys.model()
     rollouts, objective = random_rollouts(toys.model(seed=3)), Objective(policy, None, LossSettings(), TEMPERATURE)
-    (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, 40)
+    (mini_batch,) = objective.plan(examples_of(rollouts, group_advantages(REWARDS)), None, 40)
     expected = naive_loss(policy, policy, policy, rollouts, REWARDS.double(), LossSettings())
     assert assert_same_loss_and_gradient(objective, mini_batch, expected)["sampler_gap"] > 0.3
 
@@ -136,7 +138,7 @@ def test_the_correction_does_not_depend_on_length():
 def test_a_later_mini_batch_is_clipped_against_the_policy_that_was_sampled():
     policy, old_policy = toys.model(), toys.model()
     rollouts, objective = random_rollouts(policy), Objective(policy, None, LossSettings(), TEMPERATURE)
-    _, later = objective.plan(rollouts, group_advantages(REWARDS), 2, 40)
+    _, later = objective.plan(examples_of(rollouts, group_advantages(REWARDS)), 2, 40)
     policy.load_state_dict(toys.model(seed=2).state_dict())
     last = Rollouts(rollouts.problems[2:], rollouts.responses[2:])
     expected = naive_loss(policy, old_policy, old_policy, last, REWARDS[2:], LossSettings())
@@ -144,7 +146,8 @@ def test_a_later_mini_batch_is_clipped_against_the_policy_that_was_sampled():
 
 
 def trajectory(prompt, response):
-    return Trajectory(torch.tensor(prompt), torch.tensor(response), torch.zeros(len(response)), 1.0)
+    drawn = Response(torch.tensor(response), torch.zeros(len(response)), "", False, Verdict.WRONG)
+    return Example.sampled(np.array(prompt), drawn, 1.0)
 
 
 # Two words, so that sequences often share a beginning, contain one another or are equal.
@@ -161,7 +164,10 @@ def test_every_sampled_token_is_scored_and_no_sequence_sees_its_neighbour(kind, 
     @given(trajectories)
     def check(rows):
         together = log_probs_module.response_log_probs(policy, collate(rows, packs, policy.device), TEMPERATURE)[0]
-        alone = [scores(plain, row.prompt_ids.tolist(), row.response_ids)[0] for row in rows]
+        alone = [
+            scores(plain, row.token_ids[~row.is_sampled].tolist(), torch.tensor(row.token_ids[row.is_sampled]))[0]
+            for row in rows
+        ]
         torch.testing.assert_close(together, torch.cat(alone))
 
     check()
@@ -191,7 +197,7 @@ def test_a_rehearsed_response_is_imitated_with_no_importance_weight():
     rollouts.rehearsed = random_rollouts(toys.model(seed=3))
     rollouts.rehearsed.advantages = weights
     objective = Objective(packed(policy), None, LossSettings(), TEMPERATURE)
-    (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, 40)
+    (mini_batch,) = objective.plan(examples_of(rollouts, group_advantages(REWARDS)), None, 40)
     imitation = sum(
         weight * scores(policy, problem.prompt_ids, response.token_ids)[0].sum()
         for problem, group, row in zip(rollouts.problems, rollouts.rehearsed.responses, weights, strict=True)
@@ -213,8 +219,21 @@ def test_the_kl_and_entropy_terms_leave_rehearsed_responses_alone():
         rollouts.rehearsed.advantages = torch.full((3, 4), rehearsed_weight)
         settings = LossSettings(kl_weight=0.1, entropy_weight=0.1)
         objective = Objective(packed(policy), packed(toys.model(seed=1)), settings, TEMPERATURE)
-        (mini_batch,) = objective.plan(rollouts, group_advantages(REWARDS), None, 40)
+        (mini_batch,) = objective.plan(examples_of(rollouts, group_advantages(REWARDS)), None, 40)
         metrics = objective.accumulate_gradient(mini_batch, torch.Tensor.backward)
         return [metrics[name] for name in ("kl", "entropy", "loss")]
 
     assert terms(1e-9) == pytest.approx(terms(0.0), abs=1e-5)
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_tokens_between_the_trained_ones_are_context_and_imitation_alone_has_its_own_mean(packs):
+    plain, ids = toys.model(), np.array([7, 4, 5, 6, 3, 8, 4, toys.EOS])
+    weights, nothing = np.array([0, 0, 0.5, 2, 0, 0, 1, 1], np.float32), np.zeros(8, np.float32)
+    objective = Objective(packed(plain) if packs else copy.deepcopy(plain), None, LossSettings(), TEMPERATURE)
+    (mini_batch,) = objective.plan([[Example(ids, np.zeros(8, bool), nothing, nothing, weights)]], None, 40)
+    objective.accumulate_gradient(mini_batch, torch.Tensor.backward)
+    likelihood = (torch.tensor(weights[1:]) * scores(plain, [7], torch.tensor(ids[1:]))[0]).sum() / 4
+    expected = torch.autograd.grad(-likelihood, list(plain.parameters()))
+    found = [parameter.grad for parameter in objective.policy.parameters()]
+    torch.testing.assert_close(found, list(expected), rtol=1e-3, atol=1e-5)

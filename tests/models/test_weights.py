@@ -88,7 +88,7 @@ class Storage(Callback):
     """Notes the memory behind the frozen matrices of every model that the run holds."""
 
     def on_train_batch_end(self, trainer, module, *_):
-        models = module.policy, module.sampler._model, module._kl_model.model
+        models = module.policy, module.models.sampler._model, module.models.kl_weights.model
         frozen = [
             [as_stored(w) for n, w in each.named_parameters() if w.ndim > 1 and "lora" not in n] for each in models
         ]

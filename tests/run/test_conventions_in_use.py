@@ -206,7 +206,7 @@ def test_levels_go_through_the_models_own_effort_unless_a_marker_is_given(
     sent = words.apply_chat_template([{"role": "user", "content": "Q"}], tokenize=False, reasoning_effort="minimal")
     assert expected in sent and (marker or sent.endswith("Q<|end|>"))
     for problem in toys.Spy.batches[0].problems:
-        arguments = {"add_generation_prompt": True, "tokenize": False, "reasoning_effort": problem.variant}
+        arguments = {"add_generation_prompt": True, "tokenize": False, "reasoning_effort": problem.condition.effort}
         assert words.apply_chat_template(problem.messages, **arguments) == problem.prompt
     assert json.loads((tmp_path / "shipped/generation_config.json").read_text())["eos_token_id"][
         -1

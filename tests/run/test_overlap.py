@@ -70,8 +70,8 @@ class KeepsWeights(Callback):
         KeepsWeights.models = []
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-        weights = {name: weight.clone() for name, weight in pl_module.weights.merged()}
-        self.models.append(pl_module.source.with_weights(weights, torch.float32))
+        weights = {name: weight.clone() for name, weight in pl_module.models.weights.merged()}
+        self.models.append(pl_module.models.source.with_weights(weights, torch.float32))
 
     def on_before_optimizer_step(self, trainer, pl_module, optimizer):
         if trainer.global_step < 5:
@@ -172,7 +172,7 @@ class Slow(TorchSampler):
 
 class RollsOutInTheUpdate(Callback):
     def on_before_optimizer_step(self, trainer, pl_module, optimizer):
-        pl_module.roll_out(trainer.datamodule.held_out[:2])
+        pl_module.collector.held_out_batch(trainer.job.regimen.default)
 
 
 def test_a_callback_that_samples_during_the_update_waits_its_turn(fit, run, whole):

@@ -10,7 +10,6 @@ import yaml
 
 import toys
 from crt_lightning import CRTError, evaluate
-from crt_lightning.cli.settings import Settings
 from crt_lightning.grading import MathGrader
 from crt_lightning.run.shipped import shipped_configs
 from crt_lightning.run.trust import OWN_MARK, is_own, mark_as_own, needing_trust
@@ -74,7 +73,7 @@ def test_each_way_to_name_code_or_a_server_needs_trust(settings, tmp_path):
 def test_the_shipped_methods_and_the_released_runs_need_none(tmp_path):
     arguments = '--data.chat_template_kwargs={"enable_thinking": false, "chat_template": "{{ a }}: b"}'
     for name in (name for name in shipped_configs() if name.startswith(("methods/", "demo_logs"))):
-        assert not needing_trust(tmp_path, Settings(["--config=tiny", f"--config={name}", arguments]).plain()), name
+        assert not needing_trust(tmp_path, toys.config("--config=tiny", f"--config={name}", arguments)), name
     for config in (toys.TESTS / "released").glob("*/run/config.yaml"):
         assert not needing_trust(tmp_path, yaml.safe_load(config.read_text()))
 

@@ -5,7 +5,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import toys
-from crt_lightning.sampling import Decoding, ModelSource, Request, SamplingSettings, TorchSampler
+from crt_lightning.sampling import Decoding, ModelSource, Request, TorchSampler
 from crt_lightning.sampling.torch.drawing import draw_tokens
 
 PROMPTS = [[0, 4], [0, 5, 6, 7, 4, 4, 5], [0, 6, 7]]
@@ -40,5 +40,5 @@ def test_greedy_decoding_with_penalties_is_that_of_a_plain_loop(penalties, tmp_p
 
 
 def test_plain_decoding_keeps_the_key_that_the_cache_knows():
-    assert repr(Decoding(9, 0.6, 0.95).simplest()) == repr(SamplingSettings(9, 0.6, 0.95))
+    assert repr(Decoding(9, 0.6, 0.95).simplest()) == repr(Decoding(9, 0.6, 0.95))
     assert Decoding(9, 0.6, 0.95, top_k=20).simplest().top_k == 20

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import toys
-from crt_lightning.sampling import Completion, Request, SamplingSettings
+from crt_lightning.sampling import Completion, Decoding, Request
 from crt_lightning.sampling.cache import SampleCache
 
 pytestmark = pytest.mark.slow
@@ -62,7 +62,7 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(fit, tmp_path):
 
 
 def test_writers_of_one_entry_never_show_a_reader_half_of_it(tmp_path):
-    key = [Request([0], 1, 0)], SamplingSettings()
+    key = [Request([0], 1, 0)], Decoding()
 
     def write_and_read(token):
         cache = SampleCache(tmp_path, ["toy"])

@@ -8,7 +8,7 @@ import toys
 from crt_lightning import CRTError
 from crt_lightning.collect.collector import requests_for
 from crt_lightning.core.problem import Problem
-from crt_lightning.sampling import ModelSource, Request, SamplingSettings, TorchSampler
+from crt_lightning.sampling import Decoding, ModelSource, Request, TorchSampler
 from crt_lightning.sampling.torch import batches, kv_cache
 from crt_lightning.sampling.torch.drawing import _nucleus_floor, draw_tokens
 
@@ -23,7 +23,7 @@ def started(folder, **arguments):
 
 
 def sample(sampler, requests=REQUESTS, **settings):
-    return sampler.sample(requests, SamplingSettings(**{"max_tokens": 20} | settings), lambda *_: None)
+    return sampler.sample(requests, Decoding(**{"max_tokens": 20} | settings), lambda *_: None)
 
 
 def tokens(groups):

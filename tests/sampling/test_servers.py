@@ -12,7 +12,7 @@ from fake_vllm import FakeServer, sampler_on
 import toys
 from crt_lightning import CRTError
 from crt_lightning.models.lora import Adapter, choose_trained_weights
-from crt_lightning.sampling import Request, SamplingSettings
+from crt_lightning.sampling import Decoding, Request
 from crt_lightning.sampling.vllm.adapters import AdapterFolder
 from crt_lightning.sampling.vllm.nccl import NcclGroup
 from crt_lightning.settings.update import LoraSettings
@@ -120,7 +120,7 @@ def test_a_server_is_asked_for_twice_what_it_runs_at_once(
     requests = [Request([place % 10], 4, place) for place in range(20)]
     with sampler_on(server := Counting(expected, **replies), tmp_path, max_num_seqs=max_num_seqs) as sampler:
         monkeypatch.setattr("crt_lightning.sampling.vllm.server.world_size", lambda: ranks)
-        groups = sampler.sample(requests, SamplingSettings(max_tokens), lambda *_: None)
+        groups = sampler.sample(requests, Decoding(max_tokens), lambda *_: None)
     assert [[each.token_ids.tolist() for each in group] for group in groups] == [
         [request.prompt_ids] * 4 for request in requests
     ]

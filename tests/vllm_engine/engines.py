@@ -106,8 +106,8 @@ class CheckSwaps(Callback):
 
     def _current(self, module):
         """In the engine's precision and back, since rounding can hide much of a small step."""
-        weights = {name: weight.float().clone() for name, weight in module.weights.merged()}
-        return module.source.with_weights(weights, torch.float32).eval()
+        weights = {name: weight.float().clone() for name, weight in module.models.weights.merged()}
+        return module.models.source.with_weights(weights, torch.float32).eval()
 
 
 def train_smol_through_the_switch(run, *args):

@@ -35,7 +35,7 @@ class LosesAServer(Callback):
     """It kills one after step 1, and waits after step 3 until that one answers again."""
 
     def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        sampler = pl_module.sampler
+        sampler = pl_module.models.sampler
         batch.metrics["check/live"] = len(sampler._roster.live)
         if trainer.global_step == 1 and trainer.is_global_zero:
             os.killpg(servers_of(psutil.Process())[0].pid, signal.SIGKILL)

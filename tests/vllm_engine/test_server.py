@@ -45,7 +45,7 @@ def adapter():
 
 def started(url, folder, offered=None):
     sampler, source = VLLMServer(url), ModelSource(folder)
-    sampler.offered_adapter = offered
+    sampler.offer(offered)
     sampler.check(source)
     sampler.start(source, torch.float32, torch.device("cpu"))
     return sampler
