@@ -11,6 +11,15 @@ from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USE
 from crt_lightning.settings.update import LoraSettings, LossSettings, OptimizerSettings, UpdateSettings
 
 
+def require_rank_timeout(seconds: float, setting: str) -> None:
+    require(1 <= seconds <= 30 * 86400, f"{setting} is in seconds, from 1 to 30 days")
+
+
+def _require_counts(group: str, **counts: int | None) -> None:
+    for name, count in counts.items():
+        require(count is None or count >= 1, f"{group}.{name} must be at least 1, or null")
+
+
 @dataclass(frozen=True)
 class ModelSettings:
     """The key `model`, and the arguments of `GRPOModule`."""
@@ -294,12 +303,3 @@ class FitOptions:
     )
     regrade: bool = setting(False, "On resuming, accept an edited grader or column, and score the original again.")
     trust_run: bool = setting(False, "Run the code, and ask the servers, that someone else's run names.")
-
-
-def require_rank_timeout(seconds: float, setting: str) -> None:
-    require(1 <= seconds <= 30 * 86400, f"{setting} is in seconds, from 1 to 30 days")
-
-
-def _require_counts(group: str, **counts: int | None) -> None:
-    for name, count in counts.items():
-        require(count is None or count >= 1, f"{group}.{name} must be at least 1, or null")

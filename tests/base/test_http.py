@@ -15,7 +15,7 @@ import toys
 from crt_lightning import CRTError
 from crt_lightning.base.http import _LONGEST_PAUSE, JsonClient
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling import Request, SamplingSettings
+from crt_lightning.sampling import Decoding, Request
 from crt_lightning.sampling.vllm.connection import Connection
 
 
@@ -165,4 +165,4 @@ def test_a_servers_unusable_token_ids_are_one_message(ids, tmp_path):
         server = Connection(url, 30, 0, 1)
         server._name, server._source = "toy", ModelSource(str(toys.save(tmp_path)))
         with pytest.raises(CRTError, match="did not reply with token ids"):
-            server.sample(Request([0], 1, 0), SamplingSettings())
+            server.sample(Request([0], 1, 0), Decoding())

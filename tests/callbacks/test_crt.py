@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+from contextlib import nullcontext
 from fractions import Fraction
 from statistics import fmean, pstdev
 from types import SimpleNamespace
@@ -66,11 +67,14 @@ def random_trace(draw, steps):
     ]
 
 
+JOB = toys.job()
+
+
 class Loop:
     """Calls the hooks in Lightning's order, with no model."""
 
     def __init__(self, callbacks, saved=None):
-        self.callbacks, self.estimated_stepping_batches = callbacks, 100
+        self.callbacks, self.estimated_stepping_batches, self.job, self.changing = callbacks, 100, JOB, nullcontext
         self.global_step, self.frozen_after = (saved.global_step, saved.frozen_after) if saved else (0, [])
         self._call("setup", "fit")
         for new, old in zip(callbacks, saved.callbacks if saved else [], strict=False):

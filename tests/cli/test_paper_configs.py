@@ -29,6 +29,7 @@ def test_the_config_holds_table_5(name, tmp_path):
     adamw = {"lr": 1e-6, "betas": [0.9, 0.999], "weight_decay": 0.01, "max_grad_norm": 1}
     assert model["optimizer"] == adamw | {"warmup_steps": 0, "schedule": "constant"}
     assert model["sampling"] == {"max_tokens": 4096, "temperature": 0.6, "top_p": 1}
+    assert [model["serving"][name] for name in ("temperature", "top_p", "top_k")] == [0.6, 0.95, 0]
     assert (model["group_size"], model["loss"]["clip_low"], model["loss"]["clip_high"]) == (16, 0.2, 0.2)
     assert (data["datasets"], data["batch_size"], data["max_prompt_tokens"]) == (["gsm8k", "math"], 128, 2048)
     assert trainer["max_epochs"] == 1

@@ -11,7 +11,7 @@ from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.thinking import Reasoning, draw_steered
 from crt_lightning.grading import MathGrader
-from crt_lightning.sampling import Completion, Request, SamplingSettings
+from crt_lightning.sampling import Completion, Decoding, Request
 from crt_lightning.testbed.model import build_tokenizer
 
 WORDS = build_tokenizer()
@@ -34,9 +34,7 @@ def steered(response, shortcut, tags=THINK, prompt="Q", cap=99):
         return [go_on(request, settings) for request in requests]
 
     problem = Problem("", "", "", "", prompt, asked)
-    ((found,),) = draw_steered(
-        draw, [problem], [Request(asked, 1, 0)], SamplingSettings(cap), shortcut, {"": reasoning}
-    )
+    ((found,),) = draw_steered(draw, [problem], [Request(asked, 1, 0)], Decoding(cap), shortcut, {"": reasoning})
     text = WORDS.decode(found.completion.token_ids).removesuffix("<|end|>")
     return text, reasoning.length(prompt, found.completion), found.forced, found.discarded
 

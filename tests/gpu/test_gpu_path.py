@@ -5,6 +5,7 @@ from contextlib import chdir
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
@@ -15,14 +16,16 @@ from crt_lightning import CRTError
 from crt_lightning.base import devices
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.memory import Memory
+from crt_lightning.grpo.examples import Example
 from crt_lightning.grpo.log_probs import response_log_probs
-from crt_lightning.grpo.packing import Trajectory, collate
+from crt_lightning.grpo.packing import collate
 from crt_lightning.models import attention
 from crt_lightning.models.attention import use_own_attention
 from crt_lightning.models.lean_layers import use_sliced_head
 from crt_lightning.sampling import ModelSource, TorchSampler, VLLMSampler, memory_budget
 from crt_lightning.sampling.memory_budget import GIB, ModelSize, Training, plan_memory
 from crt_lightning.settings.update import UpdateSettings
+from crt_lightning.training.configured import parse
 
 pytestmark = pytest.mark.slow
 
@@ -44,8 +47,8 @@ def planned(backbone, monkeypatch):
         monkeypatch.setattr(
             memory_budget, "memory_of", lambda _: Memory(int((card_gib - 0.5) * GIB), int(card_gib * GIB))
         )
-        module = Settings([f"--config={config}", *flags]).model
-        plan_memory(backbone, torch.bfloat16, CUDA, [module.sampler], LONGEST, Training(module._update, module._lora))
+        module = parse([f"--config={config}", *flags])[0].model
+        plan_memory(backbone, torch.bfloat16, CUDA, [module.sampler], LONGEST, Training(module.update, module.lora))
         return module.sampler._default_arguments(backbone, torch.bfloat16, CUDA)
 
     return plan
@@ -132,7 +135,7 @@ def test_the_estimate_of_activations_is_near_what_autograd_keeps(tmp_path):
     use_own_attention(model)
     use_sliced_head(model)
     weights = {weight.untyped_storage().data_ptr() for weight in model.parameters()}
-    row = Trajectory(torch.zeros(1).long(), torch.ones(tokens).long(), torch.zeros(tokens), 1.0)
+    row = Example.sampled(np.zeros(1, np.int64), toys.rollouts([[tokens]], [[1]]).responses[0][0], 1.0)
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor

@@ -13,7 +13,7 @@ import toys
 from crt_lightning import evaluate, export, select
 from crt_lightning.grading import BySource, MathGrader
 from crt_lightning.sampling import Completion, Sampler
-from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT
+from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, Production
 
 OPENING, CLOSING = CHANNEL_TAGS
 SUMS = [{"question": f"q{n}", "answer": "7"} for n in range(4)]
@@ -140,7 +140,7 @@ def test_the_default_system_prompt_does_not_trip_a_switch(evaluated):
 @pytest.mark.parametrize("rows", [SUMS, LOGS])
 def test_results_from_before_prompts_were_adapted_keep_theirs(rows, evaluated, monkeypatch, capsys):
     with monkeypatch.context() as patch:
-        patch.setattr("crt_lightning.evaluation.evaluate.adapts_prompts", lambda *_: False)
+        patch.setattr("crt_lightning.evaluation.origin.Production", lambda: Production(adapt_prompts=False))
         evaluated(templates.SLASH_SWITCH, rows, max_tokens=2)
     capsys.readouterr()
     evaluated(templates.SLASH_SWITCH, rows, max_tokens=2)

@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.collect.collector import requests_for
+from crt_lightning.collect.models import Model
+from crt_lightning.collect.scheduler import Draw
 from crt_lightning.core.problem import Problem
 from crt_lightning.sampling import Decoding, ModelSource, Request, TorchSampler
 from crt_lightning.sampling.torch import batches, kv_cache
@@ -174,7 +175,12 @@ def test_a_response_depends_on_its_seed_and_not_on_its_batch(tmp_path):
 def test_each_run_seed_step_role_and_place_has_its_own_seed(monkeypatch):
     def seeds(run_seed, role, step):
         monkeypatch.setenv("PL_GLOBAL_SEED", str(run_seed))
-        return [request.seed for request in requests_for([Problem("", "", "", "", "", [0])] * 2, 4, role, step)]
+        return [
+            request.seed
+            for request in Draw(
+                Model.POLICY, role, step, [Problem("", "", "", "", "", [0])] * 2, 4, Decoding(), ""
+            ).requests
+        ]
 
     every = [seeds(run_seed, role, step) for run_seed in (0, 1) for role in ("policy", "reference") for step in (1, 2)]
     assert len({seed for pair in every for seed in pair}) == 16

@@ -7,12 +7,12 @@ from lightning import Callback
 
 import toys
 from crt_lightning.base.devices import fastest_dtype
-from crt_lightning.sampling import Request, SamplingSettings, VLLMSampler
+from crt_lightning.sampling import Decoding, Request, VLLMSampler
 from crt_lightning.testbed.model import build_tokenizer
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_DTYPE = fastest_dtype(torch.device("cpu"))
-SETTINGS = SamplingSettings(max_tokens=16, temperature=0.6)
+SETTINGS = Decoding(max_tokens=16, temperature=0.6)
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",

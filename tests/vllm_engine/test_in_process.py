@@ -7,7 +7,7 @@ import engines
 import families
 import toys
 from crt_lightning import CRTError
-from crt_lightning.sampling import ModelSource, Request, SamplingSettings, VLLMSampler
+from crt_lightning.sampling import Decoding, ModelSource, Request, VLLMSampler
 
 
 @pytest.fixture(scope="module")
@@ -40,12 +40,12 @@ def test_seeds_end_tokens_and_the_cap(sampler, source):
 def test_more_prompt_tokens_than_one_pass_takes(sampler):
     prompts = torch.randint(3, 20, (60, 301), generator=torch.Generator().manual_seed(0)).tolist()
     requests = [Request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
-    assert len(sampler.sample(requests, SamplingSettings(max_tokens=4), lambda *_: None)) == 60
+    assert len(sampler.sample(requests, Decoding(max_tokens=4), lambda *_: None)) == 60
 
 
 def test_a_response_that_the_context_would_cut_is_refused(sampler):
     with pytest.raises(CRTError, match="need 600 tokens, and vLLM allows 512"):
-        engines.sample(sampler, settings=SamplingSettings(max_tokens=400))
+        engines.sample(sampler, settings=Decoding(max_tokens=400))
 
 
 def fit_hybrid(sampler, toy_config, run):
