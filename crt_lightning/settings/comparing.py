@@ -30,7 +30,7 @@ class SelectSettings:
     benchmarks: str | Sequence[str] | None = setting(None, "Use only these.", takes_several=True)
     margin: float | None = setting(
         None,
-        "The accuracy that may be lost: 0.02 is two points. null is the run's epsilon, but at least 0.01, or 0.02 if "
+        "The accuracy that may be lost: 0.02 is two points. By default the run's epsilon, but at least 0.01, or 0.02 if "
         "the results record none.",
     )
     confidence: float = setting(0.95, "The least chance of choosing nothing that is outside the margin.")
@@ -44,9 +44,11 @@ class SelectSettings:
     production_cap: int | None = setting(
         None,
         "The most tokens that production allows a response. One that was cut off there is wrong, and one that was cut "
-        "off sooner might have been right. null is the cap that the results record, or else 32,768.",
+        "off sooner might have been right. By default the cap that the results record, or else 32,768.",
     )
-    price_in: float | None = setting(None, "The price of a million input tokens. null is a quarter of that of output.")
+    price_in: float | None = setting(
+        None, "The price of a million input tokens. By default a quarter of that of output."
+    )
     price_out: float | None = setting(None, "The price of a million output tokens.")
     allow_different_settings: bool = setting(False, "Compare results whose caps, prompts or graders differ.")
 
@@ -76,7 +78,7 @@ class ReportSettings(SelectSettings):
     requests_per_day: float | None = setting(None, "Gives the saving in a month.")
     price_gpu_hour: float | None = setting(None, "Gives the days until training has paid for itself.")
     gpu_hours: float | None = setting(
-        None, "What training took. null is the time of the run's steps on all its devices."
+        None, "What training took. By default the time of the run's steps on all its devices."
     )
     disagreements: Location | None = setting(
         None, "With no gold answers, write the answers that differ to this CSV file, to be labelled."
