@@ -30,8 +30,8 @@ class SelectSettings:
     benchmarks: str | Sequence[str] | None = setting(None, "Use only these.", takes_several=True)
     margin: float | None = setting(
         None,
-        "The accuracy that may be lost: 0.02 is two points. By default the run's epsilon, but at least 0.01, or 0.02 if "
-        "the results record none.",
+        "The accuracy that may be lost: 0.02 is two points. By default the run's epsilon, but at least 0.01, or 0.02 "
+        "if the results record none.",
     )
     confidence: float = setting(0.95, "The least chance of choosing nothing that is outside the margin.")
     reserve: float = setting(
