@@ -19,7 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
-from crt_lightning.collect.collector import RunCollector, timed
+from crt_lightning.collect.collector import Collector, timed
 from crt_lightning.collect.models import Models, samplers_of, with_plugins
 from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.examples import examples_of
@@ -76,7 +76,7 @@ class GRPOModule(LightningModule):
         device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
         self.models = Models(self._settings, job.source, mesh, device, longest_prompt)
         self.policy = self.models.weights.model
-        self.collector = RunCollector(
+        self.collector = Collector(
             self._settings, job.regimen, self.models, batches.of_step, lambda: self._last_step, data.held_out
         )
         kl_model = self.models.kl_weights.model if self.models.kl_weights else None

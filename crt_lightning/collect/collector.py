@@ -9,10 +9,10 @@ from itertools import islice
 from typing import Any
 
 from crt_lightning.base.ranks import require_every_rank
-from crt_lightning.collect.drawing import Collector, decoded
 from crt_lightning.collect.models import Model, Models
 from crt_lightning.collect.pseudo_labels import for_a_vote, with_pseudo_labels
 from crt_lightning.collect.regimen import Regimen
+from crt_lightning.collect.responder import Responder, decoded
 from crt_lightning.collect.scheduler import Draw, Scheduler
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
@@ -46,7 +46,7 @@ class _Step:
     metrics: dict[str, float]
 
 
-class RunCollector:
+class Collector:
     """`problems_of` gives those of any step, and `last_step` the run's last. `held_out` are as production asks them."""
 
     def __init__(
@@ -64,8 +64,8 @@ class RunCollector:
             Patience(settings.grader_patience),
             bool(comparing_graders(settings.grader)),
         )
-        self._collector = Collector(models.sampler, models.source.tokenizer, settings.grader, self._patience)
-        self._scheduler = Scheduler(models, self._collector)
+        self._responder = Responder(models.sampler, models.source.tokenizer, settings.grader, self._patience)
+        self._scheduler = Scheduler(models, self._responder)
         self._held_out_labels: dict[str, str] = {}  # by the problem's id
         self._labelled: _Step | None = None
         # Prefetch the reference's rollouts only if the previous step used them.
@@ -142,7 +142,7 @@ class RunCollector:
             problems = self._with_held_out_labels(problems)
         samples, decoding = self._settings.val_samples, self._settings.served_decoding
         draw = Draw(model, "held-out", 0, problems, samples, decoding, "sampling held-out", is_as_served=True)
-        return self._collector.graded(problems, self._scheduler.result(draw).groups)
+        return self._responder.graded(problems, self._scheduler.result(draw).groups)
 
     def _policy_draw(self, step: _Step, pair: _Pair) -> Draw:
         """A guard compares as many of the policy's served responses as of the reference's."""
@@ -172,7 +172,7 @@ class RunCollector:
         with timed(step.metrics, f"time/{pair.policy}"):
             draw = self._policy_draw(step, pair)
             drawn = self._scheduler.result(draw, lambda: [draw, *self._beside_policy(step, pair)])
-            rollouts = self._collector.graded(draw.problems, drawn.groups)
+            rollouts = self._responder.graded(draw.problems, drawn.groups)
         if drawn.seconds_early is not None:
             step.metrics.update({"policy/staleness": 1, "time/policy_early": drawn.seconds_early})
         step.metrics.update(describe(rollouts, pair.policy))
@@ -183,7 +183,7 @@ class RunCollector:
         draw = self._reference_draw(step.number, step.problems, pair)
         with timed(step.metrics, f"time/{pair.reference}"):
             drawn = self._scheduler.result(draw, partial(self._with_neighbours, draw, pair))
-            rollouts = self._collector.graded(step.problems, drawn.groups)
+            rollouts = self._responder.graded(step.problems, drawn.groups)
         if drawn.seconds_early is not None and self._reference_works_beside_policy:
             step.metrics[f"time/{pair.reference}_early"] = drawn.seconds_early
         self._last_read[pair] = step.number

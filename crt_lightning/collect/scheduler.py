@@ -12,8 +12,8 @@ from itertools import accumulate
 from typing import Any
 
 from crt_lightning.base.seeds import derive_seed, digest
-from crt_lightning.collect.drawing import Collector, Groups, Submitted, request_for
 from crt_lightning.collect.models import Model, Models
+from crt_lightning.collect.responder import Groups, Responder, Submitted, request_for
 from crt_lightning.core.problem import Problem
 from crt_lightning.sampling.interface import BaseRequest, Completion, Request
 from crt_lightning.settings.decoding import Decoding
@@ -77,9 +77,9 @@ class _Prefetched:
 class Scheduler:
     """Every rank must make the same calls. Draws that share a batch must have one decoding."""
 
-    def __init__(self, models: Models, collector: Collector) -> None:
-        self._models, self._of_policy = models, collector
-        self._of_reference = replace(collector, sampler=models.reference_sampler)
+    def __init__(self, models: Models, responder: Responder) -> None:
+        self._models, self._of_policy = models, responder
+        self._of_reference = replace(responder, sampler=models.reference_sampler)
         self._prefetched: dict[tuple[str, int], _Prefetched] = {}  # by purpose and step
         self._under_way: Submitted | None = None
 
@@ -91,7 +91,7 @@ class Scheduler:
         if (early := self._find(draw)) and (groups := early.result()):
             return Drawn(groups, early.submitted.was_cached, early.submitted.seconds)
         draws = batch() if batch else [draw]
-        groups, was_cached = self._collector_of(draw).draw(*self._arguments(draw, draws))
+        groups, was_cached = self._responder_of(draw).draw(*self._arguments(draw, draws))
         self._keep(Submitted.finished(groups, was_cached), draws)
         return Drawn(self._prefetched.pop((draw.purpose, draw.step)).result() or [], was_cached)
 
@@ -137,7 +137,7 @@ class Scheduler:
             Model.POLICY, Submitted.finished(groups), saved["key"], 0, slice(None)
         )
 
-    def _collector_of(self, draw: Draw) -> Collector:
+    def _responder_of(self, draw: Draw) -> Responder:
         return self._of_policy if draw.model.uses_policy_sampler else self._of_reference
 
     def _arguments(self, lead: Draw, draws: Sequence[Draw]) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ import torch
 
 from crt_lightning.base.ranks import in_shares, world_size
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collect.drawing import Collector, decoded, request_for
+from crt_lightning.collect.responder import Responder, decoded, request_for
 from crt_lightning.core.condition import Condition
 from crt_lightning.evaluation.graded import Drawn
 from crt_lightning.evaluation.levels import with_own_template
@@ -77,13 +77,13 @@ class LocalSource(ReplySource):
 
     def draw(self, subject: Subject, task: Task, done: int, save: Save) -> int:
         size = max(_RESPONSES_BETWEEN_SAVES[self._device.type] // task.samples, 1) * world_size()
-        collector = Collector(self._sampler, self._model.tokenizer, task.grader)
+        responder = Responder(self._sampler, self._model.tokenizer, task.grader)
         reasoning = reasoning_by_source(self._model.tokenizer, task.reasoning_tags)
         drawn_anew: set[int] = set()
 
         def sample(questions: range, requests: Sequence[Request], settings: Decoding) -> list[list[Completion]]:
             stage = f"sampling {subject.label} on {task.name}, from question {questions[0] + 1} of {len(task.problems)}"
-            groups, was_cached = collector.draw(requests, settings, stage, cache=self._cache)
+            groups, was_cached = responder.draw(requests, settings, stage, cache=self._cache)
             drawn_anew.update([] if was_cached else questions)
             return groups
 

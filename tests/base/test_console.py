@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from crt_lightning.base import console
-from crt_lightning.collect.drawing import tokens_left
+from crt_lightning.collect.responder import tokens_left
 
 
 def test_a_log_gets_a_status_line_only_after_a_silence(monkeypatch, capsys):

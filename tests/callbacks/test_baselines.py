@@ -12,7 +12,7 @@ import yaml
 
 import toys
 from crt_lightning.callbacks import baselines, normalised_lengths
-from crt_lightning.collect.drawing import Collector
+from crt_lightning.collect.responder import Responder
 from crt_lightning.grading import MathGrader, Verdict
 from crt_lightning.grpo import LossSettings, leave_one_out, standardised
 from crt_lightning.grpo.loss import clipped_loss
@@ -41,7 +41,7 @@ def test_thinkprune_and_dler_reward_an_answer_that_comes_within_the_budget():
     for length, answer in zip(LENGTHS, "1212", strict=True):
         ids = [toys.WORDS.index(word) for word in ["so"] * (length - 2) + [answer, "</s>"]]
         groups[0].append(Completion(torch.tensor(ids[:1000]), torch.zeros(length)[:1000], truncated=length > 1000))
-    batch = Collector(None, toys.tokenizer(), MathGrader("last_number")).graded(problems, groups)
+    batch = Responder(None, toys.tokenizer(), MathGrader("last_number")).graded(problems, groups)
     assert_values(rewards := baselines.AccuracyOnly().rewards(batch), 1, 0, 0, 0)
     assert_values(baselines.AccuracyOnly().advantages(rewards, batch), 1.499997, -0.499999, -0.499999, -0.499999)
     assert_values(baselines.DLER().rewards(batch), 1, 0, 0, 0)

@@ -41,7 +41,7 @@ Groups = list[list[Completion]]
 
 
 @dataclass(frozen=True)
-class Collector:
+class Responder:
     """Draws a group of responses to each problem from one sampler, and grades them."""
 
     sampler: Sampler
