@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: install demo test test-quick test-gpu test-wheel test-vllm soak bench lint
+.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench lint
 
 install: .venv/.installed
 
@@ -14,8 +14,12 @@ install: .venv/.installed
 demo: install
 	$(BIN)/python -m crt_lightning fit --config demo --config methods/crt_steady --config demo_steady \
 		--trainer.default_root_dir $(DEMO) $(ARGS)
-	$(BIN)/python -m crt_lightning evaluate $(DEMO) --steps all --samples 1 --max_tokens 192 --out $(DEMO)/evaluation
+	$(BIN)/python -m crt_lightning evaluate $(DEMO) --steps all --samples 1 --max_tokens 192 \
+		--temperature 0.6 --top_p 0.95 --out $(DEMO)/evaluation
 	$(BIN)/python -m crt_lightning report $(DEMO)/evaluation --out $(DEMO)/report.html
+
+docs: install
+	$(BIN)/python docs/write_settings.py
 
 test: install
 	$(BIN)/pytest -n 2

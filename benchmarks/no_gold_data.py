@@ -1,4 +1,4 @@
-"""Writes the data of the studies in docs/no-gold.md, with no gold answer in it.
+"""Writes the data of the studies in docs/results.md, with no gold answer in it.
 
 python benchmarks/no_gold_data.py FOLDER race|logs
 """

@@ -58,7 +58,7 @@ def _continuous(micro_batch: int, blocks: int) -> dict[str, Any]:
 
 
 _ONE_SERVER = {"model.sampler": {"class_path": "LocalVLLMServers", "init_args": {"devices": [1]}}}
-# `trl` has the fastest settings that were found for it; docs/performance.md lists the others.
+# `trl` has the fastest settings that were found for it.
 WORKLOADS = {
     "a": Workload(_SMOL, 128, 1280, {"per_device_train_batch_size": 4}),
     "b": Workload(_shape("llama", 8192, 256, 768, 2, 4, 2), 4096, 4096, _continuous(1, 256)),

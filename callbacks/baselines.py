@@ -1,4 +1,4 @@
-"""Methods to compare CRT with. docs/baselines.md says where each departs from its original."""
+"""Methods to compare CRT with. docs/methods.md says where each departs from its original."""
 
 import re
 from typing import Any

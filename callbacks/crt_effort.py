@@ -1,6 +1,6 @@
 """`methods/crt_effort`: one model with several levels of effort, each with a promise and a steered price of its own.
 
-docs/crt-effort.md gives the reasons.
+docs/methods.md gives the reasons.
 """
 
 import math

@@ -1,6 +1,6 @@
 """`methods/crt_steady`: tokens have a price, and a guard steers that price to hold the original model's accuracy.
 
-The three callbacks come first, then the arithmetic of the steering. docs/crt-steady.md gives the reasons.
+The three callbacks come first, then the arithmetic of the steering. docs/methods.md gives the reasons.
 """
 
 import math

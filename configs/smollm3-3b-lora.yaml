@@ -1,4 +1,4 @@
-# A real reasoning model on one ordinary machine, with or without a GPU; see docs/models.md. It needs the `lora` extra.
+# A real reasoning model on one ordinary machine, with or without a GPU; see docs/scaling.md. It needs the `lora` extra.
 # The method is crt_steady. The learning rate follows the rule of thumb for adapters, and is not tuned.
 model:
   name: HuggingFaceTB/SmolLM3-3B

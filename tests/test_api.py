@@ -214,7 +214,7 @@ def test_the_wrong_trainer_and_wrong_arguments_are_explained(trainer, model, dat
 
 
 def test_the_manuals_callback_claims_a_slot_and_a_second_claimant_is_refused(trainer, model, data, run):
-    exec(toys.blocks_of("docs/extending.md", "python")[-1], manual := {})
+    exec(toys.blocks_of("docs/python.md", "python")[-1], manual := {})
     with pytest.raises(CRTError, match="BelowTheMean and CorrectFirst each replace the controller's length_reward"):
         trainer(manual["BelowTheMean"](), CorrectFirst()).fit(model(), data())
     trainer(manual["BelowTheMean"](), RectificationController(epsilon=1), max_steps=1).fit(model(), data())

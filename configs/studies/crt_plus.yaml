@@ -1,4 +1,4 @@
-# crt_plus against crt and each task's best baseline, on seeds that no tuning used. docs/crt-plus.md has the commands.
+# crt_plus against crt and each task's best baseline, on seeds that no tuning used. docs/results.md has the commands.
 config: [tiny]
 seeds: [11, 12, 13, 14, 15]
 by: difficulty

@@ -1,4 +1,4 @@
-# The methods on the race, on seeds that neither design nor tuning used. docs/crt-steady.md has the commands.
+# The methods on the race, on seeds that neither design nor tuning used. docs/results.md has the commands.
 config: [tiny, race]
 seeds: [21, 22, 23, 24, 25]
 by: difficulty

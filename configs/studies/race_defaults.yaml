@@ -1,4 +1,4 @@
-# crt_steady on the race with its default of one reference response. docs/crt-steady.md has the command.
+# crt_steady on the race with its default of one reference response. docs/results.md has the command.
 config: [tiny, race]
 seeds: [21, 22, 23, 24, 25]
 by: difficulty

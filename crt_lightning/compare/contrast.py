@@ -1,6 +1,6 @@
 """A candidate against the base, question by question: as measured, and on the worst reading of what is unknown.
 
-A pass must hold on the worst reading, and a rejection on the best. docs/verdict.md has the table of readings.
+A pass must hold on the worst reading, and a rejection on the best. docs/evaluation.md has the table of readings.
 """
 
 import math

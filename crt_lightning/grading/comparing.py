@@ -59,7 +59,7 @@ class Comparing(Grader):
 
 
 class ReferenceVote(Comparing):
-    """Accepts a response that agrees with the original model's majority answer. See docs/no-gold.md.
+    """Accepts a response that agrees with the original model's majority answer. See docs/grading.md.
 
     Args:
         grader: Finds each answer and says which are the same. null is MathGrader.

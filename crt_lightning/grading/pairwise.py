@@ -67,7 +67,7 @@ _CONTROL = Comparison([{"role": "user", "content": "What is 2 + 2?"}], "It is 4.
 
 
 class PairwiseJudge(Comparing, AfterReasoning):
-    """Accepts a response whose final answer a judge finds at least as good as the original's. See docs/no-gold.md.
+    """Accepts a response whose final answer a judge finds at least as good as the original's. See docs/grading.md.
 
     Args:
         url: The judge's OpenAI-compatible endpoint, such as http://127.0.0.1:8000/v1.

@@ -22,7 +22,7 @@ _Outcome = float | None | str | CRTError | Failure
 
 
 class Verifier(Grader):
-    """Marks a response correct when a function of yours gives it a high enough score. See docs/data.md.
+    """Marks a response correct when a function of yours gives it a high enough score. See docs/grading.md.
 
     Args:
         function: FILE.py:NAME, a dotted path, or from Python the function itself. TRL's reward functions and verl's
