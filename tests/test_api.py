@@ -1,6 +1,7 @@
 """The Python API, against the commands."""
 
 import json
+import os
 import re
 import shutil
 import threading
@@ -11,13 +12,24 @@ import datasets
 import lightning
 import numpy as np
 import pytest
+import torch
 import yaml
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import CSVLogger
 
 import crt_lightning
 import toys
-from crt_lightning import CRTError, GRPOModule, ProblemDataModule, Trainer, evaluate, export, report, select
+from crt_lightning import (
+    CRTError,
+    GRPOModule,
+    ProblemDataModule,
+    Trainer,
+    evaluate,
+    export,
+    from_config,
+    report,
+    select,
+)
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.callbacks import (
     Checkpoints,
@@ -26,7 +38,9 @@ from crt_lightning.callbacks import (
     Export,
     RectificationController,
     StageSwitch,
+    TokenPrice,
 )
+from crt_lightning.core.usage import Cost
 from crt_lightning.grading import Attempt, BySource, MathGrader, Verdict, Verifier
 from crt_lightning.module import OptimizerSettings, UpdateSettings
 from crt_lightning.sampling import SamplingSettings
@@ -93,6 +107,41 @@ def test_python_leaves_the_run_that_the_command_does_even_after_a_check(trainer,
     toys.assert_same_run(run, unbroken)
     assert config_of(run) == config_of(unbroken)
     assert files_of(run) == files_of(unbroken)
+
+
+def test_a_config_gives_python_the_run_that_it_gives_the_command(toy_config, run, unbroken):
+    trainer, model, data = from_config(toy_config, trainer={"default_root_dir": run})
+    trainer.fit(model, data)
+    toys.assert_same_run(run, unbroken)
+    assert config_of(run) == config_of(unbroken)
+
+
+def test_a_shipped_config_is_found_by_its_name_and_a_wrong_guess_is_explained(toy_config):
+    trainer, model, _ = from_config(toy_config, "methods/crt_steady", model={"group_size": 3})
+    assert model.settings.group_size == 3 and any(isinstance(each, TokenPrice) for each in trainer.callbacks)
+    with pytest.raises(CRTError, match="from_config"):
+        Trainer(config="methods/crt_steady")
+
+
+def test_a_run_leaves_the_environment_as_it_was_even_if_it_fails(trainer, model, data, tmp_path):
+    before = dict(os.environ)
+    trainer(max_steps=1).fit(model(), data())
+    assert os.environ == before
+    with pytest.raises(CRTError, match="non-finite gradient"):
+        trainer(callbacks=[toys.Brevity(), toys.PoisonGradient()], default_root_dir=tmp_path / "b").fit(model(), data())
+    assert os.environ == before
+
+
+def test_a_callback_gives_the_token_price_another_cost(trainer, model, data):
+    class WithInput(lightning.Callback):
+        def setup(self, trainer, pl_module, stage):
+            price.cost.claim(self, Cost(input_token=0.25, call=2))
+
+    price = TokenPrice(0.5)
+    trainer(callbacks=[price, WithInput(), toys.Spy()], max_steps=1).fit(model(), data())
+    (batch,) = toys.Spy.batches
+    costs = batch.lengths + torch.tensor([[0.25 * len(each.prompt_ids) + 2] for each in batch.problems])
+    torch.testing.assert_close(batch.rewards.float(), batch.correct.float() - 0.5 * costs / costs.mean())
 
 
 def test_the_last_model_and_its_optimiser_state_are_gone_before_memory_is_planned(trainer, model, data, monkeypatch):
@@ -276,9 +325,11 @@ def fit(folder, *callbacks):
     return trainer.default_root_dir
 
 os.chdir("{tmp_path}")
+port = os.environ.get("MASTER_PORT")
 run = fit(None)
 report(evaluate(run, "results", samples=2, max_tokens=6, accelerator="cpu"))
 export(run, "model")
+assert os.environ.get("MASTER_PORT") == port
 fit("peeking", LengthOnly(), Peek())
 """)  # noqa: E501
     status, output = toys.finish(toys.start_script(tmp_path / "script.py"))

@@ -181,6 +181,9 @@ class Preflight(Callback):
         is_late = time.monotonic() - self._began + batch.metrics["time/step"] > _SECONDS
         trainer.should_stop = on_first_rank(lambda: has_enough or is_late)
 
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["config"] = self._job.config.settings
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         free, batches = on_first_rank(lambda: shutil.disk_usage(self._folder).free), self._batches
         # Without room for this, the run has none either, and the report says so.
