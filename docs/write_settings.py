@@ -18,6 +18,7 @@ from crt_lightning.settings.fields import Declaration, declarations
 from crt_lightning.settings.run import FitOptions, RunSettings
 
 PAGE = Path(__file__).with_name("settings.md")
+_PLUGINS = {"Graders": grading, "Samplers": sampling, "Methods": callbacks, "Baselines": baselines}
 _OPENING = """\
 # Settings
 
@@ -57,7 +58,7 @@ def _other_commands() -> Iterator[str]:
 
 def _plugins() -> Iterator[str]:
     yield from ("## Classes", _ON_CLASSES)
-    for title, module in (("Graders", grading), ("Samplers", sampling), ("Methods", callbacks), ("Baselines", baselines)):
+    for title, module in _PLUGINS.items():
         yield f"### {title}"
         for name in getattr(module, "__all__", sorted(vars(module))):
             kind = getattr(module, name)

@@ -144,7 +144,7 @@ def test_a_flag_reaches_a_callback_by_its_name(fit, run):
     "program", [[sys.executable, "-m", "crt_lightning"], [Path(sys.executable).with_name("crt-lightning")]]
 )
 def test_the_manuals_own_method_runs_on_two_ranks(program, toy_config, tmp_path, run):
-    page = (ROOT / "docs" / "extending.md").read_text()
+    page = (ROOT / "docs" / "python.md").read_text().partition("## Your own method")[2]
     for language, name in (("python", "my_method.py"), ("yaml", "my_method.yaml")):
         (tmp_path / name).write_text(re.search(f"```{language}\n(.*?)```", page, re.DOTALL)[1])
     flags = [f"--config={toy_config}", "--config=my_method.yaml", "--trainer.devices=2", "--trainer.max_steps=2"]

@@ -24,7 +24,7 @@ SPY = f"--trainer.callbacks={json.dumps([toys.entry('toys.Brevity'), toys.entry(
 def test_the_example_of_the_manual(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, language in {"sentences.csv": "csv", "verifier.py": "python", "sentences.yaml": "yaml"}.items():
-        Path(name).write_text(toys.blocks_of("docs/grading.md", language)[0])
+        Path(name).write_text(toys.blocks_of("docs/grading.md", language)[-1])
     commands = [shlex.split(line)[1:] for line in toys.blocks_of("docs/grading.md", "sh")[0].splitlines()]
     # `check` repeats the work of `fit`, so one layer of the model is enough for it.
     name = yaml.safe_load(Path("sentences.yaml").read_text())["model"]["name"]
@@ -45,7 +45,7 @@ def test_sources_mix_their_formats_prompts_and_graders(fit, command, run, tmp_pa
     chat = [{"role": "system", "content": "3"}, {"role": "user", "content": "2"}]
     quiz = toys.write_rows(tmp_path / "quiz.jsonl", [{"prompt": chat, "answer": "B"}, {"prompt": "1", "answer": "12"}])
     (tmp_path / "capitals.csv").write_text("question,answer\nso,#### 007\n")
-    settings = yaml.safe_load(toys.blocks_of("docs/grading.md", "yaml")[1]) | {
+    settings = yaml.safe_load(toys.blocks_of("docs/grading.md", "yaml")[0]) | {
         "data": {"train_files": [str(quiz), str(tmp_path / "capitals.csv")]}
     }
     (tmp_path / "graders.yaml").write_text(yaml.safe_dump(settings, sort_keys=False))

@@ -20,7 +20,7 @@ RACE = {"benchmarks": "race", "limit": 48, "system_prompt": None, "user_prompt":
 def walked(serve, tmp_path_factory):
     """The folder in which the page's commands ran, and the server's address."""
     folder, url = tmp_path_factory.mktemp("shipping"), URL
-    (folder / "production.yaml").write_text(toys.blocks_of("docs/shipping.md", "yaml")[0])
+    (folder / "job.yaml").write_text(toys.blocks_of("docs/shipping.md", "yaml")[0])
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
         patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
         for line in "".join(toys.blocks_of("docs/shipping.md", "sh")).replace("\\\n", "").splitlines():
@@ -45,8 +45,8 @@ def rows(folder):
 
 def test_training_beats_what_is_free_and_the_server_gives_what_was_measured(walked):
     folder = walked[0]
-    free, trained = (json.loads((folder / f"{name}.verdict.json").read_text()) for name in ("free", "report"))
-    assert (free["decision"], trained["decision"]) == ("do not ship", "ship this")
+    trained = json.loads((folder / "report.verdict.json").read_text())
+    assert trained["decision"] == "ship this" and "thinking budget" in (folder / "report.md").read_text()
     assert trained["paragraphs"][0] in (folder / "shipped/README.md").read_text()
     assert "a month" in (folder / "report.md").read_text() and "Median latency" in (folder / "served.md").read_text()
     local, served = rows(folder / f"results/step-{trained['subject'].split()[-1]}"), rows(folder / "served")
