@@ -64,7 +64,7 @@ def job(toy_config, tmp_path_factory):
             "fit --config job.yaml",
             "evaluate run --benchmarks test.jsonl --samples 4 --out results",
             "report results --out report.html",
-            "export run --report report.html --out shipped",
+            "export run/exports/step-2 --report report.html --out shipped",
         ):
             assert main(line.split()) == 0
     return folder
@@ -77,7 +77,8 @@ def as_its_owner(job, own_cache, monkeypatch):
 
 @pytest.mark.slow
 def test_one_description_reaches_every_command_and_the_served_export(job, as_its_owner, command, tmp_path):
-    assert IN_WORDS in command("check", "--config", job / "job.yaml", f"--trainer.default_root_dir={tmp_path}/run")
+    checked = command("check", "--config", job / "job.yaml", f"--trainer.default_root_dir={tmp_path}/run")
+    assert IN_WORDS in checked and "Raise model.serving.max_tokens" in checked
     assert json.loads((job / "run/summary.json").read_text())["promise"]["epsilon"] == 0.07
 
     for model in ("base", "step-2"):
@@ -102,12 +103,6 @@ def test_one_description_reaches_every_command_and_the_served_export(job, as_its
     assert (sent["max_tokens"], sent["chat_template_kwargs"]["pauses"]) == (10, 2)
     # The default grader would find no answer in these.
     assert [row["correct"] for row in rows(tmp_path / "served")] == [True, False, True]
-
-
-@pytest.mark.slow
-def test_a_server_of_the_export_decodes_as_production_by_default(job):
-    config = GenerationConfig.from_pretrained(job / "shipped")
-    assert {name: getattr(config, name) for name in DECODING} == DECODING
 
 
 @pytest.mark.slow

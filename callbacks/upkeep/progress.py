@@ -16,7 +16,7 @@ from crt_lightning.core.measure import Measure
 from crt_lightning.results.measures import MOST_CUT_OFF
 from crt_lightning.rollouts import ROLES, Rollouts
 from crt_lightning.settings.fields import built_from
-from crt_lightning.settings.run import ProgressSettings
+from crt_lightning.settings.run import ModelSettings, ProgressSettings
 
 _SAMPLER_GAP_LIMIT = 0.15
 _STEPS_BETWEEN_WARNINGS = 25
@@ -52,10 +52,7 @@ class Progress(Upkeep):
         if is_due(step, self.settings.every_n_steps):
             words = reward_callback(trainer).step_words(metrics, self.job.measure)
             say(_step_line(step, _last_step(trainer), words, metrics, self._seconds_left(trainer)))
-        warnings = _warnings(batch, model.served_decoding.max_tokens, self.job.measure)
-        if model.is_cut_by_budget:  # a budget is meant to cut
-            warnings.pop("truncated", None)
-        for kind, message in warnings.items():
+        for kind, message in _warnings(batch, model, self.job.measure).items():
             if step - self._warned_at.get(kind, -_STEPS_BETWEEN_WARNINGS) >= _STEPS_BETWEEN_WARNINGS:
                 self._warned_at[kind] = step
                 warn(message)
@@ -87,13 +84,13 @@ def _step_line(
     return "  ".join(parts)
 
 
-def _warnings(batch: Rollouts, max_tokens: int, measure: Measure) -> dict[str, str]:
+def _warnings(batch: Rollouts, model: ModelSettings, measure: Measure) -> dict[str, str]:
     found, metrics = {}, batch.metrics
     truncated, role = max((metrics.get(f"{role}/truncated", 0), role) for role in ROLES)
-    if truncated > MOST_CUT_OFF:
+    if truncated > MOST_CUT_OFF and not model.is_cut_by_budget:  # a budget is meant to cut
         found["truncated"] = (
-            f"{truncated:.0%} of the {role}'s responses hit the cap of {max_tokens} tokens, which understates their "
-            f"length and {measure}. model.sampling.max_tokens raises it"
+            f"{truncated:.0%} of the {role}'s responses hit the cap of {model.served_decoding.max_tokens} tokens, "
+            f"which understates their length and {measure}. {model.cap_setting} raises it"
         )
     for failure in ("timeouts", "errors"):
         if count := sum(metrics.get(f"{role}/grader_{failure}", 0) for role in ROLES):

@@ -150,7 +150,7 @@ class ProblemDataModule(LightningDataModule):
         prompts.warn_if_ignored(screening.chats)
         require(
             screening.longest_prompt + max_tokens <= (model.context_length or math.inf),
-            f"the longest prompt ({screening.longest_prompt} tokens) and model.sampling.max_tokens ({max_tokens}) "
+            f"the longest prompt ({screening.longest_prompt} tokens) and {settings.model.cap_setting} ({max_tokens}) "
             f"exceed the model's context of {model.context_length}; lower max_tokens or data.max_prompt_tokens",
         )
         self.longest_prompt = max(self.longest_prompt, screening.longest_prompt)

@@ -37,6 +37,7 @@ from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.checkpoint import read_metadata, writing
 from crt_lightning.run.job import Job
 from crt_lightning.settings.fields import updated
+from crt_lightning.settings.run import ModelSettings
 
 _SECONDS = 45
 _ENOUGH_PROBLEMS = 256
@@ -88,16 +89,14 @@ class Prospects:
         rule = Rule(margin=margin_for(max_loss))
         return round_up(questions_to_pass(2 * self.response_variance / DEFAULT_SAMPLES, rule) / rule.reserve)
 
-    def concerns(self, measure: Measure, cut_on_purpose: bool) -> Iterator[str]:
+    def concerns(self, measure: Measure, model: ModelSettings) -> Iterator[str]:
         if self.accuracy < _LOWEST_ACCURACY:
             yield (
                 f"the model gets almost nothing right, so there is no {measure} to guard. Check the grader with "
                 "`grade`, or take easier problems"
             )
-        if self.cut_off > MOST_CUT_OFF and not cut_on_purpose:
-            yield (
-                "many responses hit the cap, which hides their length and their answer. Raise model.sampling.max_tokens"
-            )
+        if self.cut_off > MOST_CUT_OFF and not model.is_cut_by_budget:
+            yield f"many responses hit the cap, which hides their length and their answer. Raise {model.cap_setting}"
         if self.unanswered > _MOST_UNANSWERED:
             yield (
                 "many finished responses have no answer that the grader can find. See data.user_prompt, and the "
@@ -191,7 +190,7 @@ class Preflight(Callback):
             _rehearse_ending(trainer, self._files, self._folder, getattr(torch, self._settings.export.dtype))
         model, full_batch = self._settings.model, self._settings.data.batch_size
         prospects = Prospects.of(batches, full_batch, model.reference_group_size)
-        concerns = list(prospects.concerns(self._job.measure, cut_on_purpose=model.is_cut_by_budget))
+        concerns = list(prospects.concerns(self._job.measure, model))
         if (self._split or 0) > _MOST_SPLIT:
             concerns.append(
                 "the model is split on most problems, so little can be guarded. Lower the vote's temperature, or for "

@@ -14,6 +14,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import toys
+from crt_lightning.core.measure import ACCURACY
 from crt_lightning.training.check import Prospects
 
 pytestmark = pytest.mark.slow
@@ -164,4 +165,6 @@ def test_the_guards_noise_is_that_of_its_comparison():
     gaps = (policy.double().mean(1) - reference.double().mean(1)).view(-1, 5).mean(1)
     prospects = Prospects.of([toys.rollouts([[1] * 8] * 3000, policy.tolist())], batch_size=5, reference_samples=2)
     assert prospects.guard_noise == pytest.approx(gaps.std().item(), rel=0.08)
-    assert any("hardly differ in length" in concern for concern in prospects.concerns(cut_on_purpose=False))
+    assert any(
+        "hardly differ in length" in concern for concern in prospects.concerns(ACCURACY, toys.job().settings.model)
+    )

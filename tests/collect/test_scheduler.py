@@ -17,7 +17,7 @@ PROBLEMS = [Problem(str(n), "toy", "", "1", "", [n]) for n in range(2)]
 
 
 class Counting:
-    """Each response is its request's seed and the number of the batch that it was drawn in."""
+    """Each response is its request's seed."""
 
     def __init__(self):
         self.batches, self.failures = [], 0
@@ -27,10 +27,7 @@ class Counting:
             self.failures -= 1
             raise OSError("the server is away")
         self.batches.append(requests)
-        tokens = (torch.tensor([each.seed % 10**9, len(self.batches)]) for each in requests)
-        return [
-            [Completion(ids, torch.zeros(2), False)] * each.count for each, ids in zip(requests, tokens, strict=True)
-        ]
+        return [[Completion(torch.tensor([each.seed]), torch.zeros(1), False)] * each.count for each in requests]
 
 
 @pytest.fixture
