@@ -17,9 +17,10 @@ from lightning.pytorch.core.optimizer import LightningOptimizer
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from crt_lightning.base.console import timed
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
-from crt_lightning.collect.collector import Collector, timed
+from crt_lightning.collect.collector import Collector
 from crt_lightning.collect.models import Models, samplers_of, with_plugins
 from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.examples import examples_of

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import Timer
 from crt_lightning.base.console import say, warn
 from crt_lightning.callbacks.reward import attached, reward_callback
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
+from crt_lightning.collect import labelling
 from crt_lightning.core.measure import Measure
 from crt_lightning.results.measures import MOST_CUT_OFF
 from crt_lightning.rollouts import ROLES, Rollouts
@@ -74,10 +75,7 @@ def _step_line(
     step: int, total: int | None, words: list[str], metrics: Mapping[str, float], seconds_left: float | None
 ) -> str:
     parts = [f"step {step:>{len(str(total))}}/{total}" if total else f"step {step}", *words]
-    if "standard/split" in metrics:
-        parts.append(f"split {metrics['standard/split']:3.0%}")
-    if "judge/calls" in metrics:
-        parts.append(f"{metrics['judge/calls']:,} judge calls")
+    parts += labelling.step_words(metrics)
     parts += [f"cut off {metrics['policy/truncated']:3.0%}", f"{metrics['time/step']:.1f} s"]
     if seconds_left is not None and seconds_left > 0:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
@@ -102,8 +100,8 @@ def _warnings(batch: Rollouts, model: ModelSettings, measure: Measure) -> dict[s
             + ", or one step moves them too far for model.staleness"
             * ("policy/staleness" in metrics)
         )
-    if metrics.get("standard/split") == 1:
-        found["split"] = "the original model has no clear answer to any of this step's problems, so none was rewarded"
+    if unlabelled := labelling.step_warning(metrics):
+        found["split"] = unlabelled
     elif "reference/accuracy" in metrics and not any(metrics.get(f"{role}/accuracy") for role in ROLES):
         found["no_evidence"] = (
             f"neither model got any response right in this step, so there is no evidence that {measure} holds. If that "

@@ -1,27 +1,24 @@
 """Says which model answers which problems in a step, and puts the graded responses together as `Rollouts`."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
+from crt_lightning.base.console import timed
 from crt_lightning.base.ranks import require_every_rank
+from crt_lightning.collect.labelling import Labeller
 from crt_lightning.collect.models import Model, Models
-from crt_lightning.collect.pseudo_labels import for_a_vote, with_pseudo_labels
 from crt_lightning.collect.regimen import Regimen
-from crt_lightning.collect.responder import Responder, decoded
+from crt_lightning.collect.responder import Responder
 from crt_lightning.collect.scheduler import Draw, Scheduler
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.grading import Verdict
-from crt_lightning.grading.by_source import comparing_graders
-from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.outages import Patience
 from crt_lightning.rollouts import Rollouts
-from crt_lightning.settings.decoding import IN_PLACE_OF_GREEDY
 from crt_lightning.settings.run import ModelSettings
 
 
@@ -60,13 +57,10 @@ class Collector:
     ) -> None:
         self._settings, self._regimen, self._models, self._held_out = settings, regimen, models, held_out
         self._problems_of, self._last_step = problems_of, last_step
-        self._patience, self._needs_labels = (
-            Patience(settings.grader_patience),
-            bool(comparing_graders(settings.grader)),
-        )
+        self._patience = Patience(settings.grader_patience)
         self._responder = Responder(models.sampler, models.source.tokenizer, settings.grader, self._patience)
         self._scheduler = Scheduler(models, self._responder)
-        self._held_out_labels: dict[str, str] = {}  # by the problem's id
+        self._labeller = Labeller(settings, self._scheduler, models.source.tokenizer)
         self._labelled: _Step | None = None
         # Prefetch the reference's rollouts only if the previous step used them.
         self._last_read = {_TRAINING: -1, _SERVED: -1}
@@ -112,8 +106,9 @@ class Collector:
     def original_held_out_batch(self, again: bool) -> Rollouts:
         """Before training it is the policy that answers. `again` is for a later time, after the grader has changed."""
         if again:
-            self._held_out_labels.clear()
-        return self._as_floor(self._held_out_batch(self._held_out, Model.UNTRAINED if again else Model.POLICY))
+            self._labeller.forget_held_out()
+        model = Model.UNTRAINED if again else Model.POLICY
+        return self._labeller.as_floor(self._held_out_batch(self._held_out, model))
 
     def cancel(self) -> None:
         self._scheduler.cancel()
@@ -123,23 +118,20 @@ class Collector:
         state: dict[str, Any] = {
             f"{pair.reference}_was_read_in": min(step, steps_done) for pair, step in self._last_read.items()
         }
-        if self._held_out_labels:
-            state["held_out_standards"] = self._held_out_labels
         if drawn := self._scheduler.saved(_TRAINING.policy, steps_done + 1):
             state["drawn_ahead"] = drawn
-        return state
+        return state | self._labeller.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._patience.note_success()
-        self._held_out_labels.update(state.get("held_out_standards", {}))
+        self._labeller.load_state_dict(state)
         self._last_read = {pair: state.get(f"{pair.reference}_was_read_in", -1) for pair in self._last_read}
         if self._settings.staleness and "drawn_ahead" in state:
             self._scheduler.restore(_TRAINING.policy, state.pop("drawn_ahead"))
 
     def _held_out_batch(self, problems: Sequence[Problem], model: Model) -> Rollouts:
         """At production's decoding, and from the same random numbers each time."""
-        if self._needs_labels:
-            problems = self._with_held_out_labels(problems)
+        problems = self._labeller.for_held_out(problems, self._held_out)
         samples, decoding = self._settings.val_samples, self._settings.served_decoding
         draw = Draw(model, "held-out", 0, problems, samples, decoding, "sampling held-out", is_as_served=True)
         return self._responder.graded(problems, self._scheduler.result(draw).groups)
@@ -188,7 +180,7 @@ class Collector:
             step.metrics[f"time/{pair.reference}_early"] = drawn.seconds_early
         self._last_read[pair] = step.number
         step.metrics.update(describe(rollouts, pair.reference), **{f"{pair.reference}/cached": int(drawn.was_cached)})
-        groups = [group for group in self._as_floor(rollouts).responses for _ in self._regimen.conditions]
+        groups = [group for group in self._labeller.as_floor(rollouts).responses for _ in self._regimen.conditions]
         return Rollouts(self._regimen.in_every_form(step.problems), groups)
 
     @property
@@ -211,7 +203,7 @@ class Collector:
 
         Blocks are counted from step 1, so that a resumed run draws the same batch, with the same rounding.
         """
-        if self._reference_works_beside_policy or self._needs_labels:  # a later step's problems are not yet known
+        if self._reference_works_beside_policy or self._labeller.is_needed:  # a later step's problems are not yet known
             return [draw]
         size = self._settings.reference_steps
         start = draw.step - (draw.step - 1) % size
@@ -221,46 +213,11 @@ class Collector:
             for number in sorted({draw.step, *range(first, int(last) + 1)})
         ]
 
-    def _as_floor(self, rollouts: Rollouts) -> Rollouts:
-        return rollouts.with_errors_accepted() if self._needs_labels else rollouts
-
     def _step(self, number: int, problems: Sequence[Problem]) -> _Step:
-        """It leaves out the problems on which the original model has no majority answer."""
         if not (self._labelled and self._labelled.number == number):
             metrics: dict[str, float] = {}
-            labelled = self._with_labels(problems, number, metrics)
-            # A batch cannot be empty. With no label nothing passes, so the guards see no evidence in what is left.
-            usable = [each for each in labelled if not each.has_no_majority] or [replace(labelled[0], gold="")]
-            self._labelled = _Step(number, usable, metrics)
+            self._labelled = _Step(number, self._labeller.for_training(problems, number, metrics), metrics)
         return self._labelled
-
-    def _with_held_out_labels(self, problems: Sequence[Problem]) -> list[Problem]:
-        """They are drawn once, as production asks, and serve before and after training."""
-        known = self._held_out_labels
-        if missing := {each.id: each for each in (*problems, *self._held_out) if each.id not in known}:
-            known |= {each.id: each.gold for each in self._with_labels([*missing.values()], 0, {})}
-        return [replace(each, gold=known[each.id]) for each in problems]
-
-    def _with_labels(self, problems: Sequence[Problem], number: int, metrics: dict[str, float]) -> list[Problem]:
-        def answers(grader: Comparing, some: list[Problem], counts: list[int]) -> list[list[str]]:
-            served = self._settings.served_decoding
-            decoding = replace(served, temperature=grader.temperature or served.temperature or IN_PLACE_OF_GREEDY)
-            title = f"{f'step {number}' if number else 'held out'}: sampling the original's answers"
-            asked = [for_a_vote(each, grader) for each in some]
-            draw = Draw(Model.ORIGINAL, "standard", number, asked, counts, decoding, title, is_as_served=True)
-            groups = self._scheduler.result(draw).groups
-            drawn = [each for group in groups for each in group]
-            texts = zip(drawn, decoded(self._models.source.tokenizer, drawn), strict=True)
-            for name, count in {"responses": len(drawn), "tokens": sum(len(each.token_ids) for each in drawn)}.items():
-                metrics[f"standard/{name}"] = metrics.get(f"standard/{name}", 0) + count
-            return [["" if each.truncated else text for each, text in islice(texts, count)] for count in counts]
-
-        if not self._needs_labels:
-            return list(problems)
-        with timed(metrics, "time/standard"):
-            labelled = with_pseudo_labels(problems, self._settings.grader, answers)
-        metrics["standard/split"] = sum(each.has_no_majority for each in labelled) / len(labelled)
-        return labelled
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
@@ -280,10 +237,3 @@ def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
         "entropy": -sum(response.log_probs.sum().item() for response in responses) / tokens,
     }
     return {f"{role}/{name}": value for name, value in values.items()}
-
-
-@contextmanager
-def timed(metrics: dict[str, float], name: str) -> Iterator[None]:
-    began = time.perf_counter()
-    yield
-    metrics[name] = time.perf_counter() - began

@@ -12,10 +12,10 @@ from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.interface import attempt_at
 
 # Gives each problem at least so many of the original model's responses, with "" for one that was cut off.
-Draw = Callable[[Comparing, list[Problem], list[int]], list[list[str]]]
+Answers = Callable[[Comparing, list[Problem], list[int]], list[list[str]]]
 
 
-def with_pseudo_labels(problems: Sequence[Problem], grader: Grader, draw: Draw) -> list[Problem]:
+def with_pseudo_labels(problems: Sequence[Problem], grader: Grader, draw: Answers) -> list[Problem]:
     """Every rank must call it. Problems whose grader has gold answers come back as they are."""
     settled = list(problems)
     for own in comparing_graders(grader):
@@ -33,8 +33,8 @@ def with_pseudo_labels(problems: Sequence[Problem], grader: Grader, draw: Draw) 
         drawn = draw(own, [problems[place] for place in wanted], list(wanted.values())) if wanted else []
         for (place, count), texts in zip(wanted.items(), drawn, strict=True):
             panels[place] += [attempt_at(members[place], text) for text in texts[:count]]
-        for place, standard in zip(members, on_first_rank(partial(own.pseudo_labels, [*panels.values()])), strict=True):
-            settled[place] = replace(members[place], gold=standard.answer, has_no_majority=standard.has_no_majority)
+        for place, label in zip(members, on_first_rank(partial(own.pseudo_labels, [*panels.values()])), strict=True):
+            settled[place] = replace(members[place], gold=label.answer, has_no_majority=label.has_no_majority)
     return settled
 
 

@@ -35,6 +35,11 @@ class Measure(str):
         return "pass@1" if self.has_gold else "the share of accepted responses"
 
     @property
+    def label(self) -> str:
+        """What a response is graded against."""
+        return "gold answer" if self.has_gold else "pseudo-label"
+
+    @property
     def passing(self) -> str:
         """What a response that passes is called."""
         return "correct" if self.has_gold else "accepted"

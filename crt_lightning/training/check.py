@@ -25,6 +25,7 @@ from crt_lightning.base.ranks import on_every_rank, on_first_rank
 from crt_lightning.callbacks import StageSwitch
 from crt_lightning.callbacks.upkeep.meters import StepMeter
 from crt_lightning.callbacks.upkeep.saving import ModelFiles, WarmStarting
+from crt_lightning.collect.labelling import trial_findings
 from crt_lightning.compare.gate import Rule, margin_for, questions_to_pass, round_up
 from crt_lightning.core.measure import Measure
 from crt_lightning.evaluation.benchmarks import DEFAULT_SAMPLES
@@ -46,7 +47,6 @@ _LOWEST_ACCURACY = 0.05
 _MOST_UNANSWERED = 0.3
 _LEAST_LENGTH_SPREAD = 0.05
 _MOST_GUARD_NOISE = 0.05
-_MOST_SPLIT = 0.5
 
 
 @dataclass(frozen=True)
@@ -191,11 +191,7 @@ class Preflight(Callback):
         model, full_batch = self._settings.model, self._settings.data.batch_size
         prospects = Prospects.of(batches, full_batch, model.reference_group_size)
         concerns = list(prospects.concerns(self._job.measure, model))
-        if (self._split or 0) > _MOST_SPLIT:
-            concerns.append(
-                "the model is split on most problems, so little can be guarded. Lower the vote's temperature, or for "
-                "free text take PairwiseJudge"
-            )
+        concerns += trial_findings(batches)[1]
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
@@ -222,18 +218,14 @@ class Preflight(Callback):
         result, seen = self.result, self.result.prospects
         problem, response = self._batches[0].problems[0], self._batches[0].responses[0][0]
         model, measure = self._settings.model, self._job.measure
-        decoding, has_gold = model.training_decoding, measure.has_gold
-        kinds = "right and wrong" if has_gold else "accepted and rejected"
-        say(
-            f"\nA prompt, whose {'gold answer' if has_gold else 'pseudo-label'} is "
-            f"{problem.gold!r:.80}:\n{_quoted(problem.prompt)}"
-        )
+        decoding, kinds = model.training_decoding, f"{measure.passing} and {measure.failing}"
+        say(f"\nA prompt, whose {measure.label} is {problem.gold!r:.80}:\n{_quoted(problem.prompt)}")
         say(f"A response, graded {response.verdict}:\n{_quoted(response.text)}")
         say(
             f"The {'warm start' if model.warm_start else 'base model'}, on {seen.problems} problems with "
             f"{model.group_size} responses each, at {decoding}:\n"
             f"  {measure:12} {seen.accuracy:.1%}; {seen.mixed:.0%} of problems get both {kinds} ones\n"
-            f"{self._without_gold()}"
+            f"{trial_findings(self._batches)[0]}"
             f"  length       {seen.length:,.1f} tokens, varying by {seen.length_spread:.0%} within a problem\n"
             f"  cut off      {seen.cut_off:.1%}, at {decoding.max_tokens:,} tokens\n"
             f"  no answer    {seen.unanswered:.1%} finish with none that the grader can find\n"
@@ -254,16 +246,6 @@ class Preflight(Callback):
         for concern in result.concerns:
             warn(concern)
         say("Look into the warnings before you start." if result.concerns else "The run is worth starting.")
-
-    def _without_gold(self) -> str:
-        if self._split is None:
-            return ""
-        return f"  split        {self._split:.0%} of problems have no clear answer from it, and are not trained on\n"
-
-    @property
-    def _split(self) -> float | None:
-        shares = [batch.metrics["standard/split"] for batch in self._batches if "standard/split" in batch.metrics]
-        return fmean(shares) if shares else None
 
 
 def _quoted(text: str) -> str:
