@@ -12,11 +12,12 @@ from lightning.pytorch.callbacks import Timer
 from crt_lightning.base.console import say, warn
 from crt_lightning.callbacks.reward import attached, reward_callback
 from crt_lightning.callbacks.upkeep import Upkeep, is_due
+from crt_lightning.collect import labelling
 from crt_lightning.core.measure import Measure
 from crt_lightning.results.measures import MOST_CUT_OFF
 from crt_lightning.rollouts import ROLES, Rollouts
 from crt_lightning.settings.fields import built_from
-from crt_lightning.settings.run import ProgressSettings
+from crt_lightning.settings.run import ModelSettings, ProgressSettings
 
 _SAMPLER_GAP_LIMIT = 0.15
 _STEPS_BETWEEN_WARNINGS = 25
@@ -52,10 +53,7 @@ class Progress(Upkeep):
         if is_due(step, self.settings.every_n_steps):
             words = reward_callback(trainer).step_words(metrics, self.job.measure)
             say(_step_line(step, _last_step(trainer), words, metrics, self._seconds_left(trainer)))
-        warnings = _warnings(batch, model.served_decoding.max_tokens, self.job.measure)
-        if model.is_cut_by_budget:  # a budget is meant to cut
-            warnings.pop("truncated", None)
-        for kind, message in warnings.items():
+        for kind, message in _warnings(batch, model, self.job.measure).items():
             if step - self._warned_at.get(kind, -_STEPS_BETWEEN_WARNINGS) >= _STEPS_BETWEEN_WARNINGS:
                 self._warned_at[kind] = step
                 warn(message)
@@ -77,23 +75,20 @@ def _step_line(
     step: int, total: int | None, words: list[str], metrics: Mapping[str, float], seconds_left: float | None
 ) -> str:
     parts = [f"step {step:>{len(str(total))}}/{total}" if total else f"step {step}", *words]
-    if "standard/split" in metrics:
-        parts.append(f"split {metrics['standard/split']:3.0%}")
-    if "judge/calls" in metrics:
-        parts.append(f"{metrics['judge/calls']:,} judge calls")
+    parts += labelling.step_words(metrics)
     parts += [f"cut off {metrics['policy/truncated']:3.0%}", f"{metrics['time/step']:.1f} s"]
     if seconds_left is not None and seconds_left > 0:
         parts.append(f"{timedelta(seconds=round(seconds_left))} left")
     return "  ".join(parts)
 
 
-def _warnings(batch: Rollouts, max_tokens: int, measure: Measure) -> dict[str, str]:
+def _warnings(batch: Rollouts, model: ModelSettings, measure: Measure) -> dict[str, str]:
     found, metrics = {}, batch.metrics
     truncated, role = max((metrics.get(f"{role}/truncated", 0), role) for role in ROLES)
-    if truncated > MOST_CUT_OFF:
+    if truncated > MOST_CUT_OFF and not model.is_cut_by_budget:  # a budget is meant to cut
         found["truncated"] = (
-            f"{truncated:.0%} of the {role}'s responses hit the cap of {max_tokens} tokens, which understates their "
-            f"length and {measure}. model.sampling.max_tokens raises it"
+            f"{truncated:.0%} of the {role}'s responses hit the cap of {model.served_decoding.max_tokens} tokens, "
+            f"which understates their length and {measure}. {model.cap_setting} raises it"
         )
     for failure in ("timeouts", "errors"):
         if count := sum(metrics.get(f"{role}/grader_{failure}", 0) for role in ROLES):
@@ -105,8 +100,8 @@ def _warnings(batch: Rollouts, max_tokens: int, measure: Measure) -> dict[str, s
             + ", or one step moves them too far for model.staleness"
             * ("policy/staleness" in metrics)
         )
-    if metrics.get("standard/split") == 1:
-        found["split"] = "the original model has no clear answer to any of this step's problems, so none was rewarded"
+    if unlabelled := labelling.step_warning(metrics):
+        found["split"] = unlabelled
     elif "reference/accuracy" in metrics and not any(metrics.get(f"{role}/accuracy") for role in ROLES):
         found["no_evidence"] = (
             f"neither model got any response right in this step, so there is no evidence that {measure} holds. If that "
