@@ -19,6 +19,8 @@ SMALLER = {
     "race": "digit_sums",
     "max_tokens: 48": "max_tokens: 128",
     "max_steps: 100": "max_steps: 16",
+    "batch_size: 32": "batch_size: 16",
+    "reference_samples: 4": "reference_samples: 1",
     "val_size: 512": "val_size: 16",
     "2000": "200",
     "--free_baselines": "",
@@ -91,11 +93,7 @@ def test_the_commands_of_the_first_path(job, command):
     verdict = json.loads(Path("report.verdict.json").read_text())
     assert verdict["decision"] == "ship this" and verdict["paragraphs"][0] in Path("shipped/README.md").read_text()
     assert "a month" in Path("report.md").read_text() and "Median latency" in Path("served.md").read_text()
-    assert {name: sent[-1][name] for name in ("temperature", "top_p", "max_tokens")} == {
-        "temperature": 1,
-        "top_p": 1,
-        "max_tokens": 128,
-    }
+    assert [sent[-1][name] for name in ("temperature", "top_p", "max_tokens")] == [1, 1, 128]
     questions = {row["question"] for row in toys.read_rows(Path("results/base/digit_sums/questions.jsonl"))}
     assert {message["content"] for body in sent for message in body["messages"]} == questions
 
