@@ -68,14 +68,11 @@ class CollapseWatch(Upkeep):
         step, role = trainer.global_step, "served_" if "served_reference/accuracy" in batch.metrics else ""
         policy, default = batch.served if role else batch, self.job.regimen.default
         watched = [place for place, problem in enumerate(policy.problems) if problem.condition == default]
-        accuracy, reference = (
-            policy.correct[watched].double().mean().item(),
-            batch.metrics.get(f"{role}reference/accuracy"),
-        )
+        accuracy = policy.correct[watched].double().mean().item()
+        reference = batch.metrics.get(f"{role}reference/accuracy")
         self.record.add(step, accuracy, reference, len(watched), self.job.max_loss)
-        if (
-            self.record.holds and self.run.checkpoint(step - 1).is_dir()
-        ):  # this step's responses came from those weights
+        # This step's responses came from the weights of the step before.
+        if self.record.holds and self.run.checkpoint(step - 1).is_dir():
             self.record = replace(self.record, last_held=step - 1)
         if self.record.collapsed_at and (step - self.record.collapsed_at) % _STEPS_BETWEEN_WARNINGS == 0:
             self.warn()

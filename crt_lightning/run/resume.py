@@ -72,7 +72,8 @@ def find_checkpoint(ckpt_path: str, folder: RunFolder | None, reads_all: bool) -
 def allowed_changes(saved: Config, current: Config, defaults: Config, regrade: bool) -> list[str]:
     """`defaults` is `current` with each plug-in's arguments at their defaults, for those that the checkpoint lacks."""
     saved_values, new, at_default = (dict(_flatten(without_folders(each))) for each in (saved, current, defaults))
-    assumed = {key: value for key, value in at_default.items() if key in new and value != _PRESENT}
+    of_plugins = (key for key in at_default if key.startswith("trainer.callbacks.") or ".init_args." in key)
+    assumed = {key: at_default[key] for key in of_plugins if key in new and at_default[key] != _PRESENT}
     old = assumed | saved_values
     old["data.date"] = old["data.date"] or new["data.date"]  # the first release kept none
     changes = {

@@ -15,6 +15,7 @@ from crt_lightning.callbacks.crt_plus import Evidence
 class Method:
     def __init__(self, *others, stage=1):
         self.controller = RectificationController()
+        self.job = toys.job()
         self.controller.stage, self.callbacks = stage, [self.controller, *others]
         for callback in others:
             callback.setup(self, None, "fit")

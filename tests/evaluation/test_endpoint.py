@@ -61,7 +61,7 @@ def test_what_is_sent_and_what_is_kept(evaluate, server, tmp_path, monkeypatch):
     evaluate("--top_k=0", "--min_p=0.1", '--extra_body={"top_p": null, "reasoning_effort": "low"}')
     _, *sent = server.requests
     assert len({body.pop("seed") for body in sent}) == 20 and server.key == "Bearer secret"
-    expected = {"model": "prod", "temperature": 0.6, "top_k": 0, "min_p": 0.1, "reasoning_effort": "low"}
+    expected = {"model": "prod", "top_k": 0, "min_p": 0.1, "reasoning_effort": "low"}
     assert expected | {"messages": [{"role": "user", "content": "q3"}]} in sent
     found = rows(tmp_path)
     assert [row["correct"] for row in found] == [False, False, True, True] * 5

@@ -38,7 +38,7 @@ def responses(folder):
 def test_a_runs_prompt_and_grader_carry_over_and_its_cap_does_not(command, unbroken, tmp_path):
     command("evaluate", unbroken, "--out", tmp_path / "out", "--accelerator=cpu")
     settings = json.loads((tmp_path / "out/step-6/held_out/settings.json").read_text())
-    assert (settings["samples"], settings["temperature"], settings["top_p"]) == (16, 0.6, 0.95)
+    assert (settings["samples"], settings["temperature"], settings["top_p"]) == (16, 0.8, 1.0)
     assert settings["max_tokens"] == 256 - 8
     assert (settings["user_prompt"], settings["grader"]["answer_format"]) == ("{question}", "last_number")
     rows = responses(tmp_path / "out/step-6")
@@ -114,7 +114,7 @@ def test_bad_input_writes_nothing(evaluate, tmp_path, flags, message):
     assert not (tmp_path / "out").exists()
 
 
-def test_it_says_when_its_decoding_is_not_the_runs_and_as_trained_takes_the_runs(command, fit, run, tmp_path):
+def test_it_says_when_its_decoding_is_not_the_runs_and_as_trained_takes_its_cap(command, fit, run, tmp_path):
     def decoding(model, out, *flags):
         output = command("evaluate", model, "--samples=1", f"--out={tmp_path / out}", *flags)
         settings = json.loads(next((tmp_path / out).rglob("settings.json")).read_text())
@@ -122,7 +122,7 @@ def test_it_says_when_its_decoding_is_not_the_runs_and_as_trained_takes_the_runs
 
     fit("--model.serving.top_p=0.9", "--trainer.max_steps=1", "--data.user_prompt=so {question}")
     export, own = run / "exports/step-1", f"--benchmarks={toys.write_rows(tmp_path / 'q.jsonl', [QUESTION])}"
-    assert decoding(run, "default", "--max_tokens=9") == (0.6, 0.95, 9, True)
+    assert decoding(run, "default", "--max_tokens=9") == (0.8, 0.9, 9, False)
     assert decoding(run, "trained", "--as_trained") == (0.8, 0.9, 12, False)
     assert decoding(run, "mixed", "--as_trained", "--temperature=1") == (1, 0.9, 12, True)
     assert decoding(export, "export", "--as_trained", own) == (0.8, 0.9, 12, False)
@@ -130,5 +130,7 @@ def test_it_says_when_its_decoding_is_not_the_runs_and_as_trained_takes_the_runs
     assert json.loads(next((tmp_path / "export").rglob("settings.json")).read_text())["user_prompt"] == "so {question}"
     elsewhere = shutil.copytree(export, tmp_path / "other_project/exports/step-1")
     (tmp_path / "other_project/config.yaml").write_text("theme: dark")
-    assert decoding(elsewhere, "elsewhere", own, "--max_tokens=9") == (0.6, 0.95, 9, False)
-    assert "needs a run's folder" in command("evaluate", elsewhere, own, "--as_trained", "--out=x", status=1)
+    assert decoding(elsewhere, "elsewhere", own, "--max_tokens=9") == (0.8, 0.9, 9, False)
+    (elsewhere / "production.json").unlink()  # as in an export of an earlier release
+    assert decoding(elsewhere, "undescribed", own, "--max_tokens=9") == (1, 1, 9, False)
+    assert "needs a run" in command("evaluate", elsewhere, own, "--as_trained", "--out=x", status=1)

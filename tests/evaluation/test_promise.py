@@ -10,6 +10,7 @@ from crt_lightning.compare.promise import (
     judge_promise,
     promise_in_words,
 )
+from crt_lightning.core.measure import ACCURACY
 
 
 def changes(problems, lost=0.0, gained=0.0):
@@ -34,7 +35,9 @@ def changes(problems, lost=0.0, gained=0.0):
 def test_the_verdict(measured, epsilon, verdict):
     promise = judge_promise(measured, epsilon)
     said = "kept, to within 1 point" if verdict == "kept" else verdict
-    assert promise["verdict"] == verdict and f": {said}." in promise_in_words(promise, "some decoding")
+    assert promise["verdict"] == verdict and f": {said}." in promise_in_words(
+        promise, "some decoding", ACCURACY, "data.val_size"
+    )
     json.dumps(promise, allow_nan=False)
 
 
@@ -48,7 +51,7 @@ def test_a_gain_in_one_slice_does_not_excuse_a_loss_in_another():
 
 def test_a_guarded_slice_with_no_held_out_problem_cannot_be_vouched_for():
     promise = judge_promise(changes(1000), 0.02, ["easy"] * 1000, guarded=["easy", "hard"])
-    words = promise_in_words(promise, "some decoding")
+    words = promise_in_words(promise, "some decoding", ACCURACY, "data.val_size")
     assert promise["verdict"] == "cannot tell" and "'hard': cannot tell. It has no held-out problem." in words
     assert "'easy': kept, to within 1 point." in words and "at a margin of 2 points." in words
 
@@ -96,4 +99,6 @@ def test_a_promise_is_not_kept_by_cutting_off_the_original(gained, verdict):
     before = {"accuracy": [0] * 100 + [1] * 900, "truncated": [1] * 100 + [0] * 900}
     after = np.array([1] * gained + [0] * (100 - gained) + [1] * 900)
     promise = allowing_for_the_cap(lambda old: judge_promise(after - old["accuracy"], 0), before)
-    assert promise["verdict"] == verdict and ("cut off 10.0%" in promise_in_words(promise, "")) == (not gained)
+    assert promise["verdict"] == verdict and (
+        "cut off 10.0%" in promise_in_words(promise, "", ACCURACY, "data.val_size")
+    ) == (not gained)

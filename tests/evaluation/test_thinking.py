@@ -119,7 +119,7 @@ def test_two_devices_give_the_sweep_of_one(thinker, tmp_path, command):
     flags += ["--free_baselines", "--thinking_budget=2", "--top_k=6", "--presence_penalty=0.5", "--dtype=float32"]
     command(*flags, f"--out={tmp_path / 'one'}", "--cache=false")
     status, output = toys.run_forked(*flags, "--devices=2", "--accelerator=cpu", f"--out={tmp_path / 'two'}")
-    assert status == 0 and "top-p 0.95, top-k 6 and presence penalty 0.5" in output, output
+    assert status == 0 and "top-p 1, top-k 6 and presence penalty 0.5" in output, output
     one, two = (
         [file.read_text() for file in sorted((tmp_path / each).rglob("responses.jsonl"))] for each in ("one", "two")
     )

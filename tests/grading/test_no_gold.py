@@ -57,9 +57,7 @@ def test_figures_are_named_after_what_they_measure():
     mixed = measure_of(BySource({"a": ExactGrader(), "*": ReferenceVote()}))
     assert (mixed, mixed.key("val/accuracy")) == ("accuracy/agreement", "val/accuracy_agreement")
     judged = Measure("judged preference")
-    assert judged.worded("Acc of accuracy_only is less accurate") == (
-        "Judged preference of accuracy_only is lower in judged preference"
-    )
+    assert (judged.heading, judged.worse) == ("Judged preference", "lower in judged preference")
     figures = {"base_accuracy": 1, "slices/accuracy/gap": 2, "slices": {"accuracy": {"accuracy_interval": 3}}}
     assert judged.keyed(figures) == {
         "base_judged_preference": 1,

@@ -74,6 +74,6 @@ def test_a_family_trains_resumes_and_exports(kind, rank, train, run, tmp_path):
     toys.assert_exports_as(run, exported, tmp_path / "later")
     for found in map(side_files, (run / "exports/step-2", tmp_path / "later")):
         found.pop("README.md", None)  # the card that `export` writes
-        del found["trained_questions.json"]
+        del found["trained_questions.json"], found["production.json"]
         assert json.loads(found["config.json"]) == json.loads(files["config.json"])
         assert found | {"config.json": files["config.json"]} == files

@@ -66,7 +66,7 @@ def test_a_lack_of_memory_while_exporting_is_not_blamed_on_the_disk(fit, monkeyp
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 GiB")
 
-    monkeypatch.setattr("crt_lightning.module.GRPOModule.export", fail)
+    monkeypatch.setattr("crt_lightning.callbacks.upkeep.saving.ModelFiles.export", fail)
     message = fit("--trainer.max_steps=1", status=1)
     assert "CUDA out of memory" in message and "Free some space" not in message
 

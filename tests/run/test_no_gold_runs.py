@@ -165,7 +165,9 @@ def test_an_export_is_graded_against_the_originals_answers_and_never_its_own(who
     vote = ReferenceVote(MathGrader(**INNER["init_args"]), votes=3)
     copied = own | {"as_trained": False, "grader": vote, "max_tokens": 12, "temperature": 0.8, "top_p": 1.0, "seed": 1}
     copied |= {"system_prompt": None, "user_prompt": "{question}"}
-    evaluate(copy := shutil.copytree(export, tmp_path / "copy"), tmp_path / "alone", **copied)
+    with pytest.raises(CRTError, match="name its results as --original"):
+        evaluate(copy := shutil.copytree(export, tmp_path / "copy"), tmp_path / "alone", **copied)
+    evaluate(copy, tmp_path / "alone", **copied, original=tmp_path / "alone")
     with pytest.raises(CRTError, match="different answers of the original"):
         select([tmp_path / "run", tmp_path / "alone"])
     evaluate(copy, tmp_path / "alone", **copied, original=tmp_path / "run", regrade=True)

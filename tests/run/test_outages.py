@@ -19,6 +19,7 @@ from crt_lightning.callbacks import AccuracyGuard, RectificationController, Toke
 from crt_lightning.callbacks.baselines import PrimalDual
 from crt_lightning.callbacks.upkeep.collapse import Record
 from crt_lightning.compare.promise import judge_promise, promise_in_words
+from crt_lightning.core.measure import ACCURACY
 from crt_lightning.grading import Attempt, BySource, ExactGrader, Grader, Verdict, Verifier
 from crt_lightning.grading.outages import Grading, Patience
 from crt_lightning.sampling import TorchSampler
@@ -181,7 +182,7 @@ def test_no_guard_rewards_brevity_where_neither_model_is_right():
         return rollouts
 
     price, guard = TokenPrice(), AccuracyGuard()
-    guard.setup(SimpleNamespace(callbacks=[price], datamodule=SimpleNamespace(budget_prompt=None)), None, "fit")
+    guard.setup(SimpleNamespace(callbacks=[price], datamodule=None, job=toys.job()), None, "fit")
     controller = RectificationController(epsilon=0.1)
     for method in (controller, PrimalDual(), price):
         assert method.rewards(batch()).tolist() == [[0, 0]]
@@ -193,7 +194,7 @@ def test_no_promise_is_kept_where_neither_model_is_ever_right():
     assert judge_promise(np.zeros(4000), 0, slices)["verdict"] == "kept"
     promise = judge_promise(np.zeros(4000), 0, slices, solved=solved)
     assert (promise["verdict"], promise["slices"]["a"]["verdict"]) == ("cannot tell", "kept")
-    assert "shows nothing" in promise_in_words(promise, "")
+    assert "shows nothing" in promise_in_words(promise, "", ACCURACY, "data.val_size")
 
 
 class ScriptedAccuracy(Callback):
@@ -201,7 +202,7 @@ class ScriptedAccuracy(Callback):
 
     def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
         has_fallen = trainer.global_step + 1 >= int(os.environ["FALL_AT"])
-        batch.metrics["policy/accuracy"] = float(not has_fallen)
+        batch.correct = torch.full_like(batch.correct, not has_fallen)
         if "reference/accuracy" in batch.metrics:
             batch.metrics["reference/accuracy"] = float(not (has_fallen and os.environ["BOTH"]))
 

@@ -40,5 +40,8 @@ def test_greedy_decoding_with_penalties_is_that_of_a_plain_loop(penalties, tmp_p
 
 
 def test_plain_decoding_keeps_the_key_that_the_cache_knows():
-    assert repr(Decoding(9, 0.6, 0.95).simplest()) == repr(Decoding(9, 0.6, 0.95))
-    assert Decoding(9, 0.6, 0.95, top_k=20).simplest().top_k == 20
+    assert Decoding(9, 0.6, 0.95).key == "SamplingSettings(max_tokens=9, temperature=0.6, top_p=0.95)"
+    assert Decoding(9, 0.6, 0.95, top_k=20).key == (
+        "Decoding(max_tokens=9, temperature=0.6, top_p=0.95, top_k=20, min_p=0.0, repetition_penalty=1.0, "
+        "presence_penalty=0.0, frequency_penalty=0.0)"
+    )
