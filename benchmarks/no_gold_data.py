@@ -23,7 +23,8 @@ def race(folder):
 def logs(folder):
     """Each row has the model's own reply, as a server would have logged it."""
     rows, grader = list(islice(word_problems.rows("train"), 240)), MathGrader("last_number")
-    asked = {"system_prompt": SYSTEM, "user_prompt": "{question}", "samples": 1, "max_tokens": 144, "top_p": 1.0}
+    asked = {"system_prompt": SYSTEM, "user_prompt": "{question}", "samples": 1, "max_tokens": 144}
+    asked |= {"temperature": 0.6, "top_p": 1.0}
     results = evaluate(MODEL, folder / "traffic", benchmarks=rows, grader=grader, seed=1, **asked).path / "benchmarks"
     exchanges = [
         {

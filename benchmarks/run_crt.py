@@ -62,6 +62,7 @@ if __name__ == "__main__":
         "model.group_size": workload.group_size,
         "model.compute_dtype": given["precision"],
         "model.sampling": {"max_tokens": workload.max_tokens, "temperature": TEMPERATURE},
+        "model.serving": {"top_p": 1.0, "top_k": 0},  # as TRL samples, whatever the model's own decoding is
         "model.optimizer.lr": LEARNING_RATE,
         "model.update.token_budget": workload.token_budget,
         "model.update.activation_checkpointing": workload.activation_checkpointing,

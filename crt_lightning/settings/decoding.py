@@ -72,7 +72,7 @@ DECODING_FIELDS = tuple(_NEUTRAL)
 
 @dataclass(frozen=True)
 class ServingSettings:
-    """The decoding that the model is used with. The promise is guarded and judged at it.
+    """The decoding that the model is used with. The promise is judged at it, and `AccuracyGuard` measures at it.
 
     A value that is left null is the model's own, as vLLM reads it from generation_config.json.
     """
