@@ -3,6 +3,7 @@
 import datetime
 import inspect
 import os
+import pkgutil
 import sys
 import weakref
 from collections.abc import Callable, Mapping
@@ -98,6 +99,17 @@ def config_entry(built: object, at_defaults: bool = False) -> dict[str, Any]:
         "dict_kwargs": {name: value for name, value in arguments.items() if name not in named},
     }
     return {"class_path": class_path(type(built))} | {key: group for key, group in groups.items() if group}
+
+
+def without_defaults(entry: dict[str, Any]) -> dict[str, Any]:
+    """With only the arguments that the user chose, which are all that a class that replaces it should inherit."""
+    try:
+        defaults = _defaults(pkgutil.resolve_name(entry["class_path"]))
+    except (ImportError, AttributeError, ValueError):  # the parser explains that
+        return entry
+    given = entry.get("init_args", {}).items()
+    chosen = {name: value for name, value in given if name not in defaults or plain(defaults[name]) != value}
+    return entry | {"init_args": chosen}
 
 
 def class_path(kind: type) -> str:

@@ -11,6 +11,7 @@ from types import EllipsisType, UnionType
 from typing import Any, Union, get_args, get_origin
 
 import crt_lightning
+from crt_lightning.base.arguments import without_defaults
 from crt_lightning.base.errors import CRTError
 from crt_lightning.cli.flags import value_type
 from crt_lightning.cli.help import evaluate_flags, evaluate_help, exit_if_help_is_asked
@@ -18,7 +19,8 @@ from crt_lightning.settings.evaluation import EvaluationSettings
 from crt_lightning.settings.fields import declarations
 from crt_lightning.settings.mistakes import explain, refuse_unknown_flags
 
-_PLUGINS = ("grader", "sampler")
+# Only the classes. As the parser's defaults they would have arguments, which another class would inherit.
+_PLUGINS = {"grader": "crt_lightning.grading.MathGrader", "sampler": "crt_lightning.sampling.TorchSampler"}
 
 
 def evaluate(args: list[str]) -> None:
@@ -30,8 +32,8 @@ def evaluate(args: list[str]) -> None:
     parser = evaluate_parser()
     try:
         # Production's own entries go in first, so that a flag such as --grader.timeout changes its grader.
-        entries = _entries(parser.parse_args(_without_class_arguments(args)), args)
-        given = parser.instantiate(parser.parse_args([f"--config={json.dumps(entries)}", *args]))
+        named = parser.parse_args([f"--config={json.dumps(_PLUGINS)}", *_without_class_arguments(args)])
+        given = parser.instantiate(parser.parse_args([f"--config={json.dumps(_entries(named, args))}", *args]))
     except (argparse.ArgumentError, ValueError) as error:
         raise CRTError(explain(str(error), known)) from error
     crt_lightning.evaluate(given.model, **{name: given[name] for name in known if name != "config" and name in given})
@@ -40,16 +42,16 @@ def evaluate(args: list[str]) -> None:
 
 def evaluate_parser() -> Any:
     """A setting that is production's by default is left out of what it gives, since null is a value of its own."""
-    from jsonargparse import ArgumentParser, lazy_instance
+    from jsonargparse import ArgumentParser
 
-    from crt_lightning.grading import Grader, MathGrader
-    from crt_lightning.sampling import Sampler, TorchSampler
+    from crt_lightning.grading import Grader
+    from crt_lightning.sampling import Sampler
 
     parser = ArgumentParser(prog="crt-lightning evaluate", exit_on_error=False)
     add = parser.add_argument
     add("--config", action="config")
-    add("--grader", type=Grader, default=lazy_instance(MathGrader))
-    add("--sampler", type=Sampler, default=lazy_instance(TorchSampler))
+    add("--grader", type=Grader)
+    add("--sampler", type=Sampler)
     for each in (each for each in declarations(EvaluationSettings) if each.name not in _PLUGINS):
         flag = f"--{each.name}"
         if each.rules.positional:
@@ -69,14 +71,15 @@ def _entries(named: Any, args: list[str]) -> dict[str, Any]:
     """One that the user replaces need not be trusted."""
     from crt_lightning.evaluation.origin import Origin
 
-    origin, entries = Origin.of(named.model, named.get("production"), bool(named.get("url"))), {}
+    origin = Origin.of(named.model, named.get("production"), bool(named.get("url")))
+    entries: dict[str, Any] = dict(_PLUGINS)
     for name, entry_of in (("grader", origin.grader_entry), ("sampler", origin.sampler_entry)):
         is_unused = any(arg.partition("=")[0] == f"--{name}" for arg in args) or (
             name == "sampler" and named.get("url")
         )
         with suppress(*[CRTError] * bool(is_unused)):
             if entry := entry_of(named.trust_run):
-                entries[name] = entry
+                entries[name] = without_defaults(entry)
     return entries
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
-from jsonargparse import ArgumentParser, Namespace, get_loader, lazy_instance
+from jsonargparse import ArgumentParser, Namespace, get_loader
 from lightning import Callback
 from lightning.pytorch.accelerators import Accelerator
 from lightning.pytorch.loggers import Logger
@@ -83,7 +83,7 @@ def parse(args: list[str], command: str = "fit") -> tuple[RunSettings, FitOption
     args, callback_flags = _split_callback_flags(_with_moved_runs(args))
     parser = _parser(command)
     try:
-        config = _with_whole_method(parser, parser.parse_args(args), callback_flags)
+        config = _with_whole_method(parser, parser.parse_args(args, _default_plugins()), callback_flags)
         entries, built = yaml.safe_load(parser.dump(config, skip_unset=False)), parser.instantiate(config)
     except (ArgumentError, ValueError) as error:  # ValueError wraps whatever a plug-in's constructor raises
         known = [each.name for group in (FitOptions, RunSettings) for each in declarations(group)]
@@ -99,11 +99,16 @@ def _parser(command: str) -> ArgumentParser:
             parser.add_class_arguments(parsable(each.type, _PLUGINS), each.name, sub_configs=each.name == "trainer")
         else:
             parser.add_argument(f"--{each.name}", type=each.type, default=each.default)
-    parser.set_defaults({"model.sampler": lazy_instance(TorchSampler), "model.grader": lazy_instance(MathGrader)})
     parser.add_argument("--ckpt_path", type=str | None)
     for flag in ("--regrade", "--trust_run"):
         parser.add_argument(flag, type=bool, nargs="?", const=True, default=False)
     return parser
+
+
+def _default_plugins() -> Namespace:
+    """Only their classes. As the parser's defaults they would have arguments, which another class would inherit."""
+    named = {"sampler": TorchSampler, "grader": MathGrader}
+    return Namespace(model=Namespace(**{key: Namespace(class_path=class_path(kind)) for key, kind in named.items()}))
 
 
 def _with_whole_method(parser: ArgumentParser, config: Namespace, flags: list[tuple[str, str, str, str]]) -> Namespace:

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 import toys
+from crt_lightning.base.arguments import arguments_of
 from crt_lightning.cli.evaluation import evaluate_parser
 from crt_lightning.cli.help import evaluate_flags, training_flags
 from crt_lightning.data.prompts import PromptFormat
@@ -122,3 +123,18 @@ def test_a_system_prompt_for_chat_rows_is_warned_about(command, toy_config, tmp_
     args = ["evaluate", toy_config.with_name("model"), "--benchmarks", chats, "--samples=1", "--max_tokens=2"]
     assert "warning" not in command(*args, f"--out={tmp_path / 'plain'}")
     assert "ignore the system_prompt" in command(*args, f"--out={tmp_path / 'brief'}", "--system_prompt=Be brief.")
+
+
+def test_a_grader_does_not_inherit_the_defaults_of_the_one_that_it_replaces(toy_config, unbroken, command, monkeypatch):
+    flags = ["grader=CodeGrader", "grader.allow_code_execution=true"]
+    for start in ("--model.name=any", f"--config={toy_config}"):
+        assert (
+            toys.config(start, *(f"--model.{flag}" for flag in flags))["model"]["grader"]["init_args"]["timeout"] == 20
+        )
+
+    graders = []
+    monkeypatch.setattr("crt_lightning.evaluate", lambda model, grader, **others: graders.append(grader))
+    for model in (toy_config.with_name("model"), unbroken):
+        command("evaluate", model, "--out=unused", *(f"--{flag}" for flag in flags))
+    chosen = [(each["timeout"], each["allow_unclosed_reasoning"]) for each in map(arguments_of, graders)]
+    assert chosen == [(20, False), (20, True)]
