@@ -45,6 +45,7 @@ from crt_lightning.grading import Attempt, BySource, MathGrader, Verdict, Verifi
 from crt_lightning.module import OptimizerSettings, UpdateSettings
 from crt_lightning.sampling import SamplingSettings
 from crt_lightning.sampling.memory_budget import plan_memory
+from crt_lightning.training.configured import parse
 
 pytestmark = pytest.mark.slow
 
@@ -258,6 +259,8 @@ def test_the_wrong_trainer_and_wrong_arguments_are_explained(trainer, model, dat
         Trainer(precision=16)
     with pytest.raises(CRTError, match="not an instance of a Callback"):
         Trainer(callbacks=[CorrectFirst])
+    with pytest.raises(CRTError, match="must be bfloat16 or float32"):
+        Export(dtype="bf16")
     with pytest.raises(CRTError, match="must be a Grader"):
         model(grader=MathGrader)
 
@@ -337,3 +340,16 @@ fit("peeking", LengthOnly(), Peek())
     assert output.count(" step 1 on held_out") == 1 and len(list((tmp_path / "runs").iterdir())) == 1
     assert len(toys.read_rows(tmp_path / "results/step-1/held_out/responses.jsonl")) == 8
     assert (tmp_path / "report.html").is_file() and (tmp_path / "model/model.safetensors").is_file()
+
+
+class Lucky(lightning.Callback):
+    def __init__(self):
+        self.number = torch.rand(()).item()
+
+
+def test_the_seed_reaches_a_plugin_that_draws_as_it_is_built(toy_config):
+    def number(seed):
+        flags = [f"--config={toy_config}", f"--seed_everything={seed}", f"--trainer.callbacks+={__name__}.Lucky"]
+        return parse(flags)[0].trainer.callbacks[-1].number
+
+    assert number(3) == number(3) != number(4)

@@ -8,9 +8,11 @@ import yaml
 from transformers import GenerationConfig
 
 import toys
-from crt_lightning import CRTError, evaluate
+from crt_lightning import CRTError, evaluate, export, select
 from crt_lightning.cli import main
 from crt_lightning.grading import ReferenceVote
+from crt_lightning.run import production as stored
+from crt_lightning.run.folder import RunFolder
 from crt_lightning.settings.decoding import SamplingSettings, ServingSettings, settled
 
 TEMPLATE = toys.TEMPLATE + "{{ ' so' * (pauses | default(0)) }}"
@@ -106,8 +108,8 @@ def test_one_description_reaches_every_command_and_the_served_export(job, as_its
 
 
 @pytest.mark.slow
-def test_a_strangers_export_has_the_prompts_but_no_path_and_runs_no_grader(job, tmp_path):
-    assert str(job) not in (job / "shipped/production.json").read_text()
+def test_a_strangers_export_has_the_prompts_and_nothing_of_the_verifier(job, tmp_path):
+    assert "checks.py" not in (job / "shipped/production.json").read_text()
     asked = {"benchmarks": job / "test.jsonl", "samples": 1}
     with pytest.raises(CRTError, match=r"was made elsewhere.*Give --grader"):
         evaluate(job / "shipped", tmp_path / "refused", **asked)
@@ -132,6 +134,8 @@ def test_a_flag_departs_from_production_and_the_command_says_so(job, as_its_owne
         ({"temperature": 0.9}, {}, {"temperature": 0.7, "top_k": -1}, (0.9, 1.0), (0.9, 1.0, 0)),
         ({"temperature": 0.9}, {"temperature": 0.2}, {}, (0.9, 1.0), (0.2, 1.0, 0)),
         ({}, {"temperature": 0}, {}, (0.6, 1.0), (0, 1.0, 0)),
+        ({}, {"temperature": 0.2}, {}, (0.6, 1.0), (0.2, 1.0, 0)),
+        ({}, {"top_p": 0.9}, {"top_p": 0.0}, (1.0, 1.0), (1.0, 0.9, 0)),
     ],
 )
 def test_what_is_left_unsaid_is_the_models_own(sampling, serving, own, trained_at, served_at):
@@ -183,3 +187,67 @@ def test_a_logged_requests_own_fields_are_sent_to_a_server(tmp_path):
     last = {each["messages"][-1]["content"]: each for each in requests}
     assert {name: last["own"].get(name) for name in fields} == fields
     assert [last["usual"].get(name) for name in fields] == [0.9, 100, None, None]
+
+
+def test_a_models_own_cap_is_not_productions_and_an_unusable_value_is_named():
+    own = ServingSettings.of_generation_config({"max_new_tokens": 5})
+    training, production = settled(SamplingSettings(max_tokens=12), ServingSettings(), own)
+    assert (training.max_tokens, production.max_tokens) == (12, None)
+    with pytest.raises(CRTError, match=r"Give model\.serving\.top_p"):
+        settled(SamplingSettings(), ServingSettings(), ServingSettings.of_generation_config({"top_p": 0.0}))
+
+
+@pytest.mark.slow
+def test_a_run_without_exports_or_of_an_earlier_release_still_has_its_promise(job, as_its_owner, tmp_path):
+    run = RunFolder(
+        shutil.copytree(job / "run", tmp_path / "run", ignore=shutil.ignore_patterns("exports", "summary*"))
+    )
+    assert stored.of_run(run).max_loss == 0.07
+    for file in run.path.rglob("production.json"):
+        file.unlink()
+        file.with_name("generation_config.json").write_text('{"top_k": 20}')
+    assert (stored.of_run(run).max_loss, stored.of_run(run).own_decoding.top_k) == (0.07, 20)
+
+
+@pytest.mark.slow
+def test_exporting_a_strangers_checkpoint_from_ones_own_run_does_not_trust_its_grader(job, fit, run, tmp_path):
+    fit("--trainer.max_steps=1")
+    export(shutil.copytree(job / "run/checkpoints/step-2", run / "received/step-2"), tmp_path / "model")
+    with pytest.raises(CRTError, match="was made elsewhere"):
+        evaluate(tmp_path / "model", tmp_path / "out", benchmarks=job / "test.jsonl", trust_run=True)
+
+
+@pytest.mark.slow
+def test_borrowing_a_description_makes_no_export_the_original_and_leaves_out_trained_questions(
+    job, as_its_owner, toy_config, tmp_path
+):
+    asked = {"production": job / "run", "samples": 1, "benchmarks": toy_config.with_name("train.jsonl")}
+    with pytest.raises(CRTError, match="name its results as --original"):
+        evaluate(job / "shipped", tmp_path / "voted", grader=ReferenceVote(votes=1), **asked)
+    with served()[0] as url:
+        evaluate("its-name", tmp_path / "served", url=f"{url}/v1", **asked)
+    assert all(row["was_trained_on"] for row in rows(tmp_path / "served", "questions.jsonl"))
+
+
+def test_results_say_that_rows_set_their_decoding_and_what_only_a_server_followed(command, tmp_path):
+    model, own = toys.save(tmp_path / "model"), {"temperature": 1.5, "stop": ["so"]}
+    unusable = {"chat_template_kwargs": {"continue_final_message": True}}
+    log = [logged(f"so {n}", **own, **unusable) | {"answer": n} for n in "123"]
+    flags = f"--benchmarks={toys.write_rows(tmp_path / 'log.jsonl', log)}", "--temperature=0", "--max_tokens=4"
+    said = command("evaluate", model, f"--out={tmp_path}/local", *flags)
+    assert "at greedy decoding, except where a logged request sets its own." in said
+    assert len(rows(tmp_path / "local")) == 3 * 16
+    with served()[0] as url:
+        command("evaluate", model, f"--url={url}/v1", f"--out={tmp_path}/served", "--samples=1", *flags)
+    with pytest.raises(CRTError, match=r'server_followed: null against \["stop"\]'):
+        select([tmp_path / "local", tmp_path / "served"])
+
+
+def test_a_rows_reasoning_effort_beats_productions_switch_on_a_server_as_it_does_here(tmp_path):
+    log = [logged("usual") | {"answer": "1"}, logged("own", reasoning_effort="low") | {"answer": "1"}]
+    server, requests = served()
+    with server as url:
+        asked = {"url": f"{url}/v1", "benchmarks": toys.write_rows(tmp_path / "log.jsonl", log), "samples": 1}
+        evaluate("shipped", tmp_path / "out", chat_template_kwargs={"enable_thinking": False}, **asked)
+    thinks = {each["messages"][-1]["content"]: each["chat_template_kwargs"]["enable_thinking"] for each in requests}
+    assert thinks == {"usual": False, "own": True}

@@ -29,6 +29,7 @@ def short_name(path: Path, contents: str, home: Path | None = None, parts: int =
 def remember(name: str, contents: str, place: str) -> None:
     """If the cache cannot be written, the name has to do."""
     with suppress(OSError), atomic_file(_record(name, contents)) as file:
+        os.fchmod(file.fileno(), 0o600)  # a grader's arguments may hold a key
         file.write(os.fsencode(place))
 
 

@@ -23,7 +23,7 @@ from crt_lightning.settings.run import ModelSettings
 
 
 @dataclass(frozen=True)
-class _Pair:
+class _Roles:
     """The purposes of a draw of the policy and of the reference's at the same decoding. Metrics bear their names."""
 
     policy: str
@@ -31,7 +31,7 @@ class _Pair:
     is_as_served: bool
 
 
-_TRAINING, _SERVED = _Pair("policy", "reference", False), _Pair("served_policy", "served_reference", True)
+_TRAINING, _SERVED = _Roles("policy", "reference", False), _Roles("served_policy", "served_reference", True)
 
 
 @dataclass(frozen=True)
@@ -71,9 +71,9 @@ class Collector:
         self.step_began = time.perf_counter()
         step = self._step(number, problems)
 
-        def on_reading(attribute: str, collect: Callable[[_Step, _Pair], Rollouts], pair: _Pair) -> Rollouts:
+        def on_reading(attribute: str, collect: Callable[[_Step, _Roles], Rollouts], roles: _Roles) -> Rollouts:
             require_every_rank(f"read batch.{attribute}")
-            return collect(step, pair)
+            return collect(step, roles)
 
         def served() -> Rollouts:
             reference = partial(on_reading, "served.reference", self._of_reference, _SERVED)
@@ -97,7 +97,9 @@ class Collector:
             return nullcontext()
         step = self._step(number + 1, self._problems_of(number + 1))
         self._prefetch_reference(step)
-        return self._scheduler.drawing_ahead(self._policy_draw(step, _TRAINING), self._beside_policy(step, _TRAINING))
+        return self._scheduler.drawing_ahead(
+            self._policy_draw(step, _TRAINING), self._batched_with_policy(step, _TRAINING)
+        )
 
     def held_out_batch(self, condition: Condition) -> Rollouts:
         """The policy's rollouts on the held-out problems."""
@@ -116,7 +118,7 @@ class Collector:
     def state_dict(self, steps_done: int) -> dict[str, Any]:
         # A step that has failed may have read the reference too.
         state: dict[str, Any] = {
-            f"{pair.reference}_was_read_in": min(step, steps_done) for pair, step in self._last_read.items()
+            f"{roles.reference}_was_read_in": min(step, steps_done) for roles, step in self._last_read.items()
         }
         if drawn := self._scheduler.saved(_TRAINING.policy, steps_done + 1):
             state["drawn_ahead"] = drawn
@@ -125,7 +127,7 @@ class Collector:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._patience.note_success()
         self._labeller.load_state_dict(state)
-        self._last_read = {pair: state.get(f"{pair.reference}_was_read_in", -1) for pair in self._last_read}
+        self._last_read = {roles: state.get(f"{roles.reference}_was_read_in", -1) for roles in self._last_read}
         if self._settings.staleness and "drawn_ahead" in state:
             self._scheduler.restore(_TRAINING.policy, state.pop("drawn_ahead"))
 
@@ -136,22 +138,22 @@ class Collector:
         draw = Draw(model, "held-out", 0, problems, samples, decoding, "sampling held-out", is_as_served=True)
         return self._responder.graded(problems, self._scheduler.result(draw).groups)
 
-    def _policy_draw(self, step: _Step, pair: _Pair) -> Draw:
+    def _policy_draw(self, step: _Step, roles: _Roles) -> Draw:
         """A guard compares as many of the policy's served responses as of the reference's."""
         own, of_reference = self._regimen.group_sizes(step.number, self._settings)
-        problems, samples = self._regimen.in_every_form(step.problems), of_reference if pair.is_as_served else own
-        return self._draw(Model.POLICY, pair.policy, step.number, problems, samples, pair)
+        problems, samples = self._regimen.in_every_form(step.problems), of_reference if roles.is_as_served else own
+        return self._draw(Model.POLICY, roles.policy, step.number, problems, samples, roles)
 
-    def _reference_draw(self, number: int, problems: Sequence[Problem], pair: _Pair) -> Draw:
+    def _reference_draw(self, number: int, problems: Sequence[Problem], roles: _Roles) -> Draw:
         samples = self._regimen.group_sizes(number, self._settings)[1]
-        return self._draw(Model.REFERENCE, pair.reference, number, problems, samples, pair)
+        return self._draw(Model.REFERENCE, roles.reference, number, problems, samples, roles)
 
     def _draw(
-        self, model: Model, purpose: str, number: int, problems: Sequence[Problem], samples: int, pair: _Pair
+        self, model: Model, purpose: str, number: int, problems: Sequence[Problem], samples: int, roles: _Roles
     ) -> Draw:
-        decoding = self._settings.served_decoding if pair.is_as_served else self._settings.training_decoding
+        decoding = self._settings.served_decoding if roles.is_as_served else self._settings.training_decoding
         title = f"step {number}: sampling {purpose.replace('_', ' ')}"
-        return Draw(model, purpose, number, problems, samples, decoding, title, pair.is_as_served)
+        return Draw(model, purpose, number, problems, samples, decoding, title, roles.is_as_served)
 
     def _is_served_differently(self, step: _Step) -> bool:
         served, training = self._settings.served_decoding, self._settings.training_decoding
@@ -160,45 +162,45 @@ class Collector:
             replace(served.for_request(fields), max_tokens=served.max_tokens) != served for fields in own
         )
 
-    def _of_policy(self, step: _Step, pair: _Pair) -> Rollouts:
-        with timed(step.metrics, f"time/{pair.policy}"):
-            draw = self._policy_draw(step, pair)
-            drawn = self._scheduler.result(draw, lambda: [draw, *self._beside_policy(step, pair)])
+    def _of_policy(self, step: _Step, roles: _Roles) -> Rollouts:
+        with timed(step.metrics, f"time/{roles.policy}"):
+            draw = self._policy_draw(step, roles)
+            drawn = self._scheduler.result(draw, lambda: [draw, *self._batched_with_policy(step, roles)])
             rollouts = self._responder.graded(draw.problems, drawn.groups)
         if drawn.seconds_early is not None:
             step.metrics.update({"policy/staleness": 1, "time/policy_early": drawn.seconds_early})
-        step.metrics.update(describe(rollouts, pair.policy))
+        step.metrics.update(describe(rollouts, roles.policy))
         return rollouts
 
-    def _of_reference(self, step: _Step, pair: _Pair) -> Rollouts:
+    def _of_reference(self, step: _Step, roles: _Roles) -> Rollouts:
         """Each problem's group stands beside every one of its forms."""
-        draw = self._reference_draw(step.number, step.problems, pair)
-        with timed(step.metrics, f"time/{pair.reference}"):
-            drawn = self._scheduler.result(draw, partial(self._with_neighbours, draw, pair))
+        draw = self._reference_draw(step.number, step.problems, roles)
+        with timed(step.metrics, f"time/{roles.reference}"):
+            drawn = self._scheduler.result(draw, partial(self._with_later_steps, draw, roles))
             rollouts = self._responder.graded(step.problems, drawn.groups)
         if drawn.seconds_early is not None and self._reference_works_beside_policy:
-            step.metrics[f"time/{pair.reference}_early"] = drawn.seconds_early
-        self._last_read[pair] = step.number
-        step.metrics.update(describe(rollouts, pair.reference), **{f"{pair.reference}/cached": int(drawn.was_cached)})
+            step.metrics[f"time/{roles.reference}_early"] = drawn.seconds_early
+        self._last_read[roles] = step.number
+        step.metrics.update(describe(rollouts, roles.reference), **{f"{roles.reference}/cached": int(drawn.was_cached)})
         groups = [group for group in self._labeller.as_floor(rollouts).responses for _ in self._regimen.conditions]
         return Rollouts(self._regimen.in_every_form(step.problems), groups)
 
     @property
-    def _reference_works_beside_policy(self) -> bool:
+    def _reference_works_batched_with_policy(self) -> bool:
         return self._models.reference_has_servers or self._models.reference_is_under_adapter
 
     def _prefetch_reference(self, step: _Step) -> None:
         """Servers of its own can work on one draw while the policy samples."""
-        expected = [pair for pair, read in self._last_read.items() if read == step.number - 1]
+        expected = [roles for roles, read in self._last_read.items() if read == step.number - 1]
         if expected and self._models.reference_has_servers:
             self._scheduler.submit(self._reference_draw(step.number, step.problems, expected[0]))
 
-    def _beside_policy(self, step: _Step, pair: _Pair) -> list[Draw]:
+    def _batched_with_policy(self, step: _Step, roles: _Roles) -> list[Draw]:
         """The reference's draw, if it lies under the policy's adapter and so can answer in the same batch."""
-        is_shared = self._models.reference_is_under_adapter and self._last_read[pair] == step.number - 1
-        return [self._reference_draw(step.number, step.problems, pair)] if is_shared else []
+        is_shared = self._models.reference_is_under_adapter and self._last_read[roles] == step.number - 1
+        return [self._reference_draw(step.number, step.problems, roles)] if is_shared else []
 
-    def _with_neighbours(self, draw: Draw, pair: _Pair) -> list[Draw]:
+    def _with_later_steps(self, draw: Draw, roles: _Roles) -> list[Draw]:
         """A batch of a few responses takes nearly as long as a full one, so `reference_steps` steps share it.
 
         Blocks are counted from step 1, so that a resumed run draws the same batch, with the same rounding.
@@ -209,7 +211,7 @@ class Collector:
         start = draw.step - (draw.step - 1) % size
         first, last = max(start, self._models.reference_step + 1), min(start + size - 1, self._last_step())
         return [
-            draw if number == draw.step else self._reference_draw(number, self._problems_of(number), pair)
+            draw if number == draw.step else self._reference_draw(number, self._problems_of(number), roles)
             for number in sorted({draw.step, *range(first, int(last) + 1)})
         ]
 

@@ -51,6 +51,7 @@ class Labeller:
         self._of_held_out.clear()
 
     def as_floor(self, of_original: Rollouts) -> Rollouts:
+        """The original model's rollouts, as the policy is held to them."""
         return of_original.with_errors_accepted() if self.is_needed else of_original
 
     def state_dict(self) -> dict[str, Any]:

@@ -67,9 +67,10 @@ class Pair:
 
     @cached_property
     def _production_caps(self) -> np.ndarray:
-        """A logged request's own cap wins over production's. The model's context limits both."""
+        """A logged request's own cap can lower production's, and so can the model's context."""
         room = (self.base.description.context_length or math.inf) - self._inputs(self.old).max()
-        return np.minimum([row.max_tokens or self.rule.production_cap for row in self.old.folder.questions], room)
+        cap = min(self.rule.production_cap, room)
+        return np.minimum([row.max_tokens or cap for row in self.old.folder.questions], cap)
 
     @cached_property
     def bills(self) -> tuple[np.ndarray, np.ndarray]:

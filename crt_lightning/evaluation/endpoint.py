@@ -18,7 +18,7 @@ from crt_lightning.base.http import JsonClient, request_threads
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
-from crt_lightning.data.readers.own_fields import TEMPLATE_ARGUMENTS
+from crt_lightning.data.readers.own_fields import TEMPLATE_ARGUMENTS, template_arguments
 from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.evaluation.graded import Drawn
 from crt_lightning.evaluation.served import Body, ServedModel
@@ -55,11 +55,11 @@ class EndpointSource(ReplySource):
         self, client: JsonClient, model: str, settings: EvaluationSettings, decoding: EvaluationDecoding
     ) -> None:
         self._client, self._model, self._concurrency = client, model, settings.concurrency
-        self._neutral, self._extra = decoding.neutral | decoding.flagged, settings.extra_body or {}
+        self._neutral, self._extra = decoding.neutral_overrides | decoding.neutral_flags, settings.extra_body or {}
         require(
             not self._extra.keys() & _OWN_FIELDS, f"--extra_body cannot set any of {', '.join(sorted(_OWN_FIELDS))}"
         )
-        self._fields = decoding.flagged | self._extra
+        self._fields = decoding.neutral_flags | self._extra
         self.provenance = {"seed": settings.seed, "sampler": ENDPOINT} | (
             {"request": self._fields} if self._fields else {}
         )
@@ -180,7 +180,10 @@ class EndpointSource(ReplySource):
         body |= task.decoding | self._neutral | _own_fields(problem, condition, task.decoding["max_tokens"])
         body |= {"seed": derive_seed("evaluation", problem.id, *place) % 2**31, **self._extra}
         own, extra = (each.get(TEMPLATE_ARGUMENTS) or {} for each in (problem.request, self._extra))
-        return body | condition.request_fields({**task.prompts.chat_template_kwargs, **own, **extra})
+        # A row's reasoning_effort implies arguments too, and a server would let production's win over those.
+        implied = template_arguments(problem.request)
+        usual = {name: implied.get(name, value) for name, value in task.prompts.chat_template_kwargs.items()}
+        return body | condition.request_fields({**usual, **own, **extra})
 
 
 def _own_fields(problem: Problem, condition: Condition, cap: int | None) -> Body:

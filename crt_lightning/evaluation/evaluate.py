@@ -35,6 +35,7 @@ from crt_lightning.run.launch import collective_timeout, seeded, supervising
 from crt_lightning.run.parsing import plugin_from
 from crt_lightning.run.rendezvous import LoopbackDDPStrategy
 from crt_lightning.sampling import Decoding, Sampler, TorchSampler
+from crt_lightning.settings.decoding import ROWS_DECODE
 from crt_lightning.settings.evaluation import EvaluationSettings
 from crt_lightning.settings.fields import taking
 from crt_lightning.settings.production import Production
@@ -94,7 +95,9 @@ def evaluate(settings: EvaluationSettings) -> Evaluation:
             tasks[0].prompts.describe_conventions(model.tokenizer)
         if origin.described_in and not origin.run:
             say(f"The prompts, the decoding and the grader are those of {origin.described_in}, unless you gave others.")
-        say(decoding.notice(tasks[0].measure))
+        elif not origin.described_in and settings.system_prompt is ... and settings.user_prompt is ...:
+            say("The model does not say how it is called, so it gets the default prompts. --production can name a run.")
+        say(decoding.notice(tasks[0].measure, any(ROWS_DECODE in task.recipe for task in tasks)))
         on_first_rank(lambda: source.try_out(subjects[0], tasks[0]))
         on_first_rank(lambda: stack.enter_context(locked_folder(settings.folder, "--out")))
         evaluator = Evaluator(source, patience, production.max_loss, decoding.production_cap)
@@ -112,10 +115,10 @@ def _scores(
     first, folder = subjects[0], settings.folder
     on_first_rank(lambda: evaluator.check(subjects, tasks, settings.regrade))
     check_graders(grader)
-    home = Path(settings.original).expanduser() if settings.original else folder
-    is_trained = not first.is_base and (origin.home or (origin.described_in and not settings.production))
-    is_original = home.resolve() == folder.resolve() if settings.original else not is_trained
-    tasks = [*map(OriginalAnswers(evaluator, home, first if is_original else None).added_to, tasks)]
+    with_labels = Path(settings.original).expanduser() if settings.original else folder
+    is_trained = not first.is_base and origin.is_trained(settings.model)
+    is_original = with_labels.resolve() == folder.resolve() if settings.original else not is_trained
+    tasks = [*map(OriginalAnswers(evaluator, with_labels, first if is_original else None).added_to, tasks)]
     on_first_rank(lambda: evaluator.check_grading(tasks, folder, settings.regrade))
     scores = [score for subject in subjects for score in evaluator.evaluate(subject, tasks)]
     on_first_rank(lambda: origin.record_run(folder))

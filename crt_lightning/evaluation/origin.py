@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.errors import require
 from crt_lightning.base.files import as_lines, require_replaceable, sound_rows, write_text
 from crt_lightning.base.redaction import is_redacted
 from crt_lightning.models.source import ModelSource
@@ -13,10 +13,10 @@ from crt_lightning.run import production as stored
 from crt_lightning.run.checkpoint import ranks_that_wrote
 from crt_lightning.run.config import read_settings
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.run.trust import is_own, needing_trust, require_trusted
+from crt_lightning.run.trust import is_own, require_trusted
 from crt_lightning.settings.evaluation import EvaluationSettings
 from crt_lightning.settings.fields import Location
-from crt_lightning.settings.production import Production
+from crt_lightning.settings.production import PRODUCTION_FILE, Production
 from crt_lightning.settings.run import DataSettings
 
 
@@ -24,7 +24,8 @@ from crt_lightning.settings.run import DataSettings
 class Origin:
     """`run` is MODEL itself, if that is a run. `home` is that, or the run in which an export still lies.
 
-    `production` was read from the folder `described_in`. Where that is None, it has only the defaults.
+    `production` was read from the folder `described_in`. Where that is None, it has only the defaults. It
+    `is_borrowed` if `--production` named that folder.
     """
 
     run: RunFolder | None
@@ -32,6 +33,7 @@ class Origin:
     production: Production
     described_in: Path | None = None
     is_own: bool = True
+    is_borrowed: bool = False
 
     @classmethod
     def of(cls, model: Location, described_by: Location | None, is_served: bool) -> "Origin":
@@ -39,13 +41,18 @@ class Origin:
         home = run or RunFolder.of_export(str(model))
         folder = Path(described_by or model).expanduser()
         if described := run_at(folder) or RunFolder.of_export(str(folder)):
-            return cls(run, home, stored.of_run(described), described.path, is_own(described.path))
+            return cls(run, home, stored.of_run(described), described.path, is_own(described.path), bool(described_by))
         if not (folder.is_dir() or described_by or is_served):  # an export may have been put on the Hub
             folder = ModelSource(str(model)).side_folder
         if found := stored.in_folder(folder):
-            return cls(run, home, found[0], folder, found[1])
+            return cls(run, home, found[0], folder, found[1], bool(described_by))
         require(not described_by, f"--production: {described_by} is no run, and no export that describes production")
         return cls(run, home, Production())
+
+    def is_trained(self, model: Location) -> bool:
+        """Whether MODEL is known to be the result of a run. `--production` does not say that."""
+        is_described = self.described_in and not self.is_borrowed
+        return bool(self.home or is_described or (Path(model).expanduser() / PRODUCTION_FILE).is_file())
 
     def asked_as(self, settings: EvaluationSettings) -> Production:
         """With the user's departures, but for the decoding."""
@@ -59,15 +66,15 @@ class Origin:
     def grader_entry(self, trust_run: bool) -> dict[str, Any] | None:
         """None is the default grader."""
         entry = self.production.grader
-        if self.is_own or not (doubts := needing_trust(None, {"model": {"grader": entry}})):
+        if self.is_own or not stored.needs_trust(entry):
             return entry
         assert self.described_in
-        if run_at(self.described_in):
-            require_trusted(self.described_in, None if trust_run else {"model": {"grader": entry}})
-        elif is_redacted(str(entry)) or not trust_run:
-            advice = "Give --grader" + ", or if you trust it, --trust_run" * (not is_redacted(str(entry)))
-            problem = f"{self.described_in} was made elsewhere, and its grader could run code or reach a server"
-            raise CRTError("\n  ".join([f"{problem}. {advice}", *doubts]))
+        require(
+            run_at(self.described_in),
+            f"{self.described_in} was made elsewhere, and does not carry its grader, {entry['class_path']!s:.200}, "
+            "which could run code or reach a server. Give --grader",
+        )
+        require_trusted(self.described_in, None if trust_run else {"model": {"grader": entry}})
         return entry
 
     def sampler_entry(self, trust_run: bool) -> dict[str, Any] | None:

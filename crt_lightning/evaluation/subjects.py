@@ -40,7 +40,7 @@ def subjects_of(
         name = settings.served_name or (only_model(client) if client and origin.run else model)
         subjects = [Subject(name, ModelFolder(out), _short(name))]
     subjects = [replace(subject, condition=settings.condition) for subject in subjects]
-    return at_levels(_with_trained_questions(subjects, settings, origin.home, grader), settings, origin.run)
+    return at_levels(_with_trained_questions(subjects, settings, origin, grader), settings, origin.run)
 
 
 def _of_run(run: RunFolder, out: Path, steps: Sequence[str], settings: EvaluationSettings) -> list[Subject]:
@@ -63,9 +63,10 @@ def _of_run(run: RunFolder, out: Path, steps: Sequence[str], settings: Evaluatio
 
 
 def _with_trained_questions(
-    subjects: Sequence[Subject], settings: EvaluationSettings, run: RunFolder | None, grader: Grader
+    subjects: Sequence[Subject], settings: EvaluationSettings, origin: Origin, grader: Grader
 ) -> list[Subject]:
-    """A served model is known only if MODEL names its folder here. The first two releases kept no record."""
+    """A served model is known only if MODEL or --production names its folder. Early releases kept no record."""
+    run, borrowed = origin.home, origin.described_in if origin.is_borrowed and settings.url else None
 
     @cache
     def of_the_runs_data(run: RunFolder) -> TrainedQuestions:
@@ -80,7 +81,7 @@ def _with_trained_questions(
 
     def own(subject: Subject) -> TrainedQuestions:
         folder = Path(settings.model).expanduser() if settings.url else ModelSource(subject.model).side_folder
-        found = trained_questions_in(folder)
+        found = trained_questions_in(folder, *filter(None, [borrowed]))
         return of_the_runs_data(run) if run and not (found.sets or subject.is_base) else found
 
     return [replace(subject, trained=own(subject)) for subject in subjects]

@@ -18,6 +18,7 @@ from crt_lightning.core.measure import ACCURACY, Measure
 from crt_lightning.core.problem import Problem
 from crt_lightning.data.labels import labels_of, shareable
 from crt_lightning.data.prompts import PromptFormat, parse_date
+from crt_lightning.data.readers.own_fields import only_for_servers
 from crt_lightning.data.readers.repeats import Repeats
 from crt_lightning.data.readers.shards import is_glob
 from crt_lightning.data.readers.sources import is_on_hub, is_source, left_out_of
@@ -45,6 +46,7 @@ from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.config import read_settings
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.sampling import Decoding
+from crt_lightning.settings.decoding import DECODING_FIELDS, ROWS_DECODE
 from crt_lightning.settings.evaluation import EvaluationSettings
 from crt_lightning.settings.fields import as_list
 from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, Production
@@ -213,10 +215,10 @@ class TaskReader:
             recipe["reading_version"] = version
         if fingerprints := grading_fingerprints([grader], (problem.columns for problem in problems)):
             recipe[FINGERPRINTS] = fingerprints
+        recipe |= _of_own_fields(problems, decoding, is_served=not model)
         # Greedy responses to one question are all the same.
-        samples = self.settings.samples or (
-            1 if decoding["temperature"] == 0 else benchmark.samples if benchmark else DEFAULT_SAMPLES
-        )
+        is_greedy = all(each.request.get("temperature", decoding["temperature"]) == 0 for each in problems)
+        samples = self.settings.samples or (1 if is_greedy else benchmark.samples if benchmark else DEFAULT_SAMPLES)
         decoding = decoding | {"max_tokens": max_tokens}
         tags = {each.source: _reasoning_tags(each, prompts, grader) for each in problems}
         for _, closing in tags.values():
@@ -300,6 +302,17 @@ class TaskReader:
         if notice := left_out_of(entry, "test"):
             say(notice)
         return repeats.filter(own_rows(entry, "test", reader))
+
+
+def _of_own_fields(problems: Sequence[Problem], decoding: dict[str, Any], is_served: bool) -> dict[str, Any]:
+    """For the settings: how logged requests departed from them. Only a server follows a field such as `stop`."""
+    usual = vars(Decoding()) | decoding
+    names = [name for name in DECODING_FIELDS if name != "max_tokens"]
+    found = {
+        ROWS_DECODE: any(each.request.get(name, usual[name]) != usual[name] for each in problems for name in names),
+        "server_followed": is_served and sorted({name for each in problems for name in only_for_servers(each.request)}),
+    }
+    return {name: value for name, value in found.items() if value}
 
 
 def _reasoning_tags(problem: Problem, prompts: PromptFormat, grader: Grader) -> tuple[str, str]:

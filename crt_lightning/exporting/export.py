@@ -68,7 +68,9 @@ def _write(request: ExportRequest) -> Exported:
             step, run = read_metadata(folder)["global_step"], RunFolder(folder.absolute().parent.parent)
             settings, production = settings_in(folder), stored.of_checkpoint(folder)
             (_write_adapter if request.adapter else _write_merged)(partial, folder, settings.model, request)
-        (partial / PRODUCTION_FILE).write_bytes(stored.as_file(production, is_own(run.path)))
+        # Someone else's checkpoint may have been put into the user's own run.
+        has_own_grader = is_own(run.path) and production.grader == read_settings(run).model.grader
+        (partial / PRODUCTION_FILE).write_bytes(stored.as_file(production, has_own_grader))
         evaluated = None
         if verdict:
             saved = run.export(step) if run.export(step).is_dir() else partial

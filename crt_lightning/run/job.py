@@ -16,7 +16,7 @@ from crt_lightning.run.config import RunConfig
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.resume import Resumption
 from crt_lightning.run.warm_start import WarmStart
-from crt_lightning.settings.decoding import ServingSettings, settled
+from crt_lightning.settings.decoding import settled
 from crt_lightning.settings.fields import from_plain, inheriting, updated
 from crt_lightning.settings.production import Production
 from crt_lightning.settings.run import RunSettings
@@ -67,8 +67,7 @@ def source_of(settings: RunSettings) -> ModelSource:
 def settle(given: RunSettings, source: ModelSource, saved: RunSettings | None) -> RunSettings:
     """Fills in what was left null: from a checkpoint's `saved` settings, or else from the model and the defaults."""
     given = inheriting(given, saved) if saved else given
-    own = ServingSettings() if saved else source.own_decoding
-    sampling, serving = settled(given.model.sampling, given.model.serving, own)
+    sampling, serving = settled(given.model.sampling, given.model.serving, source.own_decoding)
     data = {
         "date": str(given.data.date or datetime.date.today()),
         "reading_version": given.data.reading_version or NEWEST_READING,

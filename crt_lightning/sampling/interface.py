@@ -82,7 +82,8 @@ class Sampler(Remembered, ABC):
 
     def require_decoding(self, decoding: Decoding) -> None:
         problem = f"{type(self).__name__} knows only temperature and top-p, and cannot sample at {decoding}"
-        require(self.follows_decoding or decoding.is_plain, problem)
+        advice = "model.serving, or the flags of evaluate, can turn the rest off"
+        require(self.follows_decoding or decoding.is_plain, f"{problem}. {advice}")
 
     def offer(self, adapter: Adapter | None, base: Mapping[str, Tensor] | None = None) -> None:
         """Before `start`. A LoRA run shows the shape of its adapter, and its frozen weights."""

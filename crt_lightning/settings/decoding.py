@@ -10,7 +10,10 @@ from crt_lightning.settings.fields import setting
 
 TRAINING_CAP = 4096
 # Greedy responses to one prompt are all the same, so a group or a vote is drawn at this temperature instead.
+# It is also the lowest at which a run trains unasked.
 IN_PLACE_OF_GREEDY = 0.6
+# In the settings of results, says that some logged requests were answered at a decoding of their own.
+ROWS_DECODE = "rows_set_their_decoding"
 # The policy's loss can follow these. The others change the distribution in ways that it cannot.
 _TRAINABLE = ("max_tokens", "temperature", "top_p")
 _FURTHER_DECODING = {
@@ -95,13 +98,13 @@ class ServingSettings:
 
     @classmethod
     def of_generation_config(cls, config: Mapping[str, Any]) -> "ServingSettings":
-        """vLLM ignores do_sample, and has a neutral value for whatever the file leaves out."""
-        own = {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
-        own |= {"max_tokens": config.get("max_new_tokens"), "top_k": max(own.get("top_k", 0), 0)}  # -1 is off, too
-        try:
-            return ServingSettings(**_NEUTRAL | own)
-        except CRTError as error:
-            raise CRTError(f"the model's generation_config.json has a value that cannot be served: {error}") from error
+        """vLLM ignores do_sample, and has a neutral value for whatever the file leaves out.
+
+        A value that it would refuse stays null. max_new_tokens is no cap, since any request may give a higher one.
+        """
+        own = _NEUTRAL | {name: config[name] for name in _NEUTRAL if config.get(name) is not None}
+        own |= {"max_tokens": None} | ({"top_k": 0} if own["top_k"] == -1 else {})
+        return ServingSettings(**{name: value for name, value in own.items() if is_valid(name, value)})
 
     def given(self) -> dict[str, Any]:
         return {name: value for name in _NEUTRAL if (value := getattr(self, name)) is not None}
@@ -126,7 +129,10 @@ class SamplingSettings:
         inherited=True,
     )
     temperature: float | None = setting(
-        None, "In training, and in production unless model.serving says. null is production's.", inherited=True
+        None,
+        f"In training, and in production unless model.serving says. null is production's, or {IN_PLACE_OF_GREEDY} if "
+        "that is higher.",
+        inherited=True,
     )
     top_p: float | None = setting(
         None, "In training, and in production unless model.serving says. null trains at 1.", inherited=True
@@ -143,7 +149,11 @@ def settled(
     """Both with their nulls filled in. `own` is the model's."""
     served = serving.over(ServingSettings(sampling.temperature, sampling.top_p)).over(own)
     cap = sampling.max_tokens or serving.max_tokens or TRAINING_CAP
-    temperature = sampling.temperature or served.temperature or IN_PLACE_OF_GREEDY
+    if unusable := [name for name in _NEUTRAL if name != "max_tokens" and name not in served.given()]:
+        raise CRTError(
+            f"the {unusable[0]} in the model's generation_config.json cannot be served. Give model.serving.{unusable[0]}"
+        )
+    temperature = sampling.temperature or max(served.temperature or 0, IN_PLACE_OF_GREEDY)
     return SamplingSettings(cap, temperature, sampling.top_p or 1.0), served
 
 
@@ -177,4 +187,5 @@ def decoding_in_words(temperature: float | None, top_p: float | None, **others: 
             stated[words] = others[name]
     parts = [f"the server's {name}" if value is None else f"{name} {value:g}" for name, value in stated.items()]
     *first, last = ["greedy decoding"] * (temperature == 0) + parts
-    return f"{', '.join(first)} and {last}" if first else last
+    words = f"{', '.join(first)} and {last}" if first else last
+    return words + ", except where a logged request sets its own" * bool(others.get(ROWS_DECODE))

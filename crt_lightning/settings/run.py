@@ -249,6 +249,7 @@ class ExportSettings:
 
     def __post_init__(self) -> None:
         _require_counts("export", every_n_steps=self.every_n_steps)
+        require(self.dtype in ("bfloat16", "float32"), f"export.dtype must be bfloat16 or float32, not {self.dtype!r}")
 
 
 @dataclass(frozen=True)

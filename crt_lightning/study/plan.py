@@ -8,6 +8,8 @@ from crt_lightning.base.errors import require
 from crt_lightning.run.shipped import find_config
 from crt_lightning.study.trials import Trial
 
+_DECODING = {f"model.{group}.{name}" for group in ("sampling", "serving") for name in ("temperature", "top_p")}
+
 
 @dataclass(frozen=True)
 class Variant:
@@ -45,6 +47,10 @@ class Plan:
         for name, variant in self.methods.items():
             flags = {flag for settings in (variant.fit, *variant.tune) for flag in settings}
             require(not flags & {"trainer.max_steps", "trainer.max_epochs"}, f"{name}: all must run for as many steps")
+            require(
+                {"temperature", "top_p"} <= self.evaluate.keys() or not flags & _DECODING,
+                f"{name} changes the decoding, so give the one that all are scored at: temperature and top_p in `evaluate`",
+            )
             self._overlay(name)
 
     def tuning_trials(self, name: str) -> list[Trial]:

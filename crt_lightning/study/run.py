@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from crt_lightning.base.errors import require
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import locked_folder, read_log
 from crt_lightning.core.measure import ACCURACY
 from crt_lightning.grading.fingerprint import shareable
@@ -43,8 +43,20 @@ def run_study(plan: Plan, jobs: int, by: str | None) -> tuple[Page, list[Path]]:
         }
         steps = {record["steps"] for records in runs.values() for record in records}
         require(len(steps) == 1, f"the runs took different numbers of steps, {sorted(steps)}, and cannot be compared")
-        page = study_page(runs, tuning, load_results([trials[next(iter(trials))][0].results]).decoding)
+        page = study_page(runs, tuning, _one_decoding([trial for seeds in trials.values() for trial in seeds]))
         return page, page.write(html)
+
+
+def _one_decoding(trials: list[Trial]) -> str:
+    """Each run is scored at its own production's, unless the plan gives one."""
+    first, *others = {load_results([trial.results]).decoding: trial for trial in trials}.items()
+    if others:
+        decoding, trial = others[0]
+        raise CRTError(
+            f"{first[1].folder} was scored at {first[0]}, and {trial.folder} at {decoding}, so they cannot be "
+            "compared. Give one decoding as the model.serving of the study's config"
+        )
+    return first[0]
 
 
 def _tune(plan: Plan, runner: Runner) -> tuple[dict[str, dict[str, Any]], list[list[str]]]:

@@ -28,6 +28,7 @@ from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.module import GRPOModule
 from crt_lightning.run.checkpoint import Damaged, read_metadata
 from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.launch import seeded
 from crt_lightning.run.moving import relocated
 from crt_lightning.run.parsing import from_parsed, parsable
 from crt_lightning.run.shipped import with_shipped_configs
@@ -68,7 +69,7 @@ class Parts(NamedTuple):
 def from_config(*configs: Location, trust_run: bool = False, **changes: Any) -> Parts:
     """The trainer, the module and the data that these configs describe. Each is a file or a shipped config's name.
 
-    `changes` are by a config's keys, as in `model={"name": "my-model"}`, and may hold objects.
+    `changes` are by a config's keys, as in `model={"name": "my-model"}`. Give graders and callbacks as objects.
     """
     flags = [f"--config={os.fspath(config)}" for config in configs] + ["--trust_run"] * trust_run
     if "name" in changes.get("model", {}):
@@ -84,7 +85,9 @@ def parse(args: list[str], command: str = "fit") -> tuple[RunSettings, FitOption
     parser = _parser(command)
     try:
         config = _with_whole_method(parser, parser.parse_args(args, _default_plugins()), callback_flags)
-        entries, built = yaml.safe_load(parser.dump(config, skip_unset=False)), parser.instantiate(config)
+        entries = yaml.safe_load(parser.dump(config, skip_unset=False))
+        with seeded(config.seed_everything):  # a plug-in may draw random numbers as it is built
+            built = parser.instantiate(config)
     except (ArgumentError, ValueError) as error:  # ValueError wraps whatever a plug-in's constructor raises
         known = [each.name for group in (FitOptions, RunSettings) for each in declarations(group)]
         raise CRTError(explain(str(error), known)) from error

@@ -62,8 +62,11 @@ def test_a_response_that_productions_cap_would_cut_off_is_just_wrong(tmp_path):
     assert select(run, production_cap=4096).decision == "cannot tell yet"
 
 
-@pytest.mark.parametrize(("own", "productions", "decision"), [(100, 4096, "ship this"), (4096, 100, "cannot tell yet")])
-def test_a_questions_own_cap_wins_over_productions(tmp_path, own, productions, decision):
+@pytest.mark.parametrize(
+    ("own", "productions", "decision"),
+    [(100, 4096, "ship this"), (4096, 100, "ship this"), (4096, 8192, "cannot tell yet")],
+)
+def test_the_lower_of_a_questions_own_cap_and_productions_counts(tmp_path, own, productions, decision):
     run = with_cut_off_base(run_of(tmp_path, production_cap=productions))
     rows = toys.read_rows(path := run / "base/gsm8k/questions.jsonl")
     toys.write_rows(path, [row | {"max_tokens": own} for row in rows])

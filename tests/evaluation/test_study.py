@@ -26,10 +26,7 @@ def ran(monkeypatch):
 
 
 @pytest.fixture
-def study(command, toy_config, tmp_path, monkeypatch):
-    # A run in this process leaves these behind, and still holds the port.
-    for name in ("MASTER_ADDR", "MASTER_PORT", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK"):
-        monkeypatch.delenv(name, raising=False)
+def study(command, toy_config, tmp_path):
     plan = {"config": [str(toy_config)], "seeds": [1, 2], "fit": {"trainer.max_steps": 3, "data.val_size": 0}}
     plan["evaluate"] = {"samples": 8, "max_tokens": 12, "accelerator": "cpu"}
     plan["variants"] = {
@@ -90,3 +87,14 @@ def test_a_failed_run_is_quoted(study):
 def test_an_unfair_or_broken_plan_runs_nothing(study, flags, message, monkeypatch):
     monkeypatch.delattr(Runner, "finish")
     assert message in study(*flags, status=1)
+
+
+def test_methods_are_not_compared_at_different_decodings(study, command, tmp_path):
+    plan = yaml.safe_load((file := tmp_path / "plan.yaml").read_text()) | {"seeds": [1]}
+    plan["fit"]["trainer.max_steps"] = 1
+    file.write_text(yaml.safe_dump(plan | {"variants": {"crt": {"fit": {"model.sampling.temperature": 1.5}}}}))
+    assert "crt changes the decoding" in study(status=1)
+
+    (tmp_path / "hot.yaml").write_text("model: {sampling: {temperature: 1.5}}")
+    file.write_text(yaml.safe_dump(plan | {"variants": {"crt": {}, "hot": {"method": str(tmp_path / "hot.yaml")}}}))
+    assert "at temperature 1.5 and top-p 1, so they cannot be compared" in study(status=1)

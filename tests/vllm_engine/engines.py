@@ -132,6 +132,7 @@ def start_lora_run(folder, run, scratch, method, *flags):
     settings += ["--data.system_prompt=null", "--data.user_prompt={question}", "--model.compute_dtype=float32"]
     settings += ["--model.lora.rank=4", "--model.optimizer.lr=0.02", "--model.group_size=3", "--trainer.max_steps=6"]
     settings += ["--model.sampling.max_tokens=16", "--model.reference_samples=2", "--trainer.accelerator=cpu"]
+    settings += ["--model.sampling.temperature=0.6"]  # at which `gap` scores
     return toys.start("fit", method, *settings, f"--trainer.default_root_dir={run}", *flags, env=ENVIRONMENT)
 
 

@@ -79,8 +79,7 @@ def test_an_only_server_that_dies_between_steps_is_waited_for_and_close_stops_it
         sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
         (first,) = servers_of(psutil.Process())
         first.kill()
-        while first.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(0.1)
+        os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)  # it looks like a zombie before its last thread ends
         sampler.load_weights(engines.model(seed=1).named_parameters())
         engines.assert_holds(sampler, engines.model(seed=1), engines.model())
         (second,) = servers_of(psutil.Process())

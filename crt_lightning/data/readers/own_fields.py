@@ -14,6 +14,11 @@ _FOR_SERVERS = (
     "response_format", "structured_outputs", "guided_json", "guided_choice", "guided_regex", "guided_grammar",
     "tool_choice", "parallel_tool_calls", "stop", "logit_bias", "thinking_token_budget", "verbosity",
 )  # fmt: skip
+# Transformers would take these as its own arguments, and data must not bring a template, which is a program.
+_NO_VARIABLES = (
+    "chat_template", "conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize", "padding",
+    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
+)  # fmt: skip
 _WITHOUT_EFFECT = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}}
 
 
@@ -36,8 +41,8 @@ def of_request(body: Any, record: Mapping[str, Any]) -> dict[str, Any]:
 
 def of_row(record: Mapping[str, Any]) -> dict[str, Any]:
     """For a plain question, beside which a column such as `temperature` is more likely the task's own."""
-    arguments = _stated(_object(record.get(TEMPLATE_ARGUMENTS)))
-    arguments.pop("chat_template", None)  # data must not bring a program to run
+    given = _stated(_object(record.get(TEMPLATE_ARGUMENTS)))
+    arguments = {name: value for name, value in given.items() if name not in _NO_VARIABLES}
     return {TEMPLATE_ARGUMENTS: arguments} if arguments else {}
 
 
