@@ -186,7 +186,7 @@ class Collector:
         return Rollouts(self._regimen.in_every_form(step.problems), groups)
 
     @property
-    def _reference_works_batched_with_policy(self) -> bool:
+    def _reference_works_beside_policy(self) -> bool:
         return self._models.reference_has_servers or self._models.reference_is_under_adapter
 
     def _prefetch_reference(self, step: _Step) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from numbers import Real
 from typing import Any, ClassVar
 
-from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.errors import require
 from crt_lightning.settings.fields import setting
 
 TRAINING_CAP = 4096
@@ -149,10 +149,9 @@ def settled(
     """Both with their nulls filled in. `own` is the model's."""
     served = serving.over(ServingSettings(sampling.temperature, sampling.top_p)).over(own)
     cap = sampling.max_tokens or serving.max_tokens or TRAINING_CAP
-    if unusable := [name for name in _NEUTRAL if name != "max_tokens" and name not in served.given()]:
-        raise CRTError(
-            f"the {unusable[0]} in the model's generation_config.json cannot be served. Give model.serving.{unusable[0]}"
-        )
+    for name in (name for name in _NEUTRAL if name != "max_tokens"):
+        problem = f"the {name} in the model's generation_config.json cannot be served. Give model.serving.{name}"
+        require(name in served.given(), problem)
     temperature = sampling.temperature or max(served.temperature or 0, IN_PLACE_OF_GREEDY)
     return SamplingSettings(cap, temperature, sampling.top_p or 1.0), served
 

@@ -49,7 +49,7 @@ class Plan:
             require(not flags & {"trainer.max_steps", "trainer.max_epochs"}, f"{name}: all must run for as many steps")
             require(
                 {"temperature", "top_p"} <= self.evaluate.keys() or not flags & _DECODING,
-                f"{name} changes the decoding, so give the one that all are scored at: temperature and top_p in `evaluate`",
+                f"{name} changes the decoding, so give the temperature and top_p to score all at in `evaluate`",
             )
             self._overlay(name)
 

@@ -16,8 +16,9 @@ _FOR_SERVERS = (
 )  # fmt: skip
 # Transformers would take these as its own arguments, and data must not bring a template, which is a program.
 _NO_VARIABLES = (
-    "chat_template", "conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize", "padding",
-    "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask", "tokenizer_kwargs",
+    "chat_template", "conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize",
+    "padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask",
+    "tokenizer_kwargs",
 )  # fmt: skip
 _WITHOUT_EFFECT = {"tool_choice": "auto", "parallel_tool_calls": True, "response_format": {"type": "text"}}
 
