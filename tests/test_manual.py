@@ -124,16 +124,16 @@ def test_the_examples_of_the_python_page(tmp_path, monkeypatch):
     assert Path("shipped/model.safetensors").is_file()
 
 
-def test_the_python_pages_cost_charges_for_input(fit, run, tmp_path, monkeypatch):
-    (code,) = (block for block in toys.blocks_of("docs/python.md", "python") if "WholeBill" in block)
-    (tmp_path / "whole_bill.py").write_text(code)
+def test_the_python_pages_cost_changes_the_rewards(fit, run, tmp_path, monkeypatch):
+    (code,) = (block for block in toys.blocks_of("docs/python.md", "python") if "SquaredLength" in block)
+    (tmp_path / "squared_length.py").write_text(code)
     monkeypatch.syspath_prepend(tmp_path)
     price = toys.entry("TokenPrice")
     fit(toys.callbacks(price), "--trainer.max_steps=1", into=tmp_path / "plain")
-    fit(toys.callbacks(price, toys.entry("whole_bill.WholeBill")), "--trainer.max_steps=1")
-    plain, billed = (toys.read_rows(folder / "samples/step-1.jsonl") for folder in (tmp_path / "plain", run))
-    assert [row["response"] for row in plain] == [row["response"] for row in billed]
-    assert [row["reward"] for row in plain] != [row["reward"] for row in billed]
+    fit(toys.callbacks(price, toys.entry("squared_length.SquaredLength")), "--trainer.max_steps=1")
+    plain, squared = (toys.read_rows(folder / "samples/step-1.jsonl") for folder in (tmp_path / "plain", run))
+    assert [row["response"] for row in plain] == [row["response"] for row in squared]
+    assert [row["reward"] for row in plain] != [row["reward"] for row in squared]
 
 
 def test_the_settings_page_is_up_to_date():
