@@ -17,7 +17,7 @@ PROBLEMS = [Problem(str(n), "toy", "", "1", "", [n]) for n in range(2)]
 
 
 class Counting:
-    """Each response is its request's seed."""
+    """Each response is one token, made from its request's seed."""
 
     def __init__(self):
         self.batches, self.failures = [], 0
@@ -27,7 +27,7 @@ class Counting:
             self.failures -= 1
             raise OSError("the server is away")
         self.batches.append(requests)
-        return [[Completion(torch.tensor([each.seed]), torch.zeros(1), False)] * each.count for each in requests]
+        return [[Completion(torch.tensor([r.seed % 10**9]), torch.zeros(1), False)] * r.count for r in requests]
 
 
 @pytest.fixture
