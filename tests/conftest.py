@@ -18,7 +18,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 
 def pytest_collection_modifyitems(items):
     """The longest tests go first, so that no worker is left alone with them at the end."""
-    items.sort(key=lambda item: item.path.name != "test_testbed.py")
+    items.sort(key=lambda item: item.path.name not in ("test_testbed.py", "test_shipping.py", "test_smollm2.py"))
 
 
 def pytest_collection_finish():
