@@ -113,8 +113,7 @@ class Summary(Upkeep):
         after = scores_under(job.regimen.default)
         found = compare(before, after)
         # A response that production's own cap cuts off is lost there too, so only a lower cap leaves any doubt.
-        is_productions_cap = model.serving.max_tokens == model.served_decoding.max_tokens
-        floor: Scores = before | {"truncated": [0.0] * len(problems)} if is_productions_cap else before
+        floor: Scores = before | {"truncated": [0.0] * len(problems)} if model.has_productions_cap else before
         found["promise"] = allowing_for_the_cap(
             lambda original: _promise(trainer, original["accuracy"], after["accuracy"], units), floor
         )

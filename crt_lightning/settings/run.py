@@ -104,10 +104,14 @@ class ModelSettings:
         return self.serving.with_cap(self.sampling.max_tokens)
 
     @property
+    def has_productions_cap(self) -> bool:
+        """Whether the cap of `served_decoding` is production's own, and not a lower one of the run's."""
+        return self.serving.max_tokens == self.served_decoding.max_tokens
+
+    @property
     def cap_setting(self) -> str:
         """The name of the one that sets the cap of `served_decoding`, for advice."""
-        is_productions = self.serving.max_tokens == self.served_decoding.max_tokens
-        return f"model.{'serving' if is_productions else 'sampling'}.max_tokens"
+        return f"model.{'serving' if self.has_productions_cap else 'sampling'}.max_tokens"
 
     @property
     def is_cut_by_budget(self) -> bool:
