@@ -5,6 +5,7 @@ from crt_lightning.callbacks.crt import FreezeLengthStats, RectificationControll
 from crt_lightning.callbacks.crt_effort import EffortLevels
 from crt_lightning.callbacks.crt_plus import CorrectFirst, GuardMemory
 from crt_lightning.callbacks.crt_steady import AccuracyGuard, Rehearsal, TokenPrice
+from crt_lightning.callbacks.plateau import Plateau
 from crt_lightning.callbacks.reward import RewardCallback
 from crt_lightning.callbacks.upkeep.logs import Samples
 from crt_lightning.callbacks.upkeep.progress import Progress
@@ -19,6 +20,7 @@ __all__ = [
     "Export",
     "FreezeLengthStats",
     "GuardMemory",
+    "Plateau",
     "Progress",
     "RectificationController",
     "Rehearsal",

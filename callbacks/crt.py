@@ -1,7 +1,7 @@
 """Constraint-Rectified Training: the paper's three callbacks, then the arithmetic of Algorithm 1 and Eq. 5 and 6."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from statistics import fmean
 from typing import Any, cast
@@ -277,17 +277,6 @@ class FreezeLengthStats(Callback):
         ]
         statistics = torch.tensor(kept, dtype=torch.float64)
         return normalised_lengths(batch.lengths, statistics), normalised_lengths(batch.reference.lengths, statistics)
-
-
-def missing_from_method(given: Iterable[type]) -> list[type[Callback]]:
-    """Where no callback sets the rewards, the method is CRT. These are the callbacks of it that are not yet given."""
-    kinds = list(given)
-    if any(issubclass(kind, RewardCallback) for kind in kinds):
-        return []
-    if kinds:  # a later config's list replaces an earlier one's, so the user may have meant another method
-        say("No callback sets the rewards, so the method is the default, CRT.")
-    paper: list[type[Callback]] = [RectificationController, StageSwitch, FreezeLengthStats]
-    return [part for part in paper if not any(issubclass(kind, part) for kind in kinds)]
 
 
 def length_statistics(lengths: Tensor) -> Tensor:

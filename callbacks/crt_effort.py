@@ -15,8 +15,9 @@ from transformers import PreTrainedTokenizerBase
 
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
-from crt_lightning.callbacks.crt_steady import Steering, TokenPrice
-from crt_lightning.callbacks.reward import Guard, Page, Promise, has_evidence
+from crt_lightning.callbacks.crt_steady import TokenPrice
+from crt_lightning.callbacks.reward import Page, Promise, has_evidence
+from crt_lightning.callbacks.steering import Pairing, Steering, SteeringGuard
 from crt_lightning.collect.regimen import Regimen
 from crt_lightning.compare.promise import allowing_for_the_cap, judge_level, level_evidence, verdict_in_words
 from crt_lightning.core import effort
@@ -46,7 +47,7 @@ _LOWEST_PRICE_UNDER_A_BUDGET = 0.08
 _DAMPING = 3.0
 
 
-class EffortLevels(Guard, TokenPrice):
+class EffortLevels(SteeringGuard, TokenPrice):
     """Samples every problem at every level, and steers each level's price of tokens to keep that level's promise.
 
     Args:
@@ -73,6 +74,7 @@ class EffortLevels(Guard, TokenPrice):
         self.epsilon = effort.default_level(self.levels).max_loss or 0.0
         self._cold_start = cold_start_steps, cold_start_rate
         self._steering: dict[str, Steering] = {}  # by level
+        self._pairing = Pairing()
         self.prices.claim(self, self._prices)
 
     def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
@@ -102,6 +104,7 @@ class EffortLevels(Guard, TokenPrice):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         self._job = job = job_of(trainer)
+        self._pairing.set_up(job, trainer.datamodule.guard_rows)
         self._module, problem = pl_module, trainer.datamodule.train_dataloader().batch(0)[0]
         longest = trainer.datamodule.longest_prompt + job.regimen.added_tokens(problem)
         require(
@@ -154,19 +157,20 @@ class EffortLevels(Guard, TokenPrice):
         return {level.name: promise(level) for level in self.levels}
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"steering": {name: asdict(each) for name, each in self._steering.items()}}
+        steering = {name: asdict(each) for name, each in self._steering.items()}
+        return super().state_dict() | {"steering": steering} | self._pairing.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._steering = {name: Steering.restored(saved) for name, saved in state_dict["steering"].items()}
+        self._pairing.load_state_dict(state_dict)
 
     def _prices(self, batch: Rollouts) -> Tensor:
-        policy, reference = batch.served, batch.served.reference
-        gains = policy.correct.double().mean(1) - reference.correct.double().mean(1)
-        lengths, original = policy.lengths.double().mean(1), reference.lengths.double().mean(1)
-        prices, (first, last) = torch.empty_like(gains), _FIRST_PRICES
+        policy, gains = batch.unseen, self._pairing.gains(batch)
+        lengths, original = policy.lengths.double().mean(1), policy.reference.lengths.double().mean(1)
+        prices, (first, last) = torch.empty(len(batch.problems), dtype=torch.float64), _FIRST_PRICES
         for place, level in enumerate(self.levels):
-            members = _members(batch, level)
+            members = _members(policy, level)
             ratio = (lengths[members].mean() / original[members].mean()).item()
             start = first * (last / first) ** (place / (len(self.levels) - 1))
             bounds, surpluses, direction = Steering.bounds, gains[members] + (level.max_loss or 0), 1
@@ -178,9 +182,9 @@ class EffortLevels(Guard, TokenPrice):
             steering = self._steering.get(level.name) or Steering.starting(start, ratio, bounds)
             # Where neither model is right, there is no evidence of what tokens buy, and they are free.
             if is_measured := has_evidence(policy, members):
-                steering = steering.updated(surpluses, ratio, direction)
+                steering = steering.updated(surpluses, ratio, self._pairing.caution, direction)
             self._steering[level.name] = steering
-            prices[members] = price = steering.price(_DAMPING) if is_measured else 0.0
+            prices[_members(batch, level)] = price = steering.price(_DAMPING) if is_measured else 0.0
             batch.metrics[f"effort/{level.name}/price"] = price
         return prices
 

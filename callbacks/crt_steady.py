@@ -1,11 +1,11 @@
 """`methods/crt_steady`: tokens have a price, and a guard steers that price to hold the original model's accuracy.
 
-The three callbacks come first, then the arithmetic of the steering. docs/methods.md gives the reasons.
+steering.py has the controller's arithmetic, and docs/methods.md gives the reasons.
 """
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict
 from statistics import NormalDist
 from typing import Any
 
@@ -16,7 +16,8 @@ from torch import Tensor
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_plus import Evidence
-from crt_lightning.callbacks.reward import Guard, Page, RewardCallback, Slot, has_evidence, needed_by
+from crt_lightning.callbacks.reward import Page, RewardCallback, Slot, has_evidence, needed_by
+from crt_lightning.callbacks.steering import Pairing, Steering, SteeringGuard, deviation
 from crt_lightning.core.measure import Measure
 from crt_lightning.core.problem import Problem
 from crt_lightning.core.usage import Cost, Usage
@@ -26,14 +27,7 @@ from crt_lightning.grpo import centred
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.job import job_of
 
-# At the highest price a right answer of the original's mean length just pays for itself, so giving up never pays.
-_LOWEST_PRICE, _HIGHEST_PRICE = 0.01, 1.0
-# The gains act on the log of the price, for each standard error of one step's measurement. So they have no units.
-_PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 0.5, 0.035
-_CAUTION = 0.15  # the guard aims this many of those standard errors above the floor
-_LARGEST_SURPRISE = 3.0  # in the same unit
-# The weight that each running mean keeps from one step to the next.
-_SURPLUS_DECAY, _NOISE_DECAY, _RECENT_LENGTH_DECAY, _USUAL_LENGTH_DECAY, _LOGGED_GAP_DECAY = 0.8, 0.98, 0.7, 0.98, 0.9
+_LOGGED_GAP_DECAY = 0.9  # the weight that the logged gap keeps from one step to the next
 _Z = NormalDist().inv_cdf(0.975)
 
 Rewards = Callable[[Rollouts], Tensor]
@@ -104,7 +98,7 @@ class TokenPrice(RewardCallback):
         self._first_cost = state_dict["first_length"]
 
 
-class AccuracyGuard(Guard, Callback):
+class AccuracyGuard(SteeringGuard, Callback):
     """Raises the price of tokens while accuracy is above the original model's, and lowers it while it is under.
 
     Args:
@@ -119,12 +113,14 @@ class AccuracyGuard(Guard, Callback):
         self.epsilon, self.guard_by, self.damping = epsilon, guard_by, damping
         self._steering: dict[str, Steering] = {}  # by slice
         self._logged: dict[str, Evidence] = {}  # by the beginning of its metrics' names
+        self._pairing = Pairing()
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         self._reward = needed_by(self, trainer, TokenPrice)
         self._reward.prices.claim(self, self._prices)
-        data = trainer.datamodule
-        if job_of(trainer).settings.data.budget_prompt:
+        data, job = trainer.datamodule, job_of(trainer)
+        self._pairing.set_up(job, data.guard_rows)
+        if job.settings.data.budget_prompt:
             warn("data.budget_prompt goes to the reference too, so AccuracyGuard holds its accuracy under that prompt")
         if self.guard_by:
             # A mistaken column should stop the run now, and not at its summary.
@@ -148,29 +144,37 @@ class AccuracyGuard(Guard, Callback):
         return {
             "steering": {name: asdict(steering) for name, steering in self._steering.items()},
             "logged": {name: asdict(evidence) for name, evidence in self._logged.items()},
-        }
+        } | self._pairing.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._steering = {name: Steering.restored(saved) for name, saved in state_dict["steering"].items()}
         self._logged = {name: Evidence(**saved) for name, saved in state_dict["logged"].items()}
+        self._pairing.load_state_dict(state_dict)
 
     def _prices(self, batch: Rollouts) -> Tensor:
-        policy, reference = batch.served, batch.served.reference
-        surpluses = policy.correct.double().mean(1) - reference.correct.double().mean(1) + self.epsilon
-        slices, prices = self.slices_of(batch.problems), torch.empty_like(surpluses)
+        policy, surpluses = batch.unseen, self._pairing.gains(batch) + self.epsilon
+        measured, trained, prices = self.slices_of(policy.problems), self.slices_of(batch.problems), {}
         self._log_gap(batch, "steady", surpluses)
-        for name in sorted(set(slices)):
-            members = torch.tensor([each == name for each in slices])
-            ratio = (policy.lengths[members].double().mean() / reference.lengths[members].double().mean()).item()
-            earlier = self._steering.get(name) or Steering.starting(self._reward.price, ratio)
-            # Where neither model is right, the tie is no evidence that accuracy holds, and tokens are free.
-            is_measured = has_evidence(policy, members)
-            self._steering[name] = earlier.updated(surpluses[members], ratio) if is_measured else earlier
-            prices[members] = price = self._steering[name].price(self.damping) if is_measured else 0.0
+        for name in sorted({*measured, *trained}):
+            members = torch.tensor([each == name for each in measured])
+            prices[name] = self._price_after(name, policy, members, surpluses[members])
             if self.guard_by:
-                batch.metrics[f"steady/slices/{name}/price"] = price
+                batch.metrics[f"steady/slices/{name}/price"] = prices[name]
+            if self.guard_by and members.any():
                 self._log_gap(batch, f"steady/slices/{name}", surpluses[members])
-        return prices
+        return torch.tensor([prices[name] for name in trained], dtype=torch.float64)
+
+    def _price_after(self, name: str, policy: Rollouts, members: Tensor, surpluses: Tensor) -> float:
+        """Tokens are free in a slice that the guard has yet to meet."""
+        if not members.any():
+            return self._steering[name].price(self.damping) if name in self._steering else 0.0
+        ratio = (policy.lengths[members].double().mean() / policy.reference.lengths[members].double().mean()).item()
+        earlier = self._steering.setdefault(name, Steering.starting(self._reward.price, ratio))
+        # Where neither model is right, the tie is no evidence that accuracy holds, so they are free there too.
+        if not has_evidence(policy, members):
+            return 0.0
+        self._steering[name] = earlier.updated(surpluses, ratio, self._pairing.caution)
+        return self._steering[name].price(self.damping)
 
     def _log_gap(self, batch: Rollouts, prefix: str, surpluses: Tensor) -> None:
         evidence = self._logged[prefix] = self._logged.get(prefix, Evidence()).updated(surpluses, _LOGGED_GAP_DECAY)
@@ -215,58 +219,3 @@ class Rehearsal(Callback):
         reference.advantages = (scale * gains * (is_behind & reference.correct)).float()
         batch.metrics["steady/rehearsed"] = int(reference.advantages.count_nonzero())
         return reference
-
-
-@dataclass(frozen=True)
-class Steering:
-    """A PI controller on the log of one price. It measures accuracy in its own noise, and length as a ratio."""
-
-    log_price: float  # the integral term
-    recent_ratio: float  # of the policy's length to the reference's
-    usual_ratio: float
-    surplus: float = 0.0  # a running mean, in standard errors of one step
-    noise: Evidence = field(default_factory=Evidence)
-    steps: float = 0.0  # weighted as the problems in `noise` are
-    bounds: tuple[float, float] = (_LOWEST_PRICE, _HIGHEST_PRICE)
-
-    @classmethod
-    def starting(cls, price: float, length_ratio: float, bounds: tuple[float, float] = bounds) -> "Steering":
-        return cls(_bounded(math.log(price), bounds), length_ratio, length_ratio, bounds=bounds)
-
-    @classmethod
-    def restored(cls, saved: dict[str, Any]) -> "Steering":
-        return replace(cls(**saved), noise=Evidence(**saved["noise"]))
-
-    def updated(self, surpluses: Tensor, length_ratio: float, direction: int = 1) -> "Steering":
-        """`surpluses` has each problem's accuracy above its floor. With a `direction` of -1 it has tokens to spare."""
-        noise, steps = self.noise.updated(surpluses, _NOISE_DECAY), _NOISE_DECAY * self.steps + 1
-        # A sum, so that a step with few of the slice's problems counts for little.
-        surplus = surpluses.sum().item() / (deviation(noise) * math.sqrt(noise.weight / steps))
-        surplus = direction * min(max(surplus - _CAUTION, -_LARGEST_SURPRISE), _LARGEST_SURPRISE)
-        return Steering(
-            _bounded(self.log_price + _INTEGRAL_GAIN * surplus, self.bounds),
-            _running_mean(self.recent_ratio, length_ratio, _RECENT_LENGTH_DECAY),
-            _running_mean(self.usual_ratio, length_ratio, _USUAL_LENGTH_DECAY),
-            _running_mean(self.surplus, surplus, _SURPLUS_DECAY),
-            noise,
-            steps,
-            self.bounds,
-        )
-
-    def price(self, damping: float) -> float:
-        """A change in length shows long before the change in accuracy that it brings, so the price leans against it."""
-        drift = math.log(self.recent_ratio / self.usual_ratio)
-        return math.exp(_bounded(self.log_price + _PROPORTIONAL_GAIN * self.surplus + damping * drift, self.bounds))
-
-
-def deviation(evidence: Evidence) -> float:
-    """Of one problem's difference in accuracy. One imagined difference of 1 keeps it above 0 while all have tied."""
-    return math.sqrt((max(evidence.squared_total - evidence.total * evidence.mean, 0.0) + 1) / (evidence.weight + 1))
-
-
-def _running_mean(earlier: float, latest: float, decay: float) -> float:
-    return decay * earlier + (1 - decay) * latest
-
-
-def _bounded(log_price: float, bounds: tuple[float, float]) -> float:
-    return min(max(log_price, math.log(bounds[0])), math.log(bounds[1]))

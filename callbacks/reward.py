@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from lightning import Callback, LightningModule, Trainer
 from torch import Tensor
@@ -63,6 +63,7 @@ class RewardCallback(Remembered, Callback, ABC):
             "CRT: policy against reference": {
                 measure.capitalize(): ["policy/accuracy", "reference/accuracy"],
                 f"{measure.capitalize()} as served": ["served_policy/accuracy", "served_reference/accuracy"],
+                f"{measure.capitalize()} on the guard's rows": ["guard_policy/accuracy", "guard_reference/accuracy"],
                 "Length in tokens": ["policy/length", "reference/length"],
                 "Share cut off at the cap": ["policy/truncated", "reference/truncated"],
             }
@@ -91,9 +92,14 @@ class RewardCallback(Remembered, Callback, ABC):
 
 
 class Guard:
-    """Marks a callback that holds accuracy to the reference's, less `epsilon`."""
+    """Marks a callback that holds accuracy to the reference's, less `epsilon`.
+
+    One that `uses_guard_rows` measures on `batch.unseen`. `usual_settings` are the values that it wants for auto.
+    """
 
     epsilon: float
+    uses_guard_rows: ClassVar[bool] = False
+    usual_settings: ClassVar[dict[str, Any]] = {}
 
 
 class Slot(Generic[_Kind]):

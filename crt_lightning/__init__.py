@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from crt_lightning.exporting.export import Exported, export
     from crt_lightning.module import GRPOModule
     from crt_lightning.reporting.build import Report, report
+    from crt_lightning.shortening.job import Shortened, shorten
     from crt_lightning.training.check import CheckResult
     from crt_lightning.training.configured import from_config
     from crt_lightning.training.trainer import Trainer
@@ -26,6 +27,7 @@ __all__ = [
     "GRPOModule",
     "ProblemDataModule",
     "Report",
+    "Shortened",
     "Trainer",
     "aes",
     "evaluate",
@@ -33,6 +35,7 @@ __all__ = [
     "from_config",
     "report",
     "select",
+    "shorten",
 ]
 
 # These are imported when they are first used, so that importing the package loads no torch.
@@ -41,6 +44,7 @@ _HOMES = {
     "evaluation.evaluate": ["Evaluation", "evaluate"],
     "reporting.build": ["Report", "report"],
     "compare.selection": ["Choice", "select"],
+    "shortening.job": ["Shortened", "shorten"],
     "module": ["GRPOModule"],
     "training.check": ["CheckResult"],
     "exporting.export": ["Exported", "export"],

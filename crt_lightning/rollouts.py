@@ -13,7 +13,7 @@ from crt_lightning.core.usage import Usage
 from crt_lightning.grading import Verdict
 
 # Whose responses a step may draw. The names of each one's metrics begin with it.
-ROLES = ("policy", "reference", "served_policy", "served_reference")
+ROLES = ("policy", "reference", "served_policy", "served_reference", "guard_policy", "guard_reference")
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,7 @@ class Rollouts:
     metrics: dict[str, float] = field(default_factory=dict)
     _draw_reference: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
     _draw_served: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
+    _draw_unseen: Callable[[], "Rollouts"] | None = field(default=None, repr=False, kw_only=True)
     rehearsed: "Rollouts | None" = field(default=None, repr=False)
     policy_step: int | None = None  # of a training batch: the step whose result drew it
     is_rewarded: bool = True  # false in a step that only imitates, or in which nothing could be graded
@@ -65,6 +66,23 @@ class Rollouts:
     def _drawn_as_served(self) -> "Rollouts":
         assert self._draw_served
         return self._draw_served()
+
+    @property
+    def unseen(self) -> "Rollouts":
+        """As `served`, but on the step's share of the guard's rows, which are never trained on.
+
+        A run that keeps none meets each problem once, so these are then the step's own problems.
+        """
+        return self._drawn_unseen if self._draw_unseen else self.served
+
+    @property
+    def has_guard_rows(self) -> bool:
+        return self._draw_unseen is not None
+
+    @cached_property
+    def _drawn_unseen(self) -> "Rollouts":
+        assert self._draw_unseen
+        return self._draw_unseen()
 
     @cached_property
     def lengths(self) -> Tensor:

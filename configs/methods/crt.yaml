@@ -1,4 +1,4 @@
-# Constraint-Rectified Training, as in the paper. This is also the method of a config that names none.
+# Constraint-Rectified Training, as in the paper.
 trainer:
   callbacks:
     - class_path: crt_lightning.callbacks.RectificationController

@@ -1,4 +1,4 @@
-# Tokens have a price, which is steered to hold the original model's accuracy. The falling rate lets the run settle.
+# The default method. Tokens have a price, which is steered to hold the original model's accuracy.
 model:
   reference_samples: 1
   reference_steps: 8

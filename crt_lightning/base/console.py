@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -41,10 +42,24 @@ class _Clock:
 _clock = cache(_Clock)
 
 
+_is_quiet = ContextVar("is_quiet", default=False)
+
+
 @rank_zero_only
 def say(text: str) -> None:
-    _erase_status()
-    print(printable(text), flush=True)
+    if not _is_quiet.get():
+        _erase_status()
+        print(printable(text), flush=True)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For a part of a larger job, which says for itself what came of it. Warnings and the status still show."""
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 @rank_zero_only

@@ -17,6 +17,7 @@ __all__ = ["main"]
 
 # Each command is the function of its name in one of these files.
 _COMMANDS = {
+    "shorten": ("shortening", "do the whole job: plan, train, judge, and leave a model to serve"),
     "check": ("training", "say whether a run is worth starting, and what it will cost"),
     "fit": ("training", "train a model"),
     "validate": ("training", "score a checkpoint on its run's held-out problems"),

@@ -8,7 +8,7 @@ from crt_lightning.base.text import printable
 from crt_lightning.cli.flags import parsed
 from crt_lightning.settings.comparing import JudgeSettings, ReportSettings, SelectSettings
 
-_NONE_QUALIFIES = 3
+NONE_QUALIFIES = 3
 _REPLIES_BETWEEN_LINES = 50
 
 
@@ -32,7 +32,7 @@ def select(args: list[str]) -> None:
     table = candidates(title, choice.candidates, choice.measure)
     print(as_text(choice.notes, [table]), as_text([choice.explanation]), sep="\n\n")
     if choice.chosen is None:
-        sys.exit(_NONE_QUALIFIES)
+        sys.exit(NONE_QUALIFIES)
     print(printable(choice.chosen.location))
 
 

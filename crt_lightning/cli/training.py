@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def fit(args: list[str]) -> None:
-    summary = "Train a model to answer in fewer tokens. With no method named, it is CRT."
+    summary = "Train a model to answer in fewer tokens. With no method named, it is crt_steady."
     (trainer, model, data), resuming = _parse(args, "fit", summary)
     trainer.fit(model, data, **resuming)
 

@@ -32,6 +32,8 @@ class _Roles:
 
 
 _TRAINING, _SERVED = _Roles("policy", "reference", False), _Roles("served_policy", "served_reference", True)
+_GUARD = _Roles("guard_policy", "guard_reference", True)
+ProblemsOf = Callable[[int], Sequence[Problem]]  # by step
 
 
 @dataclass(frozen=True)
@@ -44,40 +46,47 @@ class _Step:
 
 
 class Collector:
-    """`problems_of` gives those of any step, and `last_step` the run's last. `held_out` are as production asks them."""
+    """`problems_of` gives those of any step, and `guard_problems_of` its share of any rows that are kept for the guard.
+
+    `last_step` gives the run's last. `held_out` are as production asks them.
+    """
 
     def __init__(
         self,
         settings: ModelSettings,
         regimen: Regimen,
         models: Models,
-        problems_of: Callable[[int], Sequence[Problem]],
+        problems_of: ProblemsOf,
+        guard_problems_of: ProblemsOf | None,
         last_step: Callable[[], float],
         held_out: Sequence[Problem],
     ) -> None:
         self._settings, self._regimen, self._models, self._held_out = settings, regimen, models, held_out
-        self._problems_of, self._last_step = problems_of, last_step
+        self._problems_of, self._guard_problems_of, self._last_step = problems_of, guard_problems_of, last_step
         self._patience = Patience(settings.grader_patience)
         self._responder = Responder(models.sampler, models.source.tokenizer, settings.grader, self._patience)
         self._scheduler = Scheduler(models, self._responder)
         self._labeller = Labeller(settings, self._scheduler, models.source.tokenizer)
         self._labelled: _Step | None = None
+        self._labelled_for_guard: _Step | None = None
         # Prefetch the reference's rollouts only if the previous step used them.
-        self._last_read = {_TRAINING: -1, _SERVED: -1}
+        self._last_read = {_TRAINING: -1, _SERVED: -1, _GUARD: -1}
         self.step_began = 0.0
 
     def training_batch(self, number: int, problems: Sequence[Problem]) -> Rollouts:
-        """The policy's rollouts. The others are drawn when a callback first reads `reference` or `served`."""
+        """The policy's rollouts. The others are drawn when a callback first reads `reference`, `served` or `unseen`."""
         self.step_began = time.perf_counter()
         step = self._step(number, problems)
 
-        def on_reading(attribute: str, collect: Callable[[_Step, _Roles], Rollouts], roles: _Roles) -> Rollouts:
+        def reference(attribute: str, own: _Step, roles: _Roles) -> Rollouts:
             require_every_rank(f"read batch.{attribute}")
-            return collect(step, roles)
+            return self._of_reference(own, roles)
 
-        def served() -> Rollouts:
-            reference = partial(on_reading, "served.reference", self._of_reference, _SERVED)
-            return replace(on_reading("served", self._of_policy, _SERVED), _draw_reference=reference)
+        def further(attribute: str, roles: _Roles) -> Rollouts:
+            require_every_rank(f"read batch.{attribute}")
+            own = self._guard_step(step) if roles is _GUARD else step
+            draw_reference = partial(reference, f"{attribute}.reference", own, roles)
+            return replace(self._of_policy(own, roles), _draw_reference=draw_reference)
 
         self._scheduler.forget_before(number)
         self._prefetch_reference(step)
@@ -86,8 +95,9 @@ class Collector:
             metrics=step.metrics,
             policy_step=number - 1 - int(step.metrics.get("policy/staleness", 0)),
             is_rewarded=self._regimen.is_rewarded(number) and not step.problems[0].has_no_majority,
-            _draw_reference=partial(on_reading, "reference", self._of_reference, _TRAINING),
-            _draw_served=served if self._is_served_differently(step) else None,
+            _draw_reference=partial(reference, "reference", step, _TRAINING),
+            _draw_served=partial(further, "served", _SERVED) if self._is_served_differently(step) else None,
+            _draw_unseen=partial(further, "unseen", _GUARD) if self._guard_problems_of else None,
         )
 
     def during_update(self, number: int) -> AbstractContextManager[None]:
@@ -191,14 +201,20 @@ class Collector:
 
     def _prefetch_reference(self, step: _Step) -> None:
         """Servers of its own can work on one draw while the policy samples."""
-        expected = [roles for roles, read in self._last_read.items() if read == step.number - 1]
+        expected = [roles for roles, read in self._last_read.items() if read == step.number - 1 and roles is not _GUARD]
         if expected and self._models.reference_has_servers:
             self._scheduler.submit(self._reference_draw(step.number, step.problems, expected[0]))
 
     def _batched_with_policy(self, step: _Step, roles: _Roles) -> list[Draw]:
-        """The reference's draw, if it lies under the policy's adapter and so can answer in the same batch."""
-        is_shared = self._models.reference_is_under_adapter and self._last_read[roles] == step.number - 1
-        return [self._reference_draw(step.number, step.problems, roles)] if is_shared else []
+        """What the last step read and can answer in the same batch: a reference under the adapter, and the guard's."""
+        settings, was_read = self._settings, {each: at == step.number - 1 for each, at in self._last_read.items()}
+        is_shared = self._models.reference_is_under_adapter and was_read[roles]
+        draws = [self._reference_draw(step.number, step.problems, roles)] if is_shared else []
+        # A checkpoint keeps only the training responses of a batch that was drawn ahead.
+        fits = settings.served_decoding == settings.training_decoding and not settings.staleness
+        if roles is _TRAINING and was_read[_GUARD] and fits:
+            draws.append(self._policy_draw(self._guard_step(step), _GUARD))
+        return draws
 
     def _with_later_steps(self, draw: Draw, roles: _Roles) -> list[Draw]:
         """A batch of a few responses takes nearly as long as a full one, so `reference_steps` steps share it.
@@ -210,8 +226,10 @@ class Collector:
         size = self._settings.reference_steps
         start = draw.step - (draw.step - 1) % size
         first, last = max(start, self._models.reference_step + 1), min(start + size - 1, self._last_step())
+        problems_of = self._guard_problems_of if roles is _GUARD else self._problems_of
+        assert problems_of
         return [
-            draw if number == draw.step else self._reference_draw(number, self._problems_of(number), roles)
+            draw if number == draw.step else self._reference_draw(number, problems_of(number), roles)
             for number in sorted({draw.step, *range(first, int(last) + 1)})
         ]
 
@@ -220,6 +238,13 @@ class Collector:
             metrics: dict[str, float] = {}
             self._labelled = _Step(number, self._labeller.for_training(problems, number, metrics), metrics)
         return self._labelled
+
+    def _guard_step(self, step: _Step) -> _Step:
+        assert self._guard_problems_of
+        if not (self._labelled_for_guard and self._labelled_for_guard.number == step.number):
+            problems = self._labeller.for_guard(self._guard_problems_of(step.number), step.number, step.metrics)
+            self._labelled_for_guard = replace(step, problems=problems)
+        return self._labelled_for_guard
 
 
 def describe(rollouts: Rollouts, role: str) -> dict[str, float]:

@@ -34,9 +34,11 @@ class Labeller:
 
     def for_training(self, problems: Sequence[Problem], step: int, metrics: dict[str, float]) -> list[Problem]:
         """It leaves out the problems on which the original model has no majority answer."""
-        labelled = self._labelled(problems, step, metrics)
-        # A batch cannot be empty. With no label nothing passes, so the guards see no evidence in what is left.
-        return [each for each in labelled if not each.has_no_majority] or [replace(labelled[0], gold="")]
+        return _with_a_majority(self._labelled(problems, "standard", step, metrics))
+
+    def for_guard(self, problems: Sequence[Problem], step: int, metrics: dict[str, float]) -> list[Problem]:
+        """Likewise. Each visit has a new vote, so that a wrong label does not stay."""
+        return _with_a_majority(self._labelled(problems, "guard_standard", step, metrics))
 
     def for_held_out(self, problems: Sequence[Problem], as_in_production: Sequence[Problem]) -> list[Problem]:
         """The labels are drawn once, as production asks, and serve before and after training."""
@@ -44,7 +46,7 @@ class Labeller:
         if not self.is_needed:
             return list(problems)
         if missing := {each.id: each for each in (*problems, *as_in_production) if each.id not in known}:
-            known |= {each.id: each.gold for each in self._labelled([*missing.values()], 0, {})}
+            known |= {each.id: each.gold for each in self._labelled([*missing.values()], "standard", 0, {})}
         return [replace(each, gold=known[each.id]) for each in problems]
 
     def forget_held_out(self) -> None:
@@ -60,13 +62,15 @@ class Labeller:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._of_held_out.update(state.get("held_out_standards", {}))
 
-    def _labelled(self, problems: Sequence[Problem], step: int, metrics: dict[str, float]) -> list[Problem]:
+    def _labelled(
+        self, problems: Sequence[Problem], purpose: str, step: int, metrics: dict[str, float]
+    ) -> list[Problem]:
         def answers(grader: Comparing, some: list[Problem], counts: list[int]) -> list[list[str]]:
             served = self._settings.served_decoding
             decoding = replace(served, temperature=grader.temperature or served.temperature or IN_PLACE_OF_GREEDY)
             title = f"{f'step {step}' if step else 'held out'}: sampling the original's answers"
             asked = [for_a_vote(each, grader) for each in some]
-            draw = Draw(Model.ORIGINAL, "standard", step, asked, counts, decoding, title, is_as_served=True)
+            draw = Draw(Model.ORIGINAL, purpose, step, asked, counts, decoding, title, is_as_served=True)
             drawn = [each for group in self._scheduler.result(draw).groups for each in group]
             texts = zip(drawn, decoded(self._tokenizer, drawn), strict=True)
             for name, count in {"responses": len(drawn), "tokens": sum(len(each.token_ids) for each in drawn)}.items():
@@ -75,10 +79,15 @@ class Labeller:
 
         if not self.is_needed:
             return list(problems)
-        with timed(metrics, "time/standard"):
+        with timed(metrics, f"time/{purpose}"):
             labelled = with_pseudo_labels(problems, self._settings.grader, answers)
-        metrics[_NO_MAJORITY] = fmean(each.has_no_majority for each in labelled)
+        metrics[f"{purpose}/split"] = fmean(each.has_no_majority for each in labelled)
         return labelled
+
+
+def _with_a_majority(labelled: Sequence[Problem]) -> list[Problem]:
+    # A batch cannot be empty. With no label nothing passes, so the guards see no evidence in what is left.
+    return [each for each in labelled if not each.has_no_majority] or [replace(labelled[0], gold="")]
 
 
 def step_words(metrics: Mapping[str, float]) -> Iterator[str]:

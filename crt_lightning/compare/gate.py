@@ -189,6 +189,12 @@ def questions_to_pass(variance: float, rule: Rule) -> float:
     return growth_needed(rule.margin, math.sqrt(variance), math.log(1 / rule.error_rate), rule.error_rate)
 
 
+def least_change_to_pass(variance: float, questions: int, rule: Rule) -> float:
+    """The change in accuracy that a candidate must measure, if one question's has this variance."""
+    spread = NormalDist().inv_cdf(rule.confidence) * math.sqrt(variance / questions)
+    return spread + math.log(1 / rule.error_rate) / questions - rule.margin
+
+
 def round_up(count: float) -> int:
     """To two significant digits, which is all that such an estimate is worth."""
     unit = 10 ** max(len(str(math.ceil(count))) - 2, 0)

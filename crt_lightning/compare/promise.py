@@ -135,7 +135,7 @@ def promise_in_words(promise: dict[str, Any], decoding: str, measure: Measure, l
     scope = " in any slice" if promise["slices"] else ""
     lines = [f"The promise, to lose {allowed} of the original model's {measure}{scope}: {verdict_in_words(promise)}."]
     if not promise["problems"]:
-        return f"{lines[0]} No problems were held out."
+        return f"{lines[0]} The run scored no held-out problems, so that is left to `report`."
     lines.append(f"  At {decoding}, {measure} {_evidence(promise)}.")
     lines += [
         f"  {name!r}: {verdict_in_words(part)}. It {_evidence(part)}." for name, part in promise["slices"].items()

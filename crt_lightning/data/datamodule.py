@@ -7,6 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, cast
 
+import numpy as np
 from lightning import LightningDataModule
 from torch.utils.data import DataLoader
 
@@ -14,6 +15,7 @@ from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank
 from crt_lightning.core.problem import Problem
+from crt_lightning.data.guard_rows import GuardRows
 from crt_lightning.data.order import ProblemTable, StepBatches
 from crt_lightning.data.prompts import PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
@@ -53,14 +55,29 @@ class ProblemDataModule(LightningDataModule):
         self._splits = Splits(self.settings)
         self.held_out: list[Problem] = []
         self.held_out_in_all = 0  # `evaluate` takes them all, where a run takes val_size
-        self.trained = TrainedQuestions()
+        self.trained = TrainedQuestions()  # the guard's rows too, since they steer training
+        self.guard_rows = GuardRows()
         self.longest_prompt = 0  # in tokens
 
+    @property
+    def _job(self) -> _Job:
+        return cast(Any, self.trainer).job
+
+    @property
+    def problems_read(self) -> int:
+        """Those to train on and those for the guard."""
+        return len(self._table)
+
+    def keep_for_guard(self, share: float | None) -> None:
+        """Call it once after `setup`, when the plan is known."""
+        self.guard_rows, self._outlines = GuardRows.among(self._outlines, share) if share else GuardRows(), []
+
     def steps_an_epoch(self, batch_size: int) -> int:
-        problems = len(self._table)
+        problems = len(self._table) - len(self.guard_rows)
+        kept = f", beside the {len(self.guard_rows)} that data.guard_fraction keeps" if self.guard_rows else ""
         require(
             batch_size <= problems,
-            f"data.batch_size is {batch_size}, but there are only {problems} problems to train on",
+            f"data.batch_size is {batch_size}, but there are only {problems} problems to train on{kept}",
         )
         return problems // batch_size
 
@@ -72,7 +89,7 @@ class ProblemDataModule(LightningDataModule):
         return "data.val_fraction" if self._splits.val_fraction else "the number of rows in data.val_files"
 
     def setup(self, stage: str) -> None:
-        self._job: _Job = cast(Any, self.trainer).job
+        self.guard_rows = GuardRows()
         self._splits = Splits(self._job.settings.data, self._job.settings.model.grader)
         self._training_prompts().warn_of_unused_parts(self._job.source.tokenizer)
         self._training_prompts().describe_conventions(self._job.source.tokenizer)
@@ -80,8 +97,12 @@ class ProblemDataModule(LightningDataModule):
         require(all(state == states[0] for state in states), "the ranks have read different data")
 
     def train_dataloader(self) -> StepBatches:
-        trainer: Any = self.trainer
-        return StepBatches(self._table, self._job.settings.data.batch_size, lambda: trainer.global_step)
+        self.steps_an_epoch(batch_size := self._job.settings.data.batch_size)
+        return self._batches(np.delete(np.arange(len(self._table)), self.guard_rows.places), batch_size)
+
+    def guard_batches(self) -> StepBatches | None:
+        batch_size = min(self._job.settings.data.batch_size, len(self.guard_rows))
+        return self._batches(self.guard_rows.places, batch_size) if self.guard_rows else None
 
     def val_dataloader(self) -> DataLoader[Any]:
         """One batch, so that the sampler gets all the problems at once."""
@@ -89,9 +110,14 @@ class ProblemDataModule(LightningDataModule):
         return DataLoader(cast(Any, [self.held_out]), batch_size=None, collate_fn=list)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"train": self._table.fingerprint, "held_out": [problem.id for problem in self.held_out]}
+        state = {"train": self._table.fingerprint, "held_out": [problem.id for problem in self.held_out]}
+        return state | ({"guard_rows": len(self.guard_rows)} if self.guard_rows else {})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        require(
+            state_dict["train"] != self._table.fingerprint or state_dict.get("guard_rows", 0) == len(self.guard_rows),
+            "cannot resume: data.guard_fraction must keep the rows that it did, since the others have been trained on",
+        )
         if state_dict != self.state_dict():
             is_dated = self._job.prompts.prints_date(self._job.source.tokenizer)
             hint = ". The chat template prints the date: data.date must be the day the run began" if is_dated else ""
@@ -105,6 +131,10 @@ class ProblemDataModule(LightningDataModule):
         """Those of each training problem, and then of each held-out one."""
         return chain(self._table.columns(), (problem.columns for problem in self.held_out))
 
+    def _batches(self, rows: np.ndarray, batch_size: int) -> StepBatches:
+        trainer: Any = self.trainer
+        return StepBatches(self._table, rows, batch_size, lambda: trainer.global_step)
+
     def _read_all(self) -> dict[str, Any]:
         splits, settings = self._splits, self._job.settings.data
         splits.say_what_is_left_out()
@@ -112,13 +142,14 @@ class ProblemDataModule(LightningDataModule):
         with splits.sides(repeats) as sides:
             self._table, outlines = self._read("Training data", sides.trained, self._training_prompts(), repeats)
             self.trained, self._held_out_questions = TrainedQuestions.of(outlines), sides.questions
+            self._outlines = outlines
             if settings.val_size:
                 repeats = splits.repeats(by_columns=False)
                 rows = self._unseen(repeats.filter(sides.held_out), TrainedQuestions.of(outlines, is_exact=True))
                 pool, _ = self._read("Held-out data", rows, self._job.prompts, repeats)
                 require(len(pool), "no held-out problem is usable; to train without any, set data.val_size to 0")
                 self.held_out, self.held_out_in_all = pool.take(splits.scored_in_training(len(pool))), len(pool)
-        self.steps_an_epoch(settings.batch_size)
+        require(len(self._table), "there is no usable problem to train on")
         return self.state_dict()
 
     def _unseen(self, rows: Iterable[Row], trained: TrainedQuestions) -> Iterator[Row]:

@@ -58,14 +58,15 @@ def _problem(row: dict[str, Any]) -> Problem:
 class StepBatches:
     """One shuffle of all sources together for each epoch. Rows left over at an epoch's end wait for the next.
 
-    The position is the number of finished steps, so there is nothing to save or to get wrong on resuming.
+    `rows` are the places in the table that it deals out. The position is the number of finished steps, so there is
+    nothing to save or to get wrong on resuming.
     """
 
-    def __init__(self, table: ProblemTable, batch_size: int, steps_done: Callable[[], int]) -> None:
-        self._table, self._batch_size, self._steps_done = table, batch_size, steps_done
+    def __init__(self, table: ProblemTable, rows: np.ndarray, batch_size: int, steps_done: Callable[[], int]) -> None:
+        self._table, self._rows, self._batch_size, self._steps_done = table, rows, batch_size, steps_done
 
     def __len__(self) -> int:
-        return len(self._table) // self._batch_size
+        return len(self._rows) // self._batch_size
 
     def __iter__(self) -> Iterator[list[Problem]]:
         # Lightning ends the epoch after `len` batches.
@@ -74,7 +75,7 @@ class StepBatches:
 
     def batch(self, steps_done: int) -> list[Problem]:
         epoch, index = divmod(steps_done, len(self))
-        order = np.random.default_rng(derive_seed("order", epoch)).permutation(len(self._table))
+        order = self._rows[np.random.default_rng(derive_seed("order", epoch)).permutation(len(self._rows))]
         return self._table.take(order[index * self._batch_size :][: self._batch_size].tolist())
 
     def of_step(self, step: int) -> list[Problem]:
@@ -82,7 +83,7 @@ class StepBatches:
 
     def sample(self) -> list[Problem]:
         """Some problems from every part of the data, to check a setting against."""
-        return self._table.take(range(0, len(self._table), 1 + len(self._table) // _SAMPLED_ROWS))
+        return self._table.take(self._rows[:: 1 + len(self._rows) // _SAMPLED_ROWS].tolist())
 
     # These two tell Lightning that resuming inside an epoch is safe.
     def state_dict(self) -> dict[str, Any]:

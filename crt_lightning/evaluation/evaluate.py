@@ -1,6 +1,7 @@
 """`evaluate`: works out the models and the tasks, and hands them to the evaluator."""
 
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from crt_lightning.base.files import locked_folder
 from crt_lightning.base.http import JsonClient, key_from
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
 from crt_lightning.collect.pseudo_labels import check_graders, paid_calls
+from crt_lightning.data.readers.table import Row
 from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.evaluation.endpoint import EndpointSource
 from crt_lightning.evaluation.evaluator import Evaluator, Score
@@ -59,11 +61,63 @@ def evaluate(settings: EvaluationSettings) -> Evaluation:
 
     An argument that is left at `...` is production's: that of the run or the export, or else the default of training.
     """
+    with opened(settings) as session:
+        scores = session.scores()
+        if settings.free_baselines:
+            scores += session.scores_of(session.free_baselines())
+        if calls := paid_calls(session.grader):
+            made, cached, tokens = (calls[f"judge/{name}"] for name in ("calls", "cached", "tokens"))
+            say(f"The judge took {made:,} calls and {tokens:,} tokens. Its cache saved {cached:,} calls.")
+        return Evaluation(settings.folder, scores)
+
+
+@dataclass
+class Session:
+    """An evaluation that is ready to sample. `scores` comes first, and gives the `tasks` any pseudo-labels."""
+
+    settings: EvaluationSettings
+    origin: Origin
+    grader: Grader
+    evaluator: Evaluator
+    subjects: list[Subject]
+    tasks: list[Task]
+
+    @property
+    def base(self) -> Subject:
+        return self.subjects[0]
+
+    def scores(self) -> list[Score]:
+        settings, evaluator, folder = self.settings, self.evaluator, self.settings.folder
+        on_first_rank(lambda: evaluator.check(self.subjects, self.tasks, settings.regrade))
+        check_graders(self.grader)
+        with_labels = Path(settings.original).expanduser() if settings.original else folder
+        is_trained = not self.base.is_base and self.origin.is_trained(settings.model)
+        is_original = with_labels.resolve() == folder.resolve() if settings.original else not is_trained
+        answers = OriginalAnswers(evaluator, with_labels, self.base if is_original else None)
+        self.tasks = [*map(answers.added_to, self.tasks)]
+        on_first_rank(lambda: evaluator.check_grading(self.tasks, folder, settings.regrade))
+        scores = self.scores_of(self.subjects)
+        on_first_rank(lambda: self.origin.record_run(folder))
+        return scores
+
+    def scores_of(self, subjects: Sequence[Subject]) -> list[Score]:
+        return [score for subject in subjects for score in self.evaluator.evaluate(subject, self.tasks)]
+
+    def free_baselines(self) -> list[Subject]:
+        settings, source = self.settings, self.evaluator.source
+        ways = settings.concise_prompt, settings.budgets, settings.thinking_end
+        return on_first_rank(partial(free_baselines_of, self.base, source, self.tasks, settings.folder, *ways))
+
+
+@contextmanager
+def opened(
+    settings: EvaluationSettings, rows: Mapping[str, list[Row]] | None = None, described: Production | None = None
+) -> Iterator[Session]:
+    """A caller that has read the benchmarks' `rows` itself, or knows how production is `described`, gives those."""
     quieten_libraries()
-    patience, origin = (
-        Patience(settings.grader_patience, "--grader_patience"),
-        Origin.of(settings.model, settings.production, bool(settings.url)),
-    )
+    patience = Patience(settings.grader_patience, "--grader_patience")
+    origin = Origin.of(settings.model, settings.production, bool(settings.url))
+    origin = replace(origin, production=described) if described else origin
     origin.require_room(settings.folder)
     production, stored = _production(settings, origin), stored_settings(settings.folder)
     client = None
@@ -73,11 +127,11 @@ def evaluate(settings: EvaluationSettings) -> Evaluation:
         )
     subjects = subjects_of(settings, origin, production.grader, client)
     model = None if client else ModelSource(subjects[0].model, settings.trust_remote_code)
-    if not origin.described_in and (folder := model or _served_folder(settings)):
+    if not (origin.described_in or described) and (folder := model or _served_folder(settings)):
         production = replace(production, decoding=folder.own_decoding)
     decoding = EvaluationDecoding.of(settings, production, stored)
     reader = TaskReader(settings, production, decoding, origin.run, origin.data(settings), model, stored)
-    rows = reader.rows()
+    rows = rows or reader.rows()
     with ExitStack() as stack:
         stack.enter_context(seeded(settings.seed))
         source: ReplySource
@@ -101,35 +155,7 @@ def evaluate(settings: EvaluationSettings) -> Evaluation:
         on_first_rank(lambda: source.try_out(subjects[0], tasks[0]))
         on_first_rank(lambda: stack.enter_context(locked_folder(settings.folder, "--out")))
         evaluator = Evaluator(source, patience, production.max_loss, decoding.production_cap)
-        return Evaluation(settings.folder, _scores(evaluator, subjects, tasks, settings, origin, production.grader))
-
-
-def _scores(
-    evaluator: Evaluator,
-    subjects: list[Subject],
-    tasks: list[Task],
-    settings: EvaluationSettings,
-    origin: Origin,
-    grader: Grader,
-) -> list[Score]:
-    first, folder = subjects[0], settings.folder
-    on_first_rank(lambda: evaluator.check(subjects, tasks, settings.regrade))
-    check_graders(grader)
-    with_labels = Path(settings.original).expanduser() if settings.original else folder
-    is_trained = not first.is_base and origin.is_trained(settings.model)
-    is_original = with_labels.resolve() == folder.resolve() if settings.original else not is_trained
-    tasks = [*map(OriginalAnswers(evaluator, with_labels, first if is_original else None).added_to, tasks)]
-    on_first_rank(lambda: evaluator.check_grading(tasks, folder, settings.regrade))
-    scores = [score for subject in subjects for score in evaluator.evaluate(subject, tasks)]
-    on_first_rank(lambda: origin.record_run(folder))
-    if settings.free_baselines:
-        ways = settings.concise_prompt, settings.budgets, settings.thinking_end
-        baselines = on_first_rank(partial(free_baselines_of, first, evaluator.source, tasks, folder, *ways))
-        scores += [score for subject in baselines for score in evaluator.evaluate(subject, tasks)]
-    if calls := paid_calls(grader):
-        made, cached, tokens = (calls[f"judge/{name}"] for name in ("calls", "cached", "tokens"))
-        say(f"The judge took {made:,} calls and {tokens:,} tokens. Its cache saved {cached:,} calls.")
-    return scores
+        yield Session(settings, origin, production.grader, evaluator, subjects, tasks)
 
 
 def _production(settings: EvaluationSettings, origin: Origin) -> Production:

@@ -33,8 +33,13 @@ def free_baselines_of(
         conditions += _limits_on_thinking(source, tasks[0], budgets, rechecks, thinking_end)
     else:
         say(f"No response has reasoning between {' and '.join(tasks[0].tags_of(0))}, so none can be cut short.")
-    folders = (ModelFolder(out / FREE_BASELINES / each.name.replace(" ", "-")) for each in conditions)
-    return [replace(base, folder=folder, condition=each) for folder, each in zip(folders, conditions, strict=True)]
+    return [free_baseline(base, each, out) for each in conditions]
+
+
+def free_baseline(base: Subject, condition: Condition, out: Path) -> Subject:
+    return replace(
+        base, folder=ModelFolder(out / FREE_BASELINES / condition.name.replace(" ", "-")), condition=condition
+    )
 
 
 def _reasoning_of(base: Subject, tasks: Sequence[Task]) -> tuple[list[int], bool]:

@@ -53,10 +53,13 @@ class RunConfig:
             settings[group][key] = with_strings(settings[group][key], _with_absolute_file)
         return cls(settings, folder, copies)
 
-    def write(self) -> None:
+    def write_copies(self) -> None:
         for file, copy in self.copies.items():
             with Path(file).open("rb") as contents, atomic_file(copy) as target:
                 shutil.copyfileobj(contents, target)
+
+    def write(self) -> None:
+        self.write_copies()
         write_text(self.folder.config, yaml.safe_dump(self.settings, sort_keys=False, allow_unicode=True))
         mark_as_own(self.folder.path)  # whoever began the run, the config now names only what this user has run
 
@@ -95,12 +98,19 @@ def migrated(stored: Config) -> Config:
     if "top_k" not in (serving := model.get("serving", {})):  # the model's generation config had no say
         decoding = {name: serving.get(name) or model["sampling"][name] for name in ("temperature", "top_p")}
         model["serving"] = vars(ServingSettings.of_generation_config(decoding)).copy()
+    before_planning = {
+        "model.reference_samples": None,
+        "model.reference_steps": 1,
+        "model.lora.rank": None,
+        "model.optimizer.schedule": "constant",
+        "data.guard_fraction": 0,
+    }
     for setting in (each for each in declarations(RunSettings) if each.default is not MISSING):
         *groups, name = setting.name.split(".")
         holder = config
         for group in groups:
             holder = holder.setdefault(group, {})
-        holder.setdefault(name, plain(setting.default))
+        holder.setdefault(name, before_planning.get(setting.name, plain(setting.default)))
     return config
 
 

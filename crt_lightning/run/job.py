@@ -17,7 +17,7 @@ from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.resume import Resumption
 from crt_lightning.run.warm_start import WarmStart
 from crt_lightning.settings.decoding import settled
-from crt_lightning.settings.fields import from_plain, inheriting, updated
+from crt_lightning.settings.fields import AUTO, from_plain, inheriting, updated
 from crt_lightning.settings.production import Production
 from crt_lightning.settings.run import RunSettings
 
@@ -25,6 +25,8 @@ from crt_lightning.settings.run import RunSettings
 @dataclass(frozen=True)
 class Job:
     """`settings` leave nothing to the model or to a checkpoint, and `config` is their stored form.
+
+    Those that are auto have their values once the data has been read, which is before any callback's `setup`.
 
     `max_loss` is the accuracy that the method may give up. `regrade` accepts a grader that has changed since the
     checkpoint.
@@ -66,6 +68,8 @@ def source_of(settings: RunSettings) -> ModelSource:
 
 def settle(given: RunSettings, source: ModelSource, saved: RunSettings | None) -> RunSettings:
     """Fills in what was left null: from a checkpoint's `saved` settings, or else from the model and the defaults."""
+    if given.trainer.max_steps == AUTO and given.trainer.max_epochs is not None:
+        given = updated(given, {"trainer": {"max_steps": -1}})
     given = inheriting(given, saved) if saved else given
     sampling, serving = settled(given.model.sampling, given.model.serving, source.own_decoding)
     data = {

@@ -14,7 +14,7 @@ import torch
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.errors import CRTError
 from crt_lightning.base.memory import Memory, memory_of
-from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
 from crt_lightning.models.architecture import blocks
 from crt_lightning.models.lean_layers import has_plain_head
 from crt_lightning.models.lora import choose_trained_weights
@@ -22,13 +22,13 @@ from crt_lightning.models.source import ModelSource
 from crt_lightning.models.weights import keeps_base_whole
 from crt_lightning.sampling.interface import CPU_CACHE_BYTES, LocalSampler, Sampler
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
-from crt_lightning.settings.update import LoraSettings, UpdateSettings
+from crt_lightning.settings.update import NO_LORA, USUAL_RANK, LoraSettings, UpdateSettings
 
 GIB = 2**30
 # Logits, fragmentation, and on a GPU also CUDA graphs and NCCL's buffers.
 _WORKSPACE = {"cuda": 3 * GIB, "cpu": GIB}
 _CACHE_STEP = GIB // 2  # the cache's size changes the rounding, so it should not follow every change in free memory
-_ADAPTER_SHARE = 0.02  # of the weights, at rank 32
+_ADAPTER_SHARE = 0.02  # of the weights, at the usual rank
 _MOST_RANKS_SUGGESTED = 1024
 
 
@@ -37,7 +37,7 @@ class Training:
     """The settings that an update's memory depends on."""
 
     update: UpdateSettings
-    lora: LoraSettings = LoraSettings()
+    lora: LoraSettings = NO_LORA
     has_kl_model: bool = False
     has_warm_start: bool = False
 
@@ -63,7 +63,7 @@ class ModelSize:
     logits_a_token: int
 
     @classmethod
-    def of(cls, source: ModelSource, dtype: torch.dtype, lora: LoraSettings = LoraSettings()) -> "ModelSize":
+    def of(cls, source: ModelSource, dtype: torch.dtype, lora: LoraSettings = NO_LORA) -> "ModelSize":
         model, text = source.skeleton(dtype), source.config.get_text_config()
         is_sliced = False
         with torch.device("meta"):
@@ -182,6 +182,11 @@ class Budget:
                 update = replace(update, token_budget=max(update.token_budget // 2, self.longest))
         return budget
 
+    def with_adapters(self) -> "Budget":
+        assert self.training
+        size = replace(self.size, trained=min(int(_ADAPTER_SHARE * self.size.weights), self.size.trained))
+        return replace(self, size=size, training=replace(self.training, lora=LoraSettings(USUAL_RANK)))
+
     def remedies(self) -> Iterator[str]:
         """Each is enough by itself."""
         lean, changes = self, []
@@ -192,10 +197,8 @@ class Budget:
             yield " and ".join(changes)
             return
         if lean.training:
-            adapters = replace(self.size, trained=min(int(_ADAPTER_SHARE * self.size.weights), self.size.trained))
-            with_lora = replace(lean, size=adapters, training=replace(lean.training, lora=LoraSettings(32)))
-            if not lean.training.lora.rank and with_lora.fits:
-                yield " and ".join(["LoRA (model.lora.rank 32)", *changes])
+            if not lean.training.lora.rank and lean.with_adapters().fits:
+                yield " and ".join([f"LoRA (model.lora.rank {USUAL_RANK})", *changes])
             more = range(self.ranks + 1, _MOST_RANKS_SUGGESTED if self.device == "cuda" else 0)
             if ranks := next((ranks for ranks in more if replace(lean, ranks=ranks).fits), None):
                 yield " and ".join([f"{ranks} GPUs", *changes])
@@ -234,17 +237,22 @@ def plan_memory(
 
     `awake` is one of them that keeps its weights during the update.
     """
-    found = on_every_rank(lambda: (socket.gethostname(), memory_of(device)))
-    hosts = [host for host, _ in found]
-    shares = [[size // (hosts.count(host) if device.type == "cpu" else 1) for size in each] for host, each in found]
-    memory = Memory(*map(min, zip(*shares, strict=True)))
+    memory = memory_of_each_rank(device)
     local = [sampler for sampler in samplers if isinstance(sampler, LocalSampler)]
-    size = ModelSize.of(source, dtype, training.lora if training else LoraSettings())
-    budget = Budget(size, local, longest, device.type, memory, training, len(found), awake).fitted()
+    size = ModelSize.of(source, dtype, training.lora if training else NO_LORA)
+    budget = Budget(size, local, longest, device.type, memory, training, world_size(), awake).fitted()
     on_first_rank(lambda: _announce(budget, training))
     for sampler in local:
         sampler.plan(budget.cache(sampler), longest)
     return budget.training.update if budget.training else UpdateSettings()
+
+
+def memory_of_each_rank(device: torch.device) -> Memory:
+    """The least that any has. Ranks on one CPU share its memory. Every rank must call it."""
+    found = on_every_rank(lambda: (socket.gethostname(), memory_of(device)))
+    hosts = [host for host, _ in found]
+    shares = [[size // (hosts.count(host) if device.type == "cpu" else 1) for size in each] for host, each in found]
+    return Memory(*map(min, zip(*shares, strict=True)))
 
 
 def _announce(budget: Budget, asked: Training | None) -> None:

@@ -5,7 +5,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass, replace
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Concatenate, Literal, ParamSpec, TypeVar, cast, get_args, get_origin
 
 from crt_lightning.base.errors import CRTError, nearest
 
@@ -17,11 +17,16 @@ _Arguments = ParamSpec("_Arguments")
 # An object such as a grader, or the config entry that builds one: {"class_path": ..., "init_args": ...}.
 Plugin = Any
 
+# The default of a setting that training/planner.py chooses.
+AUTO: Any = "auto"
+
 # Python takes more than a command line can give, and the parser reads the annotations at run time.
 if TYPE_CHECKING:
+    Planned = Annotated[_Value, AUTO]  # by the time that it is used, it has a value
     Location = str | os.PathLike[str]
     Sources = str | os.PathLike[str] | Iterable[Any]  # names of files, or the rows themselves
 else:
+    Planned = _Value | Literal["auto"]
     Location = str
     Sources = list[str] | str
 
@@ -31,7 +36,7 @@ class Rules:
     """What holds of one setting.
 
     One that is `changeable` may differ when a run is resumed. One that is `inherited` takes the checkpoint's value
-    where it is left null. A run stores one that `is_path` as an absolute path. The flag of one that `takes_several`
+    where it is left unset. A run stores one that `is_path` as an absolute path. The flag of one that `takes_several`
     is followed by one value or more, and one that is `positional` has no flag.
     """
 
@@ -48,6 +53,10 @@ def setting(default: _Value, help: str, **rules: bool) -> _Value:
     if isinstance(default, list):
         return cast(_Value, field(default_factory=default.copy, metadata=metadata))
     return field(default=default, metadata=metadata)
+
+
+def planned(help: str, **rules: bool) -> Any:
+    return setting(AUTO, help, inherited=True, **rules)
 
 
 def required(help: str, **rules: bool) -> Any:
@@ -110,14 +119,25 @@ def updated(settings: _Group, changes: Mapping[str, Any]) -> _Group:
     return replace(cast(Any, settings), **{**changes, **nested})
 
 
+def filled(settings: _Group, values: Mapping[str, Any]) -> _Group:
+    """As `updated`, but only of the settings that are still auto."""
+    own = vars(settings)
+    changes = {
+        name: filled(own[name], value) if is_group(type(own[name])) else value
+        for name, value in values.items()
+        if is_group(type(own[name])) or own[name] == AUTO
+    }
+    return replace(cast(Any, settings), **changes)
+
+
 def inheriting(settings: _Group, saved: _Group) -> _Group:
-    """Each `inherited` setting that is null takes its value from `saved`."""
+    """Each `inherited` setting that is at its default, null or auto, takes its value from `saved`."""
     found: dict[str, Any] = {}
     for each in fields(cast(Any, settings)):
         own, earlier = getattr(settings, each.name), getattr(saved, each.name)
         if is_group(each.type):
             found[each.name] = inheriting(own, earlier)
-        elif own is None and each.metadata["rules"].inherited:
+        elif each.metadata["rules"].inherited and own == each.default:
             found[each.name] = earlier
     return replace(cast(Any, settings), **found)
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from crt_lightning.base.errors import require
 from crt_lightning.settings.decoding import Decoding, SamplingSettings, ServingSettings
-from crt_lightning.settings.fields import Location, Plugin, Sources, required, setting
+from crt_lightning.settings.fields import AUTO, Location, Planned, Plugin, Sources, planned, required, setting
 from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, Production
 from crt_lightning.settings.update import LoraSettings, LossSettings, OptimizerSettings, UpdateSettings
 
@@ -30,9 +30,12 @@ class ModelSettings:
         changeable=True,
         is_path=True,
     )
-    group_size: int = setting(16, "Responses that the policy gives to each problem.")
-    reference_samples: int | float | None = setting(
-        None, "Responses that the reference gives to each. Under 1 it is a share of the group size, and null is all."
+    group_size: Planned[int] = planned(
+        "Responses that the policy gives to each problem. auto is 8, or 4 if time is short."
+    )
+    reference_samples: Planned[int | float | None] = planned(
+        "Responses that the reference gives to each. Under 1 it is a share of the group size, and null is all. auto "
+        "is 1 for a steered price, and else all."
     )
     budget: int | None = setting(None, "Cut off the responses that are trained on at this many tokens.")
     val_samples: int = setting(4, "Responses to each held-out problem.")
@@ -67,17 +70,20 @@ class ModelSettings:
         300.0, "Seconds to wait for a grader that has stopped working. The run then saves and stops.", changeable=True
     )
     staleness: int = setting(0, "With 1, each step is sampled during the update of the one before.", changeable=True)
-    reference_steps: int = setting(
-        1, "Draw the reference's responses for this many steps in one batch, which is faster.", changeable=True
+    reference_steps: Planned[int] = planned(
+        "Draw the reference's responses for this many steps in one batch, which is faster. auto is 8 for a steered "
+        "price, and else 1.",
+        changeable=True,
     )
 
     def __post_init__(self) -> None:
         drawn, corrects = self.reference_samples, self.loss.importance_cap
         require(
-            self.group_size >= 2, "model.group_size must be at least 2: GRPO learns by comparing a problem's responses"
+            self.group_size == AUTO or self.group_size >= 2,
+            "model.group_size must be at least 2: GRPO learns by comparing a problem's responses",
         )
         require(
-            drawn is None or 0 < drawn < 1 or (drawn >= 1 and drawn % 1 == 0),
+            drawn is None or drawn == AUTO or 0 < drawn < 1 or (drawn >= 1 and drawn % 1 == 0),
             "model.reference_samples must be at least 1, or a share",
         )
         require(self.budget is None or self.budget >= 1, "model.budget must be at least 1, or null")
@@ -88,7 +94,7 @@ class ModelSettings:
             "give it as model.serving.top_p, or set model.loss.importance_cap to null",
         )
         require(self.grader_patience >= 0, "model.grader_patience must be 0 or more")
-        require(self.reference_steps >= 1, "model.reference_steps must be at least 1")
+        require(self.reference_steps == AUTO or self.reference_steps >= 1, "model.reference_steps must be at least 1")
         require(self.staleness in (0, 1), "model.staleness must be 0 or 1")
         require(corrects or not self.staleness, "model.staleness needs model.loss.importance_cap to correct for it")
 
@@ -147,7 +153,12 @@ class DataSettings:
         None, "Hold out this share of the training rows. With train_files and no val_files, null is 0.05."
     )
     val_size: int = setting(256, "The most held-out problems to score before and after training. 0 scores none.")
-    batch_size: int = setting(128, "Problems in each step.")
+    guard_fraction: Planned[float | None] = planned(
+        "Keep this share of the training rows for the guard, which then measures only on them. auto is half, up to "
+        "2,000 rows, if rows will be seen twice, and else null, which is none. 0 lets it measure on trained rows.",
+        changeable=True,
+    )
+    batch_size: Planned[int] = planned("Problems in each step. auto is up to 32 for each GPU, and fewer on few rows.")
     max_prompt_tokens: int = setting(2048, "A row with a longer prompt is skipped and reported.")
     system_prompt: str | None = setting(
         DEFAULT_SYSTEM_PROMPT, "The system message. The default asks for reasoning and <answer> tags. null sends none."
@@ -168,7 +179,9 @@ class DataSettings:
             isinstance(self.datasets, list | tuple) and all(isinstance(name, str) for name in self.datasets),
             "data.datasets is a list of names. Give your own rows as train_files",
         )
-        require(self.batch_size >= 1, "data.batch_size must be at least 1")
+        require(self.batch_size == AUTO or self.batch_size >= 1, "data.batch_size must be at least 1")
+        share = self.guard_fraction
+        require(share is None or share == AUTO or 0 <= share < 1, "data.guard_fraction must be from 0 to below 1")
         require(self.val_size >= 0, "data.val_size must be 0 or more")
         require(self.val_fraction is None or 0 < self.val_fraction < 1, "data.val_fraction must be above 0 and below 1")
         require(QUESTION in self.user_prompt, f"data.user_prompt must hold {QUESTION}, where the question goes")
@@ -193,12 +206,15 @@ class TrainerSettings:
     num_nodes: int = setting(1, "The number of machines.", changeable=True)
     logger: Plugin = setting(None, "Further loggers beside TensorBoard. false turns all off.", changeable=True)
     callbacks: Plugin = setting(
-        None, "The method, and any others such as EarlyStopping. If none sets the rewards, the method is CRT."
+        None, "The method, and any others such as EarlyStopping. If none sets the rewards, it is crt_steady."
     )
     max_epochs: int | None = setting(
-        None, "Stop after this many passes over the data. With no limit on steps either, it is 1.", changeable=True
+        None, "Stop after this many passes over the data. If max_steps is -1, null is 1.", changeable=True
     )
-    max_steps: int = setting(-1, "Stop after this many batches of problems. -1 is no limit.", changeable=True)
+    max_steps: Planned[int] = planned(
+        "Stop after this many batches of problems. -1 is no limit. auto is up to 300, or -1 beside max_epochs.",
+        changeable=True,
+    )
     max_time: str | datetime.timedelta | dict[str, int] | None = setting(
         None, "Stop and save after this long, as DD:HH:MM:SS. Time before a resume counts.", changeable=True
     )

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from crt_lightning.base.errors import require
-from crt_lightning.settings.fields import setting
+from crt_lightning.settings.fields import AUTO, Planned, planned, setting
 
 Schedule = Literal["constant", "cosine", "linear"]
+USUAL_RANK = 32
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,26 @@ class LossSettings:
 class OptimizerSettings:
     """AdamW and its learning-rate schedule."""
 
-    lr: float = setting(1e-6, "The learning rate, at its peak.", changeable=True)
+    lr: Planned[float] = planned(
+        "The learning rate, at its peak. auto is higher for a smaller model, a shorter run and adapters.",
+        changeable=True,
+    )
     betas: tuple[float, float] = setting((0.9, 0.999), "Decay rates of AdamW's two moments.", changeable=True)
     weight_decay: float = setting(0.01, "Decoupled weight decay.", changeable=True)
     max_grad_norm: float = setting(1.0, "The gradient is scaled down to this global norm.", changeable=True)
     warmup_steps: int = setting(0, "The rate rises linearly to lr over this many steps.", changeable=True)
-    schedule: Schedule = setting("constant", "After that it stays, or falls to 0 at the run's end.", changeable=True)
+    schedule: Planned[Schedule] = planned(
+        "After that it is constant, or falls to 0 by cosine or linear. auto is cosine for a steered price.",
+        changeable=True,
+    )
 
     def __post_init__(self) -> None:
-        require(self.lr >= 0, "model.optimizer.lr must be 0 or more")
+        require(self.lr == AUTO or self.lr >= 0, "model.optimizer.lr must be 0 or more")
         require(all(0 <= beta < 1 for beta in self.betas), "model.optimizer.betas must be at least 0 and below 1")
         require(self.weight_decay >= 0, "model.optimizer.weight_decay must be 0 or more")
         require(self.max_grad_norm > 0, "model.optimizer.max_grad_norm must be above 0")
         require(self.warmup_steps >= 0, "model.optimizer.warmup_steps must be 0 or more")
-        known = get_args(Schedule)
+        known = (*get_args(Schedule), AUTO)
         require(self.schedule in known, f"model.optimizer.schedule must be one of {', '.join(known)}")
 
 
@@ -75,15 +82,21 @@ class UpdateSettings:
 class LoraSettings:
     """Train adapters in place of the whole model."""
 
-    rank: int | None = setting(None, "The adapters' rank. null trains the whole model. Adapters want 10 times the lr.")
+    rank: Planned[int | None] = planned(
+        "The adapters' rank. null trains the whole model, and so does auto if that fits or if you give the lr."
+    )
     alpha: int = setting(32, "An adapter's output is scaled by alpha / rank.")
     target_modules: list[str] | None = setting(None, "The linear layers to adapt. null is all but the output head.")
 
     def __post_init__(self) -> None:
-        require(self.rank is None or self.rank >= 1, "model.lora.rank must be at least 1, or null")
+        require(self.rank in (None, AUTO) or (self.rank or 0) >= 1, "model.lora.rank must be at least 1, or null")
         require(self.alpha > 0, "model.lora.alpha must be above 0")
-        require(self.rank or not self.target_modules, "model.lora.target_modules has no effect without a rank")
+        has_rank = self.rank not in (None, AUTO)
+        require(has_rank or not self.target_modules, "model.lora.target_modules has no effect without a rank")
 
     @property
     def scale(self) -> float:
         return self.alpha / (self.rank or 1)
+
+
+NO_LORA = LoraSettings(rank=None)

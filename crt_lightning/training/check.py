@@ -6,8 +6,7 @@ import textwrap
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -22,7 +21,6 @@ from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
-from crt_lightning.callbacks import StageSwitch
 from crt_lightning.callbacks.upkeep.meters import StepMeter
 from crt_lightning.callbacks.upkeep.saving import ModelFiles, WarmStarting
 from crt_lightning.collect.labelling import trial_findings
@@ -37,8 +35,9 @@ from crt_lightning.results.measures import MOST_CUT_OFF
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.checkpoint import read_metadata, writing
 from crt_lightning.run.job import Job
-from crt_lightning.settings.fields import updated
 from crt_lightning.settings.run import ModelSettings
+from crt_lightning.training.planner import too_small_a_run
+from crt_lightning.training.trial import trial_of
 
 _SECONDS = 45
 _ENOUGH_PROBLEMS = 256
@@ -65,12 +64,13 @@ class Prospects:
 
     @classmethod
     def of(cls, batches: Sequence[Rollouts], batch_size: int, reference_samples: int) -> "Prospects":
-        """A guard that compares served responses has only `reference_samples` of the policy's too."""
+        """A guard that draws responses of its own has only `reference_samples` of the policy's too."""
         correct, lengths, truncated, answered = (
             torch.cat([getattr(batch, name) for batch in batches]).double()
             for name in ("correct", "lengths", "truncated", "answered")
         )
-        compared = reference_samples if "served_policy/accuracy" in batches[0].metrics else correct.shape[1]
+        is_drawn_apart = not {"served_policy/accuracy", "guard_policy/accuracy"}.isdisjoint(batches[0].metrics)
+        compared = reference_samples if is_drawn_apart else correct.shape[1]
         variance = correct.var(1).mean().item() * (1 / compared + 1 / reference_samples)
         return cls(
             problems=len(correct) // len({problem.condition for problem in batches[0].problems}),
@@ -134,35 +134,24 @@ class Preflight(Callback):
 
     result: CheckResult
 
-    def __init__(self, job: Job, method: Sequence[Callback], device: torch.device, ranks: int) -> None:
-        self._job, self._settings = job, job.settings
-        # Lightning's own callbacks watch the validation and the loggers, and a check has neither.
-        kept = (each for each in method if not type(each).__module__.startswith("lightning."))
-        self._method = [each for each in kept if not isinstance(each, StageSwitch)]
+    def __init__(self, method: Sequence[Callback]) -> None:
+        self._method = method
         self._batches: list[Rollouts] = []
+        self._files = ModelFiles()
+
+    def trial_of(self, job: Job, trainer: Trainer) -> Job:
+        """The job to run in place of this one."""
+        self._job, self._settings, self._forms = job, job.settings, len(job.regimen.conditions)
         self._folder = next(filter(Path.is_dir, [job.folder.path, *job.folder.path.parents]))
-        self._forms, self._files = len(job.regimen.conditions), ModelFiles()
-        responses = _RESPONSES_A_STEP[device.type] * ranks
-        problems = min(job.settings.data.batch_size, math.ceil(responses / job.settings.model.group_size / self._forms))
-        # The weights do not move, nothing is cached, and each timed step pays for its own reference.
-        model = {"optimizer": {"lr": 0.0, "schedule": "constant"}, "reference_cache": False, "reference_steps": 1}
-        small = updated(job.settings, {"model": model, "data": {"batch_size": problems}})
-        self.trial = replace(job, settings=small, regimen=job.regimen.for_trial())
+        responses = _RESPONSES_A_STEP[trainer.strategy.root_device.type] * trainer.world_size
+        self._problems = min(
+            job.settings.data.batch_size, math.ceil(responses / job.settings.model.group_size / self._forms)
+        )
+        return trial_of(job, self._problems)
 
     @property
     def callbacks(self) -> list[Callback]:
         return [self._files, StepMeter(), *self._method, WarmStarting(), self]
-
-    @contextmanager
-    def keeping_the_methods_state(self) -> Iterator[None]:
-        """As across a resume. The callbacks are not copied, since a user's may hold a client or a lock."""
-        states = [deepcopy(callback.state_dict()) for callback in self._method]
-        try:
-            yield
-        finally:
-            for callback, state in zip(self._method, states, strict=True):
-                if state:
-                    callback.load_state_dict(state)
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         epoch = trainer.datamodule.steps_an_epoch(self._settings.data.batch_size)
@@ -192,18 +181,23 @@ class Preflight(Callback):
         prospects = Prospects.of(batches, full_batch, model.reference_group_size)
         concerns = list(prospects.concerns(self._job.measure, model))
         concerns += trial_findings(batches)[1]
+        concerns += too_small_a_run(self._settings, self._steps, self._weights(pl_module))
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
-        seconds *= self._steps * full_batch / self.trial.settings.data.batch_size
+        seconds *= self._steps * full_batch / self._problems
         held_out = trainer.datamodule.held_out_in_all
         more = round_up(max(prospects.questions_for_gate(self._job.max_loss) - held_out, 0))
         self.result = CheckResult(prospects, self._steps, seconds, needed, has_room, concerns, more)
         self._announce(free, held_out)
 
+    @staticmethod
+    def _weights(module: GRPOModule) -> int:
+        return sum(weight.numel() for weight in module.policy.parameters())
+
     def _disk_bytes(self, module: GRPOModule, steps: int, most_checkpoints: int | None = None) -> int:
         saving, export = self._settings.checkpoints, self._settings.export
-        weights = sum(weight.numel() for weight in module.policy.parameters())
+        weights = self._weights(module)
         trained = sum(weight.numel() for weight in module.policy.parameters() if weight.requires_grad)
         # The weights, AdamW's two moments and the Stage II reference. An old one goes only once the new one is whole,
         # and the last at which accuracy held may be kept besides.

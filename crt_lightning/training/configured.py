@@ -22,7 +22,7 @@ from lightning.pytorch.profilers import Profiler
 from crt_lightning.base.arguments import class_path
 from crt_lightning.base.console import quieten_libraries
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.callbacks.crt import missing_from_method
+from crt_lightning.callbacks.default import missing_from_method
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.module import GRPOModule
@@ -39,7 +39,7 @@ from crt_lightning.settings.mistakes import explain
 from crt_lightning.settings.run import FitOptions, RunSettings
 from crt_lightning.training.trainer import UPKEEP, Trainer
 
-_CONFIG_FLAGS = ("-c", *("--config"[:end] for end in range(4, 9)))  # the parser takes abbreviations
+CONFIG_FLAGS = ("-c", *("--config"[:end] for end in range(4, 9)))  # the parser takes abbreviations
 _LightningPlugin = Precision | ClusterEnvironment | CheckpointIO | LayerSync
 _PLUGINS = {
     "sampler": Sampler | None,
@@ -79,7 +79,7 @@ def from_config(*configs: Location, trust_run: bool = False, **changes: Any) -> 
 
 def parse(args: list[str], command: str = "fit") -> tuple[RunSettings, FitOptions]:
     quieten_libraries()
-    args = with_shipped_configs(args, *_CONFIG_FLAGS)
+    args = with_shipped_configs(args, *CONFIG_FLAGS)
     _require_trusted_runs(args)
     args, callback_flags = _split_callback_flags(_with_moved_runs(args))
     parser = _parser(command)
@@ -117,7 +117,8 @@ def _default_plugins() -> Namespace:
 def _with_whole_method(parser: ArgumentParser, config: Namespace, flags: list[tuple[str, str, str, str]]) -> Namespace:
     """The default method's callbacks are added here, and not by the Trainer, so that `flags` can reach them."""
     given = as_list(config["trainer.callbacks"])
-    if missing := missing_from_method(pkgutil.resolve_name(entry.class_path) for entry in given):
+    kinds = [pkgutil.resolve_name(entry.class_path) for entry in given]
+    if missing := missing_from_method(kinds, [name for _, name, _, _ in flags]):
         config["trainer.callbacks"] = [*(Namespace(class_path=class_path(kind)) for kind in missing), *given]
     by_name = {entry.class_path.rpartition(".")[2]: entry for entry in as_list(config["trainer.callbacks"])}
     for flag, name, argument, value in flags:
@@ -131,7 +132,7 @@ def _require_trusted_runs(args: list[str]) -> None:
     following = pairwise([*args, ""])
     if any(arg == "--trust_run=true" or (arg == "--trust_run" and after != "false") for arg, after in following):
         return
-    for file in (Path(arg).absolute() for before, arg in pairwise(args) if before in _CONFIG_FLAGS):
+    for file in (Path(arg).absolute() for before, arg in pairwise(args) if before in CONFIG_FLAGS):
         run = RunFolder(file.parent)
         # Its maker could have spoilt the config's usual form, so what lies beside it counts too.
         if file == run.config and (run.is_a_run or run.saved("checkpoints") or run.saved("exports")):
@@ -159,7 +160,7 @@ def _with_moved_runs(args: list[str]) -> list[str]:
                 return str(file)
         return yaml.safe_dump(moved)
 
-    return [contents(Path(arg)) if before in _CONFIG_FLAGS else arg for before, arg in pairwise(["", *args])]
+    return [contents(Path(arg)) if before in CONFIG_FLAGS else arg for before, arg in pairwise(["", *args])]
 
 
 def _has_lain_in(run: RunFolder, folder: str) -> bool:

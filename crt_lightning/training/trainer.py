@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import fields, replace
 from datetime import datetime
@@ -19,9 +19,9 @@ from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.console import quieten_libraries, say, warn
 from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import world_size
-from crt_lightning.callbacks import Checkpoints, Export, Progress, RewardCallback, Samples
-from crt_lightning.callbacks.crt import missing_from_method
-from crt_lightning.callbacks.reward import Guard, reward_callback
+from crt_lightning.callbacks import Checkpoints, Export, Progress, RewardCallback, Samples, StageSwitch
+from crt_lightning.callbacks.default import missing_from_method
+from crt_lightning.callbacks.reward import reward_callback
 from crt_lightning.callbacks.upkeep.collapse import CollapseWatch
 from crt_lightning.callbacks.upkeep.grading_record import GradingRecord
 from crt_lightning.callbacks.upkeep.held_out import Summary, Validation
@@ -46,9 +46,12 @@ from crt_lightning.run.launch import (
 )
 from crt_lightning.run.resume import allowed_changes, find_checkpoint, find_resumption
 from crt_lightning.run.warm_start import WarmStart
-from crt_lightning.settings.fields import as_list, built_from
+from crt_lightning.settings.fields import AUTO, as_list, built_from
 from crt_lightning.settings.run import RunSettings, TrainerArguments, TrainerSettings
 from crt_lightning.training.check import CheckResult, Preflight
+from crt_lightning.training.planner import choices, planned
+from crt_lightning.training.planning import announce, circumstances_of, guard_in, require_honest_guard
+from crt_lightning.training.trial import Stopwatch, keeping_state
 
 __all__ = ["Trainer"]
 
@@ -61,10 +64,15 @@ _folders_named: Counter[str] = Counter()
 _have_trained: WeakValueDictionary[int, Callback] = WeakValueDictionary()  # by id, since a dataclass has no hash
 
 
-class Trainer(lightning.Trainer):
-    """Trains a GRPOModule and writes a run's folder. Lightning's other arguments are fixed by this way of training."""
-
+class _JobTrainer(lightning.Trainer):
     job: Job
+
+    def follow(self, job: Job) -> None:
+        self.job = job
+
+
+class Trainer(_JobTrainer):
+    """Trains a GRPOModule and writes a run's folder. Lightning's other arguments are fixed by this way of training."""
 
     @built_from(TrainerArguments)
     def __init__(self, settings: TrainerArguments) -> None:
@@ -77,13 +85,14 @@ class Trainer(lightning.Trainer):
         # Taken now, since another library's callback may change its attributes once it runs.
         self._entries = [_entry(callback) for callback in self._method]
         self._trackers, interval = Trackers(as_list(settings.logger)), settings.val_check_interval
+        max_steps = -1 if settings.max_steps == AUTO else settings.max_steps
         with explaining_trainer_errors():
             super().__init__(
                 **_hardware(settings),
                 logger=settings.logger is not False and [Dashboard(self._folder.path), *self._trackers.loggers],
                 callbacks=self._in_order(),
-                max_epochs=1 if settings.max_epochs is None and settings.max_steps == -1 else settings.max_epochs,
-                max_steps=settings.max_steps,
+                max_epochs=1 if settings.max_epochs is None and max_steps == -1 else settings.max_epochs,
+                max_steps=max_steps,
                 max_time=settings.max_time,
                 val_check_interval=interval,
                 limit_val_batches=1.0 if interval else 0,
@@ -158,25 +167,45 @@ class Trainer(lightning.Trainer):
             filterwarnings("ignore", message="Be aware that when using `ckpt_path`")
         else:
             warn(f"there is no checkpoint, so this scores the base model, {job.source.name}. --ckpt_path names one")
-        trainer = _QuietTrainer(job, [GradingRecord(self._method), Validation(summary, log=None)])
+        scoring = [_Planning(self._planned), GradingRecord(self._method), Validation(summary, log=None)]
+        trainer = _QuietTrainer(job, scoring)
         with self._running(trainer, model):
             trainer.validate(model, ckpt_path=checkpoint, datamodule=datamodule, verbose=False)
         return [{name: float(value) for name, value in trainer.callback_metrics.items()}]
 
     def check(self, model: GRPOModule, datamodule: ProblemDataModule) -> CheckResult:
         """Say whether the run is worth starting, and what it will cost. It keeps nothing, so `fit` can follow."""
-        self._require_fresh_start(job := self._job_for(model, datamodule, None))
-        preflight = Preflight(job, self._method, self.strategy.root_device, self.world_size)
-        trainer = _QuietTrainer(preflight.trial, preflight.callbacks, max_epochs=1, limit_val_batches=0)
-        with preflight.keeping_the_methods_state(), self._running(trainer, model):
-            trainer.fit(model, datamodule=datamodule)
+        preflight = Preflight(self._method_in_trials)
+        self._try(model, datamodule, preflight.trial_of, preflight.callbacks)
         return preflight.result
+
+    def time_a_step(self, model: GRPOModule, datamodule: ProblemDataModule) -> float:
+        """The seconds that one of the run's first steps would take. It keeps nothing, so `fit` can follow."""
+        watch = Stopwatch()
+        callbacks = [StepMeter(), *self._method_in_trials, WarmStarting(), watch]
+        self._try(model, datamodule, lambda job, _: watch.trial_of(job), callbacks)
+        return watch.seconds
+
+    @property
+    def _method_in_trials(self) -> list[Callback]:
+        """Lightning's own callbacks watch the validation and the loggers, and a trial has neither."""
+        kept = (each for each in self._method if not type(each).__module__.startswith("lightning."))
+        return [each for each in kept if not isinstance(each, StageSwitch)]
+
+    def _try(
+        self, model: GRPOModule, data: ProblemDataModule, trial_of: Callable[[Job, Any], Job], callbacks: list[Callback]
+    ) -> None:
+        self._require_fresh_start(job := self._job_for(model, data, None))
+        planning = _Planning(lambda trainer: trial_of(self._planned(trainer), trainer))
+        trainer = _QuietTrainer(job, [planning, *callbacks], max_epochs=1, limit_val_batches=0)
+        with keeping_state(self._method_in_trials), self._running(trainer, model):
+            trainer.fit(model, datamodule=data)
 
     def _in_order(self) -> list[Callback]:
         """The step's line comes before what the method says about it, and the files after, with all that it added."""
         upkeep, log, summary = self._upkeep, MetricsLog(), Summary()
-        starting = [Interruptions(), _EpochsAsSteps(), ConfigRecord(), self._trackers, GradingRecord(self._method)]
-        before = [*starting, ModelFiles(), StepMeter(), upkeep["progress"]]
+        starting = [Interruptions(), _Planning(self._planned), _EpochsAsSteps(), ConfigRecord(), self._trackers]
+        before = [*starting, GradingRecord(self._method), ModelFiles(), StepMeter(), upkeep["progress"]]
         after = [PeakMemory(), log, CollapseWatch(), upkeep["samples"], upkeep["export"], summary]
         # The score from before training is the original model's, so a warm start comes after it.
         return [*before, *self._method, *after, Validation(summary, log), WarmStarting(), upkeep["checkpoints"]]
@@ -206,9 +235,24 @@ class Trainer(lightning.Trainer):
             source,
             prompts,
             reward_callback(self).regimen(prompts, source),
-            max_loss=next((each.epsilon for each in self._method if isinstance(each, Guard)), 0.0),
+            max_loss=guard.epsilon if (guard := guard_in(self._method)) else 0.0,
             warm_start=WarmStart(os.fspath(warm_start), source) if warm_start else None,
         )
+
+    def _planned(self, trainer: Any) -> Job:
+        """The running trainer's job with nothing left at auto. Its data has been read by now."""
+        job, data, given = job_of(trainer), trainer.datamodule, job_of(trainer).settings
+        hardware = trainer.strategy.root_device, trainer.world_size
+        settings = given
+        if choices(given, given):
+            case = circumstances_of(given, job.source, data.problems_read, data.longest_prompt, *hardware)
+            settings = planned(given, case)
+        data.keep_for_guard(settings.data.guard_fraction)
+        if trainer.state.fn == "fit":
+            data.steps_an_epoch(settings.data.batch_size)
+            announce(given, settings)
+            require_honest_guard(settings, data.problems_read - len(data.guard_rows))
+        return replace(job, settings=settings, config=RunConfig.of(self._config(settings), self._folder))
 
     def _config(self, settings: RunSettings, plugins_at_defaults: bool = False) -> Config:
         config = as_config(replace(settings, trainer=replace(settings.trainer, callbacks=None)), plugins_at_defaults)
@@ -257,13 +301,23 @@ class Trainer(lightning.Trainer):
             raise
 
 
-class _QuietTrainer(lightning.Trainer):
+class _QuietTrainer(_JobTrainer):
     """One on the job's devices that writes nothing."""
 
     def __init__(self, job: Job, callbacks: list[Callback], **arguments: Any) -> None:
         hardware = _hardware(job.settings.trainer)
         super().__init__(**hardware, callbacks=callbacks, logger=False, enable_checkpointing=False, **arguments)
         self.job = job
+
+
+class _Planning(Callback):
+    """It comes before every callback that reads the job."""
+
+    def __init__(self, plan: Callable[[Any], Job]) -> None:
+        self._plan = plan
+
+    def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
+        trainer.follow(self._plan(trainer))
 
 
 class _EpochsAsSteps(Callback):

@@ -1,0 +1,127 @@
+"""Reads the user's rows, finds out what kind of answers they have, and sets aside those of the verdict."""
+
+import random
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from statistics import fmean
+
+from crt_lightning.base.seeds import digest
+from crt_lightning.core.problem import Problem
+from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.data.readers.columns import find_column
+from crt_lightning.data.readers.repeats import Repeats
+from crt_lightning.data.readers.rows import RowReader
+from crt_lightning.data.readers.sources import require_source, tables_of
+from crt_lightning.data.readers.table import Row
+from crt_lightning.data.readers.text import Unreadable
+from crt_lightning.data.screening import Screening
+from crt_lightning.data.splits import Splits
+from crt_lightning.data.units import Units
+from crt_lightning.grading import GoldStatus, MathGrader
+from crt_lightning.models.source import ModelSource
+from crt_lightning.settings.fields import as_list, updated
+from crt_lightning.settings.run import DataSettings, RunSettings
+
+_ROWS_SEARCHED = 100
+_GOLDS_CHECKED = 500
+_VERDICT_SHARE, _MOST_VERDICT_ROWS = 0.4, 4000
+MOST_SURVEYED = 256
+_NEARLY_ALL = 0.9
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`survey` is a random sample of those that are not for the verdict, each beside its problem.
+
+    `independent` counts a conversation, or a set of near-duplicates, once. `report` says what was skipped.
+    """
+
+    for_training: int
+    verdict: list[Row]
+    survey: list[tuple[Row, Problem]]
+    independent: int
+    longest_prompt: int
+    fingerprint: str
+    report: str
+
+    @classmethod
+    def of(cls, settings: RunSettings, source: ModelSource) -> "Rows":
+        grader, prompts = settings.model.grader, PromptFormat.of(settings.production)
+        splits = Splits(settings.data, grader)
+        with splits.sides(repeats := splits.repeats()) as sides:
+            trained, held_out = list(sides.trained), list(sides.held_out)
+        screening = Screening(prompts, source.tokenizer, grader, settings.data.max_prompt_tokens)
+        problems = {problem.id: problem for problem in screening.problems(trained)}
+        ids, report = list(problems), screening.report() + repeats.report()
+        chosen = random.Random(0).sample(ids, min(len(ids), MOST_SURVEYED))
+        rows = {_id_of(row): row for row in trained}
+        # An evaluation takes any prompt of up to half the context.
+        half = source.context_length // 2 if source.context_length else settings.data.max_prompt_tokens
+        judging = Screening(prompts, source.tokenizer, grader, half)
+        judged = dict.fromkeys(problem.id for problem in judging.problems(held_out))
+        return cls(
+            for_training=len(ids),
+            verdict=[row for row in held_out if _id_of(row) in judged],
+            survey=[(rows[key], problems[key]) for key in chosen],
+            independent=len(set(Units.of([*screening.outlines, *judging.outlines]).units)) if ids or judged else 0,
+            longest_prompt=max(screening.longest_prompt, judging.longest_prompt),
+            fingerprint=digest(*ids, *judged),
+            report=report,
+        )
+
+
+def _id_of(row: Row) -> str:
+    return digest(row.asked, row.gold)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """`found` are those of the data's first row, and `answer` is the one that has the answers, or else empty."""
+
+    settings: DataSettings
+    answer: str
+    found: list[str]
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "Columns":
+        """Benchmarks often have the columns input and target. `fit` must be told of those, and here it is."""
+        reader, entry = RowReader(data.question_column, data.answer_column), as_list(data.train_files)[0]
+        require_source(entry, "DATA")
+        _, table = next(tables_of(entry, "train", [*reader.expected, "input", "target"], strict=False))
+        records = [each for each in islice(table, _ROWS_SEARCHED) if not isinstance(each[1], Unreadable)]
+
+        def column(*names: str) -> str:
+            return next(filter(None, (find_column(record, names, where)[0] for where, record in records)), "")
+
+        answer = data.answer_column or column(*reader.answer_columns)
+        # Beside an instruction, the input is only a part of the question.
+        has_other_question = data.question_column or column(*reader.question_columns, "messages", "instruction")
+        if column("input") and (answer or column("target")) and not has_other_question:
+            data = replace(data, question_column=column("input"))
+        if not answer and (answer := column("target")):
+            data = replace(data, answer_column=answer)
+        return cls(data, answer, list(records[0][1]) if records else [])
+
+
+def kind_of_answers(data: DataSettings) -> str:
+    """letters, maths or text, by the first rows."""
+    with closing(grader := MathGrader()):
+        splits = Splits(replace(data, val_fraction=None, val_size=0), grader)
+        with splits.sides(Repeats(grader, False)) as sides:
+            golds = [row.gold for row in islice(sides.trained, _GOLDS_CHECKED) if row.gold]
+        if not golds:
+            return "text"
+        if fmean(len(gold) == 1 and "A" <= gold <= "J" for gold in golds) >= _NEARLY_ALL:
+            return "letters"
+        return "maths" if fmean(each is GoldStatus.PARSED for each in grader.check_golds(golds)) >= 0.5 else "text"
+
+
+def with_verdict_rows(settings: RunSettings) -> RunSettings:
+    """Unless the user has said which rows are held out."""
+    data, grader = settings.data, settings.model.grader
+    if data.val_files or data.val_fraction:
+        return settings
+    with (splits := Splits(replace(data, val_size=0), grader)).sides(splits.repeats()) as sides:
+        count = sum(1 for _ in sides.trained)
+    return updated(settings, {"data": {"val_fraction": min(_VERDICT_SHARE, _MOST_VERDICT_ROWS / max(count, 1))}})
