@@ -1,8 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-DEMO := runs/demo-$(shell date +%Y-%m-%d_%H-%M-%S)
 
-.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench lint
+.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench study-shorten lint
 
 install: .venv/.installed
 
@@ -12,11 +11,7 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/python -m crt_lightning fit --config demo --config methods/crt_steady --config demo_steady \
-		--trainer.default_root_dir $(DEMO) $(ARGS)
-	$(BIN)/python -m crt_lightning evaluate $(DEMO) --steps all --samples 1 --max_tokens 192 \
-		--temperature 0.6 --top_p 0.95 --out $(DEMO)/evaluation
-	$(BIN)/python -m crt_lightning report $(DEMO)/evaluation --out $(DEMO)/report.html
+	$(BIN)/crt-lightning shorten HuggingFaceTB/SmolLM2-135M-Instruct word_problems --out runs/demo --time 20m $(ARGS)
 
 docs: install
 	$(BIN)/python docs/write_settings.py
@@ -49,6 +44,9 @@ test-vllm: .venv-vllm/.installed
 
 soak: install
 	$(BIN)/python tests/soak.py $(ARGS)
+
+study-shorten: install
+	$(BIN)/python benchmarks/shorten_race.py runs/study-shorten $(ARGS)
 
 bench: .venv-vllm/.installed
 	.venv-vllm/bin/pip install --quiet --constraint constraints.txt trl==1.20.0

@@ -81,5 +81,6 @@ if __name__ == "__main__":
         AutoTokenizer.from_pretrained(name).save_pretrained(model)
         flags = [f"--model.name={model}", "--model.sampler=overhead.Script", "--model.reference_cache=false"]
         flags += ["--data.val_size=0", f"--trainer.max_steps={STEPS}", f"--trainer.default_root_dir={scratch}/run"]
+        flags += ["--data.batch_size=128", "--model.group_size=16"]
         flags += ["--samples.every_n_steps=1", "--trainer.callbacks+=overhead.Clock"]
         sys.exit(main(["fit", "--config=methods/crt", *flags, *sys.argv[1:]]))

@@ -1,6 +1,6 @@
 """`make study-shorten`: does the promise hold on a few rows? It resumes, and prints the table of docs/results.md.
 
-python benchmarks/shorten_race.py FOLDER [--jobs 2] [--arms 600 3000 logs 200 epsilon] [--first_seed 101]
+python benchmarks/shorten_race.py FOLDER [--jobs 2] [--arms 600 3000 logs 200 epsilon] [--first_seed 101] [--seeds N]
 
 Each seed has a file of its own, drawn anew. The last export is then scored on the race's test problems, which are in no
 file, whatever the verdict was.
@@ -21,7 +21,7 @@ from statistics import fmean
 from crt_lightning.base.files import as_lines, read_log, write_text
 from crt_lightning.testbed.race import RACE
 
-MODEL, TIME = "testbed:race", "15m"
+MODEL, TIME = "testbed:race", "30m"
 ROWS = {"600": 600, "3000": 3000, "logs": 3000, "200": 200}
 SEEDS = {"600": 5, "3000": 5, "logs": 5, "200": 1, "epsilon": 10}
 WITH_EPSILON = [
@@ -54,7 +54,7 @@ def scores(model, folder, samples):
     )
     rows = list(read_log(folder / "truth/race/responses.jsonl"))
     return {
-        "accuracy": fmean(row["verdict"] == "correct" for row in rows),
+        "accuracy": fmean(row["correct"] for row in rows),
         "tokens": fmean(row["length"] for row in rows),
     }
 
@@ -95,12 +95,15 @@ def main():
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--arms", nargs="+", default=list(SEEDS), choices=list(SEEDS))
     parser.add_argument("--first_seed", type=int, default=101)
+    parser.add_argument("--seeds", type=int, help="for every arm, in place of its own number")
     args = parser.parse_args()
     (folder := args.folder / "base").mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(args.jobs) as pool:
         base = pool.submit(scores, MODEL, folder, samples=4)
         trials = {
-            arm: [pool.submit(trial, args.folder, arm, args.first_seed + each) for each in range(SEEDS[arm])]
+            arm: [
+                pool.submit(trial, args.folder, arm, args.first_seed + each) for each in range(args.seeds or SEEDS[arm])
+            ]
             for arm in args.arms
         }
     print(f"base: {base.result()['accuracy']:.1%} in {base.result()['tokens']:.1f} tokens")

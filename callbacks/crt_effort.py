@@ -104,7 +104,7 @@ class EffortLevels(SteeringGuard, TokenPrice):
 
     def setup(self, trainer: Any, pl_module: LightningModule, stage: str) -> None:
         self._job = job = job_of(trainer)
-        self._pairing.set_up(job, trainer.datamodule.guard_rows)
+        self._pairing.set_up(job, trainer.datamodule)
         self._module, problem = pl_module, trainer.datamodule.train_dataloader().batch(0)[0]
         longest = trainer.datamodule.longest_prompt + job.regimen.added_tokens(problem)
         require(
@@ -182,7 +182,7 @@ class EffortLevels(SteeringGuard, TokenPrice):
             steering = self._steering.get(level.name) or Steering.starting(start, ratio, bounds)
             # Where neither model is right, there is no evidence of what tokens buy, and they are free.
             if is_measured := has_evidence(policy, members):
-                steering = steering.updated(surpluses, ratio, self._pairing.caution, direction)
+                steering = steering.updated(surpluses, ratio, self._pairing.caution(batch), direction)
             self._steering[level.name] = steering
             prices[_members(batch, level)] = price = steering.price(_DAMPING) if is_measured else 0.0
             batch.metrics[f"effort/{level.name}/price"] = price

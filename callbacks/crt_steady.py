@@ -119,7 +119,7 @@ class AccuracyGuard(SteeringGuard, Callback):
         self._reward = needed_by(self, trainer, TokenPrice)
         self._reward.prices.claim(self, self._prices)
         data, job = trainer.datamodule, job_of(trainer)
-        self._pairing.set_up(job, data.guard_rows)
+        self._pairing.set_up(job, data)
         if job.settings.data.budget_prompt:
             warn("data.budget_prompt goes to the reference too, so AccuracyGuard holds its accuracy under that prompt")
         if self.guard_by:
@@ -157,15 +157,16 @@ class AccuracyGuard(SteeringGuard, Callback):
         self._log_gap(batch, "steady", surpluses)
         for name in sorted({*measured, *trained}):
             members = torch.tensor([each == name for each in measured])
-            prices[name] = self._price_after(name, policy, members, surpluses[members])
+            prices[name] = self._price_after(name, batch, members, surpluses[members])
             if self.guard_by:
                 batch.metrics[f"steady/slices/{name}/price"] = prices[name]
             if self.guard_by and members.any():
                 self._log_gap(batch, f"steady/slices/{name}", surpluses[members])
         return torch.tensor([prices[name] for name in trained], dtype=torch.float64)
 
-    def _price_after(self, name: str, policy: Rollouts, members: Tensor, surpluses: Tensor) -> float:
+    def _price_after(self, name: str, batch: Rollouts, members: Tensor, surpluses: Tensor) -> float:
         """Tokens are free in a slice that the guard has yet to meet."""
+        policy = batch.unseen
         if not members.any():
             return self._steering[name].price(self.damping) if name in self._steering else 0.0
         ratio = (policy.lengths[members].double().mean() / policy.reference.lengths[members].double().mean()).item()
@@ -173,7 +174,7 @@ class AccuracyGuard(SteeringGuard, Callback):
         # Where neither model is right, the tie is no evidence that accuracy holds, so they are free there too.
         if not has_evidence(policy, members):
             return 0.0
-        self._steering[name] = earlier.updated(surpluses, ratio, self._pairing.caution)
+        self._steering[name] = earlier.updated(surpluses, ratio, self._pairing.caution(batch))
         return self._steering[name].price(self.damping)
 
     def _log_gap(self, batch: Rollouts, prefix: str, surpluses: Tensor) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from crt_lightning.callbacks.crt_plus import Evidence
 from crt_lightning.callbacks.reward import Guard
-from crt_lightning.data.guard_rows import GuardRows
+from crt_lightning.data import ProblemDataModule
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.job import Job
 
@@ -21,7 +21,8 @@ LOWEST_PRICE, HIGHEST_PRICE = 0.01, 1.0
 _PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 0.5, 0.035
 _LARGEST_SURPRISE = 3.0  # in those standard errors
 # Where a run ends is decided by the luck of about this many steps, since the rate is soon too low to correct it.
-_DECIDING_STEPS = 30
+_DECIDING_STEPS = 25
+_RISING_SHARE, _USUAL_STEPS = 0.5, 300  # the margin is whole after this share of a run, or of so many steps
 _CONFIDENCE = NormalDist().inv_cdf(0.95)
 # The weight that each running mean keeps from one step to the next.
 _SURPLUS_DECAY, _NOISE_DECAY, _RECENT_LENGTH_DECAY, _USUAL_LENGTH_DECAY = 0.8, 0.98, 0.7, 0.98
@@ -41,15 +42,22 @@ class Pairing:
     """Compares the policy with the reference on each problem.
 
     The guard's own rows come round again and again. All the reference's responses to one are then pooled, so that its
-    luck drops out of the comparison. `caution` is the margin that what is left of the luck calls for.
+    luck drops out of the comparison.
     """
 
     def __init__(self) -> None:
         self._pooled: dict[str, list[float]] = {}  # by the problem's id, the total accuracy and the visits
-        self.caution, self._is_regraded = 0.0, False
+        self._caution, self._rising_steps, self._is_regraded = 0.0, 1.0, False
 
-    def set_up(self, job: Job, rows: GuardRows) -> None:
-        self.caution, self._is_regraded = caution_for(job.settings.data.batch_size, rows.independent), job.regrade
+    def set_up(self, job: Job, data: ProblemDataModule) -> None:
+        batch_size = job.settings.data.batch_size
+        steps = job.settings.trainer.step_limit(data.steps_an_epoch(batch_size)) or math.inf
+        self._caution, self._is_regraded = caution_for(batch_size, data.guard_rows.independent), job.regrade
+        self._rising_steps = _RISING_SHARE * min(steps, _USUAL_STEPS)
+
+    def caution(self, batch: Rollouts) -> float:
+        """It rises from 0. A policy that first lengthened to earn it would stop trying shorter responses for good."""
+        return self._caution * min((batch.policy_step or 0) / self._rising_steps, 1)
 
     def gains(self, batch: Rollouts) -> Tensor:
         """For each problem of `batch.unseen`, the policy's accuracy less the reference's."""
@@ -116,10 +124,11 @@ class Steering:
 def caution_for(batch_size: int, guard_questions: float) -> float:
     """How far above the floor to aim, in standard errors of one step. With no guard rows, give 0 questions.
 
-    It covers the luck of the last steps, and that of the guard's rows, which no number of visits averages away.
+    It covers the luck of the last steps, and one standard error of the guard's rows, whose luck no number of visits
+    averages away.
     """
     share_in_a_step = min(batch_size / guard_questions, 1) if guard_questions else 0.0
-    return _CONFIDENCE * math.sqrt(1 / _DECIDING_STEPS + share_in_a_step)
+    return math.sqrt(_CONFIDENCE**2 / _DECIDING_STEPS + share_in_a_step)
 
 
 def deviation(evidence: Evidence) -> float:

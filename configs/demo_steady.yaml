@@ -1,4 +1,4 @@
-# The schedule of `make demo`, short and steep. Put it on demo and methods/crt_steady.
+# A short and steep schedule for crt_steady. Put it on demo and methods/crt_steady.
 model:
   group_size: 4
   reference_samples: 2

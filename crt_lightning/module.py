@@ -70,7 +70,7 @@ class GRPOModule(LightningModule):
         return []
 
     def configure_model(self) -> None:
-        self._release_model()
+        self.close()
         job, data = job_of(self.trainer), cast(Any, self.trainer).datamodule
         self._settings, self._regimen, batches = job.settings.model, job.regimen, data.train_dataloader()
         longest_prompt = data.longest_prompt + job.regimen.added_tokens(batches.batch(0)[0])
@@ -130,7 +130,7 @@ class GRPOModule(LightningModule):
         checkpoint |= self.models.state_dict() | self.collector.state_dict(self.global_step)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.collector.load_state_dict(checkpoint)
+        self.collector.load_state_dict(checkpoint, job_of(self.trainer).regrade)
         self.models.load_state_dict(checkpoint)
 
     def teardown(self, stage: str) -> None:
@@ -172,8 +172,8 @@ class GRPOModule(LightningModule):
         optimizer.zero_grad()
         return metrics
 
-    def _release_model(self) -> None:
-        """The model and the optimiser of an earlier `check` or `fit` would count against this one's memory."""
+    def close(self) -> None:
+        """Free the model and the optimiser of the last `check` or `fit`, which would count against the next."""
         if not hasattr(self, "policy"):
             return
         if self._optimizer:  # its trainer may still refer to it

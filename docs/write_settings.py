@@ -16,6 +16,7 @@ from crt_lightning.settings.evaluation import GROUPS
 from crt_lightning.settings.exporting import ExportRequest
 from crt_lightning.settings.fields import Declaration, declarations
 from crt_lightning.settings.run import FitOptions, RunSettings
+from crt_lightning.settings.shortening import ShortenSettings
 
 PAGE = Path(__file__).with_name("settings.md")
 _PLUGINS = {"Graders": grading, "Samplers": sampling, "Methods": callbacks, "Baselines": baselines}
@@ -28,14 +29,19 @@ Each setting is a flag of its command and an argument in [Python](python.md). Th
 keys of a [config file](runs.md#configs). For `study` and `grade`, see their `--help`."""
 _ON_TRAINING = """\
 A [resume](runs.md#stopping-and-resuming) may change only the settings that are marked "may change". One that is marked
-"inherited" takes the checkpoint's value if you leave it null. The first table's flags stay out of the run's config."""
+"inherited" takes the checkpoint's value if you leave it null, and so does any that you leave at `auto`.
+[The planner](shorten.md#the-planner) chooses those in a new run. The first table's flags are not stored."""
 _ON_CLASSES = """\
 A class's arguments follow its flag, as in `--model.grader Verifier --model.grader.function FILE.py:NAME`. In a config
 they go under `init_args`. A callback's go by its class, as in `--trainer.callbacks.StageSwitch.window 10`."""
 
 
 def page() -> str:
-    return "\n\n".join([_OPENING, *_training(), *_other_commands(), *_plugins()]) + "\n"
+    return "\n\n".join([_OPENING, *_shorten(), *_training(), *_other_commands(), *_plugins()]) + "\n"
+
+
+def _shorten() -> Iterator[str]:
+    yield from ("## `shorten`", _flags(declarations(ShortenSettings)), "It also takes the flags of `fit`.")
 
 
 def _training() -> Iterator[str]:

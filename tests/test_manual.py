@@ -59,20 +59,23 @@ def job(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_commands_of_the_readme(command, tmp_path, monkeypatch):
+    """tests/shortening takes a model that can be shortened through the same command."""
     monkeypatch.chdir(tmp_path)
     toys.save(tmp_path / "MODEL")
-    Path("train.csv").write_text("question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(40)))
+    Path("data.csv").write_text("question,answer\n" + "".join(f"{n} + 1,{n % 3 + 1}\n" for n in range(600)))
+    monkeypatch.setattr("crt_lightning.shortening.findings._FEWEST_TOKENS_TO_CUT", 0)
+    monkeypatch.setattr("crt_lightning.shortening.findings._AS_GOOD_AS_TRAINING", 2)
     smaller = ["--data.batch_size=4", "--trainer.max_steps=2", "--model.serving.max_tokens=8"]
     outputs = {}
     for program, first, *rest in commands("README.md", {}):
         if program == "crt-lightning":
-            outputs[first] = command(first, *rest, *smaller)
+            outputs[first] = command(first, *rest, *smaller, status=3)
         elif program == "make":
             assert f"\n{first}:" in (ROOT / "Makefile").read_text()
         else:
             assert program == "pip"  # tests/wheel installs the package
-    assert list(outputs) == ["check", "fit"] and "The promise" in outputs["fit"]
-    assert Path("run/exports/step-2/model.safetensors").is_file()
+    assert list(outputs) == ["shorten"] and "step 2/2" in outputs["shorten"]
+    assert "Verdict" in Path("job/report.html").read_text() and not Path("job/model").exists()
     assert not toys.blocks_of("README.md", "python"), "no test runs the README's Python"
 
 
@@ -110,14 +113,14 @@ def test_the_python_of_the_first_path(job):
 def test_the_examples_of_the_python_page(tmp_path, monkeypatch):
     """They are run as a script, whose functions the workers cannot import."""
     monkeypatch.chdir(tmp_path)
-    # The examples keep the defaults of 2,048 responses a step and 4,096 tokens, so the model is as small as can be.
+    # The examples keep the default of 4,096 tokens, so the model is as small as can be.
     small = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 8, "intermediate_size": 8}
     toys.save(tmp_path / "my-model", toys.model(max_position_embeddings=4200, eos_token_id=[1, 2, 3, 8], **small))
     Path("problems.csv").write_text("question,answer\n" + "".join(f"{n} + 1,{n + 1}\n" for n in range(140)))
     Path("script.py").write_text("\n".join(blocks("docs/python.md", "python", {"max_steps=20": "max_steps=2"})))
     status, output = toys.finish(toys.start_script("script.py"))
     assert status == 0, output
-    assert [row["crt/stage"] for row in toys.metrics(Path("run"))] == [1, 1]
+    assert ["steady/price" in row for row in toys.metrics(Path("run"))] == [True, True]
     assert "Verdict" in Path("report.html").read_text()
     assert toys.metrics(Path("own"))[0]["policy/accuracy"] > 0
     assert sorted(path.suffix for path in Path("own/from_python").iterdir()) == [".jsonl", ".pkl"]

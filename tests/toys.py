@@ -32,11 +32,11 @@ from crt_lightning.core.measure import ACCURACY
 from crt_lightning.core.problem import Problem
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import PromptFormat
-from crt_lightning.grading import MathGrader, Verdict
+from crt_lightning.grading import MathGrader, ReferenceVote, Verdict
 from crt_lightning.rollouts import Response, Rollouts
 from crt_lightning.run.config import as_config
 from crt_lightning.sampling import SamplingSettings, TorchSampler
-from crt_lightning.settings.run import DataSettings, ModelSettings, RunSettings
+from crt_lightning.settings.run import DataSettings, ModelSettings, RunSettings, TrainerSettings
 from crt_lightning.training.configured import parse
 
 TESTS = Path(__file__).parent
@@ -123,6 +123,7 @@ def write_config(folder):
             "train_files": [str(write_rows(folder / "train.jsonl", rows[:17]))],
             "val_files": [str(write_rows(folder / "val.jsonl", rows[17:]))],
             "batch_size": 5,
+            "guard_fraction": 0,
             "system_prompt": None,
             "user_prompt": "{question}",
         },
@@ -293,10 +294,11 @@ def assert_exports_as(checkpoint, expected, out):
 def job(words=None, grader=None, **data):
     """The part of a trainer's job that the data module and the methods read."""
     model = ModelSettings("toy", sampling=SamplingSettings(4096, 0.6, 1.0), grader=grader)
-    settings = RunSettings(model=model, data=DataSettings(**data))
+    sized = {"batch_size": 1} | data
+    settings = RunSettings(model=model, data=DataSettings(**sized), trainer=TrainerSettings(max_steps=-1))
     source = SimpleNamespace(name="toy", tokenizer=words, context_length=None)
     return SimpleNamespace(
-        settings=settings, source=source, prompts=PromptFormat.of(settings.production), measure=ACCURACY
+        settings=settings, source=source, prompts=PromptFormat.of(settings.production), measure=ACCURACY, regrade=False
     )
 
 
@@ -434,3 +436,10 @@ class Signal(Callback):
             torch.save = lambda contents, to, **how: (
                 os.kill(os.getpid(), signal.SIGKILL) if str(to).endswith("meta.pt") else save(contents, to, **how)
             )
+
+
+class Vote(ReferenceVote):
+    """One that can read the toy's answers."""
+
+    def __init__(self):
+        super().__init__(MathGrader("last_number", allow_unclosed_reasoning=True), votes=3, temperature=0.1)

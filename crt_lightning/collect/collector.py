@@ -66,7 +66,7 @@ class Collector:
         self._patience = Patience(settings.grader_patience)
         self._responder = Responder(models.sampler, models.source.tokenizer, settings.grader, self._patience)
         self._scheduler = Scheduler(models, self._responder)
-        self._labeller = Labeller(settings, self._scheduler, models.source.tokenizer)
+        self._labeller = Labeller(settings, self._scheduler, models.source.tokenizer, bool(guard_problems_of))
         self._labelled: _Step | None = None
         self._labelled_for_guard: _Step | None = None
         # Prefetch the reference's rollouts only if the previous step used them.
@@ -134,9 +134,9 @@ class Collector:
             state["drawn_ahead"] = drawn
         return state | self._labeller.state_dict()
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], is_regraded: bool) -> None:
         self._patience.note_success()
-        self._labeller.load_state_dict(state)
+        self._labeller.load_state_dict(state, is_regraded)
         self._last_read = {roles: state.get(f"{roles.reference}_was_read_in", -1) for roles in self._last_read}
         if self._settings.staleness and "drawn_ahead" in state:
             self._scheduler.restore(_TRAINING.policy, state.pop("drawn_ahead"))
@@ -177,7 +177,7 @@ class Collector:
             draw = self._policy_draw(step, roles)
             drawn = self._scheduler.result(draw, lambda: [draw, *self._batched_with_policy(step, roles)])
             rollouts = self._responder.graded(draw.problems, drawn.groups)
-        if drawn.seconds_early is not None:
+        if drawn.seconds_early is not None and roles is _TRAINING:
             step.metrics.update({"policy/staleness": 1, "time/policy_early": drawn.seconds_early})
         step.metrics.update(describe(rollouts, roles.policy))
         return rollouts
@@ -242,7 +242,8 @@ class Collector:
     def _guard_step(self, step: _Step) -> _Step:
         assert self._guard_problems_of
         if not (self._labelled_for_guard and self._labelled_for_guard.number == step.number):
-            problems = self._labeller.for_guard(self._guard_problems_of(step.number), step.number, step.metrics)
+            unlabelled = self._guard_problems_of(step.number)
+            problems = self._labeller.for_training(unlabelled, step.number, step.metrics, "guard_standard")
             self._labelled_for_guard = replace(step, problems=problems)
         return self._labelled_for_guard
 

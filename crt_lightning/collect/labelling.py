@@ -25,20 +25,30 @@ _MOST_WITHOUT_MAJORITY = 0.5
 
 
 class Labeller:
-    """`is_needed` is false where every problem has a gold answer."""
+    """`is_needed` is false where every problem has a gold answer. One that `remembers` labels each problem once."""
 
-    def __init__(self, settings: ModelSettings, scheduler: Scheduler, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, settings: ModelSettings, scheduler: Scheduler, tokenizer: PreTrainedTokenizerBase, remembers: bool
+    ) -> None:
         self._settings, self._scheduler, self._tokenizer = settings, scheduler, tokenizer
         self.is_needed = bool(comparing_graders(settings.grader))
         self._of_held_out: dict[str, str] = {}  # by the problem's id
+        self._remembers = remembers
+        self._known: dict[str, tuple[str, bool]] = {}  # likewise, with whether it has no majority
 
-    def for_training(self, problems: Sequence[Problem], step: int, metrics: dict[str, float]) -> list[Problem]:
+    def for_training(
+        self, problems: Sequence[Problem], step: int, metrics: dict[str, float], purpose: str = "standard"
+    ) -> list[Problem]:
         """It leaves out the problems on which the original model has no majority answer."""
-        return _with_a_majority(self._labelled(problems, "standard", step, metrics))
-
-    def for_guard(self, problems: Sequence[Problem], step: int, metrics: dict[str, float]) -> list[Problem]:
-        """Likewise. Each visit has a new vote, so that a wrong label does not stay."""
-        return _with_a_majority(self._labelled(problems, "guard_standard", step, metrics))
+        if not self.is_needed:
+            return list(problems)
+        known = self._known if self._remembers else {}
+        new = self._labelled([each for each in problems if each.id not in known], purpose, step, metrics)
+        known |= {each.id: (each.gold, each.has_no_majority) for each in new}
+        labelled = [replace(each, gold=known[each.id][0], has_no_majority=known[each.id][1]) for each in problems]
+        metrics[f"{purpose}/split"] = fmean(each.has_no_majority for each in labelled)
+        # A batch cannot be empty. With no label nothing passes, so the guards see no evidence in what is left.
+        return [each for each in labelled if not each.has_no_majority] or [replace(labelled[0], gold="")]
 
     def for_held_out(self, problems: Sequence[Problem], as_in_production: Sequence[Problem]) -> list[Problem]:
         """The labels are drawn once, as production asks, and serve before and after training."""
@@ -57,10 +67,12 @@ class Labeller:
         return of_original.with_errors_accepted() if self.is_needed else of_original
 
     def state_dict(self) -> dict[str, Any]:
-        return {"held_out_standards": self._of_held_out} if self._of_held_out else {}
+        state: dict[str, Any] = {"held_out_standards": self._of_held_out, "pseudo_labels": self._known}
+        return {name: labels for name, labels in state.items() if labels}
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], is_regraded: bool) -> None:
         self._of_held_out.update(state.get("held_out_standards", {}))
+        self._known = {} if is_regraded else dict(state.get("pseudo_labels", {}))
 
     def _labelled(
         self, problems: Sequence[Problem], purpose: str, step: int, metrics: dict[str, float]
@@ -77,17 +89,8 @@ class Labeller:
                 metrics[f"standard/{name}"] = metrics.get(f"standard/{name}", 0) + count
             return [["" if each.truncated else text for each, text in islice(texts, count)] for count in counts]
 
-        if not self.is_needed:
-            return list(problems)
         with timed(metrics, f"time/{purpose}"):
-            labelled = with_pseudo_labels(problems, self._settings.grader, answers)
-        metrics[f"{purpose}/split"] = fmean(each.has_no_majority for each in labelled)
-        return labelled
-
-
-def _with_a_majority(labelled: Sequence[Problem]) -> list[Problem]:
-    # A batch cannot be empty. With no label nothing passes, so the guards see no evidence in what is left.
-    return [each for each in labelled if not each.has_no_majority] or [replace(labelled[0], gold="")]
+            return with_pseudo_labels(problems, self._settings.grader, answers) if problems else []
 
 
 def step_words(metrics: Mapping[str, float]) -> Iterator[str]:

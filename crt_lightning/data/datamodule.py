@@ -24,7 +24,7 @@ from crt_lightning.data.screening import Screening
 from crt_lightning.data.sources import entries_of, holds_rows
 from crt_lightning.data.splits import Splits, record_questions
 from crt_lightning.data.trained import TrainedQuestions
-from crt_lightning.data.units import Outline
+from crt_lightning.data.units import Outline, repeated_share
 from crt_lightning.models.source import ModelSource
 from crt_lightning.settings.fields import built_from
 from crt_lightning.settings.run import DataSettings, RunSettings
@@ -58,6 +58,7 @@ class ProblemDataModule(LightningDataModule):
         self.trained = TrainedQuestions()  # the guard's rows too, since they steer training
         self.guard_rows = GuardRows()
         self.longest_prompt = 0  # in tokens
+        self._outlines: list[Outline] = []  # of the problems that were read, until the plan is known
 
     @property
     def _job(self) -> _Job:
@@ -67,6 +68,10 @@ class ProblemDataModule(LightningDataModule):
     def problems_read(self) -> int:
         """Those to train on and those for the guard."""
         return len(self._table)
+
+    @property
+    def repeated_share(self) -> float:
+        return repeated_share(self._outlines)
 
     def keep_for_guard(self, share: float | None) -> None:
         """Call it once after `setup`, when the plan is known."""

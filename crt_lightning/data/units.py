@@ -113,6 +113,11 @@ def told_apart(outlines: Sequence[Outline]) -> list[Outline]:
     return [each if generic.isdisjoint(each.path) else each.about_its_system_prompt() for each in outlines]
 
 
+def repeated_share(outlines: Sequence[Outline]) -> float:
+    """Of the rows, those that nearly repeat an earlier one."""
+    return 1 - len({(each.path[-1], each.replies) for each in told_apart(outlines)}) / len(outlines) if outlines else 0
+
+
 def openings(outlines: Sequence[Outline]) -> list[Opening]:
     edges = {edge for each in outlines for edge in zip(each.path, each.path[1:], strict=False)}
     shared = {step for step, count in Counter(step for step, _ in edges).items() if count > _MOST_BRANCHES}

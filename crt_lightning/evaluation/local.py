@@ -1,5 +1,6 @@
 """Draws an evaluation's replies from a model's weights."""
 
+import time
 from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain, product
@@ -87,7 +88,7 @@ class LocalSource(ReplySource):
             drawn_anew.update([] if was_cached else questions)
             return groups
 
-        settings = task.sampling
+        settings, began = task.sampling, time.monotonic()
         for start in range(done, len(task.problems), size):
             problems = task.problems[start : start + size]
             questions = range(start, start + len(problems))
@@ -107,6 +108,7 @@ class LocalSource(ReplySource):
                     for place, reply, response in zip(places, replies, responses, strict=True)
                 ]
             )
+        self.seconds_drawing += time.monotonic() - began
         return len(drawn_anew)
 
     def _replies(self, reasoning: Mapping[str, Reasoning], responses: Sequence[Steered]) -> list[Reply]:

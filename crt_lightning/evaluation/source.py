@@ -53,9 +53,11 @@ class ReplySource(ABC):
     """For each subject, the evaluator calls `identify`, then `prepare`, and then `draw` for each task.
 
     Every rank makes those three calls. `provenance` goes into each benchmark's stored settings.
+    `seconds_drawing` leaves out the loading of models, and is counted only where they are sampled here.
     """
 
     provenance: dict[str, Any]
+    seconds_drawing = 0.0
 
     @abstractmethod
     def obstacle_to(self, condition: Condition, task: Task) -> str | None:

@@ -44,6 +44,11 @@ class ReportFiles:
             "edited since. Give --out another name, or move what is there",
         )
 
+    def remove(self) -> None:
+        self.claim()
+        for path in (*map(self.html.with_suffix, _FORMS), self._list):
+            path.unlink(missing_ok=True)
+
     def write(self, texts: Mapping[str, str]) -> None:
         """`texts` are by suffix. Until all are written the list has the old hashes too, so a crash blocks no rerun."""
         self.claim()

@@ -81,16 +81,25 @@ def allowed_changes(saved: Config, current: Config, defaults: Config, regrade: b
         for key in old | new
         if key not in old or key not in new or old[key] != new[key]
     }
-    changeable = [*_CHANGEABLE, *["model.grader"] * regrade]
-    endings = tuple(f".init_args.{name}" for name in _CHANGEABLE_IN_GRADERS)
-    changeable += [key for key in changes if key.startswith("model.grader.") and key.endswith(endings)]
+    also = ["model.grader"] * regrade
     if old.get("model.warm_start") and new.get("model.warm_start"):  # it is no longer read, wherever it now is
-        changeable.append("model.warm_start")
-    refused = [text for key, text in changes.items() if not f"{key}.".startswith(tuple(f"{k}." for k in changeable))]
+        also.append("model.warm_start")
+    refused = [text for key, text in changes.items() if not _may_change(key, *also)]
     if any(text.startswith("model.grader.") for text in refused):
         refused.append("To change the grader on purpose, give --regrade")
     require(not refused, "\n  ".join(["these settings differ from the checkpoint's and cannot change:", *refused]))
     return list(changes.values())
+
+
+def lasting_part(config: Config) -> dict[str, Any]:
+    """By their flags, the settings that a resume cannot change."""
+    return {key: value for key, value in _flatten(without_folders(config)) if not _may_change(key)}
+
+
+def _may_change(key: str, *also: str) -> bool:
+    endings = tuple(f".init_args.{name}" for name in _CHANGEABLE_IN_GRADERS)
+    is_plumbing = key.startswith("model.grader.") and key.endswith(endings)
+    return is_plumbing or f"{key}.".startswith(tuple(f"{name}." for name in (*_CHANGEABLE, *also)))
 
 
 def _class_of(entry: Any) -> str:

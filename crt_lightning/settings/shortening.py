@@ -19,7 +19,7 @@ _OF_THE_REPORT = ("margin", "by", "price_in", "price_out", "requests_per_day", "
 class ShortenSettings:
     model: Location = required("A Hub id or a model's folder.", positional=True)
     data: Sources = required(
-        "Questions, with answers or without, or chat logs: files, folders, globs or Hub ids.",
+        "Questions, with answers or without, or chat logs: files, folders, globs, Hub ids, or any of data.datasets.",
         positional=True,
         takes_several=True,
     )
@@ -30,6 +30,7 @@ class ShortenSettings:
     )
     epsilon: float | None = setting(None, "The accuracy that may be given up: 0.02 is two points. null is none.")
     dry_run: bool = setting(False, "Measure the model and write the plan, but do not train.")
+    train_anyway: bool = setting(False, "Train even if a free setting looks as good, or if the model is always right.")
     margin: float | None = setting(None, "The verdict's margin. By default epsilon, but at least 0.01.")
     by: str | Sequence[str] = setting((), "Data columns for the report to slice by.", takes_several=True)
     price_in: float | None = setting(None, "The price of a million input tokens.")
@@ -39,6 +40,7 @@ class ShortenSettings:
 
     def __post_init__(self) -> None:
         require(self.epsilon is None or 0 <= self.epsilon < 1, "--epsilon is a fraction: 0.02 is two points")
+        require(self.margin != 0, "--margin must be above 0, since no sample can show a loss of exactly 0")
         require(self.seconds is None or self.seconds > 0, "--time must be above 0")
         ReportSettings([], **self.for_report)  # a mistake should show now, and not after training
 

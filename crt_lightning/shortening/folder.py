@@ -1,7 +1,6 @@
 """The folder of a `shorten` job, and the record from which the same command goes on after a kill.
 
-shorten.json is in format version 1. It has a hash of what was asked, the day, the seconds spent, the name of the
-grader, the survey, the plan, and the time that the plan was made for.
+shorten.json is in format version 1. It holds the fields of `Record`.
 """
 
 import json
@@ -10,13 +9,20 @@ from pathlib import Path
 
 import yaml
 
+from crt_lightning.base.console import warn
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import checksum, remove_folder, write_text
+from crt_lightning.base.seeds import digest
+from crt_lightning.grading.fingerprint import without_folders
+from crt_lightning.reporting.files import ReportFiles
 from crt_lightning.run.config import RunConfig, as_config
 from crt_lightning.run.folder import RunFolder
+from crt_lightning.run.resume import lasting_part
+from crt_lightning.settings.fields import updated
 from crt_lightning.settings.run import RunSettings
+from crt_lightning.shortening.findings import Survey
 from crt_lightning.shortening.plan import Plan
-from crt_lightning.shortening.survey import Survey
+from crt_lightning.shortening.rows import Rows
 
 _FORMAT_VERSION = 1
 _HEADING = "# The plan of `shorten`. To run it again, or with your own edits: crt-lightning fit --config plan.yaml\n"
@@ -24,16 +30,31 @@ _HEADING = "# The plan of `shorten`. To run it again, or with your own edits: cr
 
 @dataclass(frozen=True)
 class Record:
-    """What is None has not been done. `plan_file` is the checksum of plan.yaml as it was written."""
+    """`asked` is a hash of the whole request, and `lasting` of the part that a resume cannot change.
+
+    What is None has not been done. `plan_file` is the checksum of plan.yaml as it was written.
+    """
 
     asked: str
-    date: str
+    lasting: str
+    date: str | None
+    planned_for: float | None
     seconds_spent: float = 0.0
     grader: str | None = None
     survey: Survey | None = None
     plan: Plan | None = None
-    planned_for: float | None = None
     plan_file: str | None = None
+
+    @classmethod
+    def new(cls, settings: RunSettings, rows: Rows, seconds: float | None) -> "Record":
+        """The rows stand for their files, which may move."""
+        config = as_config(updated(settings, {"data": {"train_files": None, "val_files": None}}))
+        model = Path(settings.model.name).expanduser()
+        config["model"]["name"] = name = str(model.resolve() if model.exists() else model)
+        asked, lasting = (json.dumps(each, sort_keys=True) for each in (without_folders(config), lasting_part(config)))
+        return cls(
+            digest(asked, rows.fingerprint), digest(lasting, name, rows.fingerprint), settings.data.date, seconds
+        )
 
 
 @dataclass(frozen=True)
@@ -70,7 +91,7 @@ class JobFolder:
 
     @property
     def has_trained(self) -> bool:
-        return self.run.last_checkpoint() is not None
+        return self.run.last_checkpoint() is not None or self.run.summary.exists()
 
     @property
     def _record(self) -> Path:
@@ -98,12 +119,37 @@ class JobFolder:
         write_text(self._record, json.dumps({"format_version": _FORMAT_VERSION} | asdict(record), indent=2) + "\n")
         return record
 
-    def require_unedited_plan(self, record: Record) -> None:
+    def begin(self, new: Record, earlier: Record | None) -> Record:
+        """The record to go on from. Until training has begun, what no longer fits the request is done again."""
+        if earlier and earlier.plan_file and self.plan.exists():
+            require(
+                checksum(self.plan) == earlier.plan_file,
+                f"{self.plan} has been edited, and shorten would replace it. Run it with `fit --config`, or move it "
+                "away and give your changes to shorten as flags",
+            )
+        if earlier and self.has_trained:
+            self._require_same_job(new, earlier)
+            return earlier
+        found = [each.name for each in (self.results, self.model) if each.exists()]
+        require(not found, f"--out: {self.path} holds the {' and '.join(found)} of a run that is gone. Name another")
+        ReportFiles(self.report).remove()
+        if earlier and (earlier.asked, earlier.planned_for) == (new.asked, new.planned_for):
+            return earlier
+        self.discard(self.free_results)
+        self.plan.unlink(missing_ok=True)
+        is_same = earlier and earlier.asked == new.asked
+        return self.write(replace(earlier, planned_for=new.planned_for, plan=None) if earlier and is_same else new)
+
+    def _require_same_job(self, new: Record, earlier: Record) -> None:
         require(
-            not (record.plan_file and self.plan.exists()) or checksum(self.plan) == record.plan_file,
-            f"{self.plan} has been edited, and shorten would replace it. Run it with `fit --config`, or move it away "
-            "and give your changes to shorten as flags",
+            new.lasting == earlier.lasting,
+            f"--out: {self.path} holds a job with another model, other data or other settings, which has begun to "
+            f"train. {self.plan.name} has those. Give them again, or name another folder",
         )
+        if new.planned_for != earlier.planned_for:
+            warn("training has begun, so the plan stays as it was, whatever --time is now")
+        if new.asked != earlier.asked and self.run.summary.exists():
+            warn("training has ended, so the settings that you have changed have no effect on it")
 
     def write_plan(self, record: Record, settings: RunSettings) -> Record:
         """Rows and functions that came from Python are copied beside it."""

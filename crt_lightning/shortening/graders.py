@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from crt_lightning.grading import Attempt, ChoiceGrader, ExactGrader, Grader, MathGrader, ReferenceVote
+from crt_lightning.shortening.findings import Declined
 
 _NEARLY_ALL, _MOST = 0.9, 0.75
 _LONGEST_ANSWER = 8  # in words
@@ -40,8 +41,8 @@ GRADERS = {
 }
 
 
-def suited_to(kind: str, finished: Sequence[Attempt]) -> str | None:
-    """The grader's name, given the data's kind and some of the base's responses. None if no vote could read them."""
+def suited_to(kind: str, finished: Sequence[Attempt]) -> str:
+    """The grader's name, given the data's kind of answers and some of the base's responses."""
 
     def share(has_answer: Callable[[Attempt], object]) -> float:
         return fmean(bool(has_answer(each)) for each in finished)
@@ -56,4 +57,7 @@ def suited_to(kind: str, finished: Sequence[Attempt]) -> str | None:
         return "vote on last number" if share(number.extract) >= _NEARLY_ALL else "vote on text"
     if share(lambda each: (found := number.extract(each)) and found in each.response[-_ENDING:]) >= _MOST:
         return "vote on last number"
-    return None
+    raise Declined(
+        "the data has no answers, and the model's responses are free text, which a vote cannot compare. Add a column "
+        "of answers, or give --model.grader PairwiseJudge with a judge's --model.grader.url and --model.grader.model."
+    )

@@ -1,6 +1,9 @@
 """What the user asked of `shorten`, as the settings of a run."""
 
+import importlib.util
+import math
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,10 +18,12 @@ from crt_lightning.base.devices import chosen_accelerator
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.default import missing_from_method
 from crt_lightning.collect.models import with_plugins
-from crt_lightning.data.sources import entries_of
+from crt_lightning.data.sources import GENERATED_DATASETS, HUB_DATASETS, entries_of
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.job import source_of
 from crt_lightning.run.shipped import with_shipped_configs
+from crt_lightning.sampling import VLLMSampler
+from crt_lightning.sampling.memory_budget import ModelSize
 from crt_lightning.settings.fields import as_list, updated
 from crt_lightning.settings.production import QUESTION
 from crt_lightning.settings.run import RunSettings
@@ -28,7 +33,15 @@ from crt_lightning.training.planning import guard_in
 
 # Questions are sent as they are written, and the verdict takes the place of the run's own held-out scores.
 _DEFAULTS = ("--data.system_prompt=null", f"--data.user_prompt={QUESTION}", "--data.val_size=0")
-_OUR_OWN = ("--model.name", "--data.train_files", "--trainer.default_root_dir", "--ckpt_path", "--regrade")
+_FEWEST_WEIGHTS_FOR_BFLOAT16 = 10**7  # on a CPU, smaller products are slower in it
+_OUR_OWN = (
+    "--model.name",
+    "--data.train_files",
+    "--data.datasets",
+    "--trainer.default_root_dir",
+    "--ckpt_path",
+    "--regrade",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +51,7 @@ class Request:
     options: ShortenSettings
     settings: RunSettings
     named: frozenset[str]
+    source: ModelSource
 
     @classmethod
     def of(cls, options: ShortenSettings, flags: Sequence[str], changes: Mapping[str, Any]) -> "Request":
@@ -58,32 +72,51 @@ class Request:
         method = [*(kind() for kind in missing_from_method(map(type, method))), *method]
         sources = {"train_files": options.data, "val_files": given.data.val_files}
         files = {key: entries_of(rows, key) or None for key, rows in sources.items()}
-        require(files["train_files"], "DATA: give a file, or some rows")
+        require(entries := files["train_files"], "DATA: give a file, or some rows")
+        if all(each in (*HUB_DATASETS, *GENERATED_DATASETS) and not Path(each).exists() for each in entries or ()):
+            files |= {"datasets": entries, "train_files": None}
         given = updated(given, {"data": files, "trainer": {"callbacks": method, "default_root_dir": None}})
         named = _named_in(flags) | {key for key, value in changes.get("model", {}).items() if value is not None}
-        return cls(options, replace(given, model=with_plugins(given.model)), frozenset(named))
-
-    @cached_property
-    def source(self) -> ModelSource:
-        return source_of(self.settings)
+        require(
+            int(os.environ.get("WORLD_SIZE", 1)) == given.trainer.num_nodes == 1
+            and re.fullmatch(r"auto|-1|[1-9]\d*", str(given.trainer.devices)),
+            "start shorten as one process on one machine, with a number as --trainer.devices. CUDA_VISIBLE_DEVICES "
+            "chooses the cards. For several machines, give the plan.yaml of --dry_run to fit",
+        )
+        source = source_of(given)
+        model = with_plugins(replace(given.model, **_suited_to_hardware(given, source, named)))
+        return cls(options, replace(given, model=model), frozenset(named), source)
 
     @cached_property
     def device(self) -> torch.device:
-        return torch.device("cpu" if chosen_accelerator(self.settings.trainer.accelerator) == "cpu" else "cuda")
+        return _device_of(self.settings)
 
     @property
     def ranks(self) -> int:
-        devices = self.settings.trainer.devices
-        if devices in ("auto", -1, "-1"):
+        if (devices := self.settings.trainer.devices) in ("auto", -1, "-1"):
             return torch.cuda.device_count() if self.device.type == "cuda" else 1
-        if isinstance(devices, str):
-            return len(devices.strip(",").split(",")) if "," in devices else int(devices)
-        return len(devices) if isinstance(devices, list) else devices
+        return int(str(devices))
+
+    @property
+    def seconds(self) -> float:
+        return self.options.seconds or math.inf
 
     @property
     def max_loss(self) -> float:
         guard = guard_in(self.settings.trainer.callbacks)
         return guard.epsilon if guard else 0.0
+
+
+def _device_of(settings: RunSettings) -> torch.device:
+    return torch.device("cpu" if chosen_accelerator(settings.trainer.accelerator) == "cpu" else "cuda")
+
+
+def _suited_to_hardware(settings: RunSettings, source: ModelSource, named: set[str]) -> dict[str, Any]:
+    """The sampler or the precision, where the user has named none."""
+    if _device_of(settings).type == "cuda":
+        return {"sampler": VLLMSampler()} if "sampler" not in named and importlib.util.find_spec("vllm") else {}
+    is_tiny = ModelSize.of(source, torch.float32).weights < _FEWEST_WEIGHTS_FOR_BFLOAT16
+    return {"compute_dtype": "float32"} if is_tiny and settings.model.compute_dtype == "auto" else {}
 
 
 def _named_in(flags: Sequence[str]) -> set[str]:

@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
+from crt_lightning.base.console import quietly, say
+from crt_lightning.base.errors import require
 from crt_lightning.base.seeds import digest
 from crt_lightning.core.problem import Problem
+from crt_lightning.data.labels import labels_of
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.data.readers.columns import find_column
 from crt_lightning.data.readers.repeats import Repeats
@@ -17,15 +20,22 @@ from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.text import Unreadable
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.splits import Splits
-from crt_lightning.data.units import Units
+from crt_lightning.data.units import Units, repeated_share
 from crt_lightning.grading import GoldStatus, MathGrader
 from crt_lightning.models.source import ModelSource
+from crt_lightning.run.job import settle
 from crt_lightning.settings.fields import as_list, updated
 from crt_lightning.settings.run import DataSettings, RunSettings
+from crt_lightning.shortening.findings import Declined
+from crt_lightning.shortening.graders import GRADERS
+from crt_lightning.shortening.request import Request
 
+# Fewer leave the guard a margin so wide, and training so little to learn from, that little can be saved.
+FEWEST_QUESTIONS = 500
 _ROWS_SEARCHED = 100
 _GOLDS_CHECKED = 500
-_VERDICT_SHARE, _MOST_VERDICT_ROWS = 0.4, 4000
+_LEAST_VERDICT_SHARE, _VERDICT_SHARE, _MOST_VERDICT_ROWS = 0.25, 0.4, 4000
+_ROWS_BEFORE_THE_VERDICT = 400  # of a small file, training and the guard are served first
 MOST_SURVEYED = 256
 _NEARLY_ALL = 0.9
 
@@ -41,6 +51,7 @@ class Rows:
     verdict: list[Row]
     survey: list[tuple[Row, Problem]]
     independent: int
+    repeated: float
     longest_prompt: int
     fingerprint: str
     report: str
@@ -64,11 +75,54 @@ class Rows:
             for_training=len(ids),
             verdict=[row for row in held_out if _id_of(row) in judged],
             survey=[(rows[key], problems[key]) for key in chosen],
-            independent=len(set(Units.of([*screening.outlines, *judging.outlines]).units)) if ids or judged else 0,
+            independent=len(set(Units.of([*screening.outlines, *judging.outlines]).units)),
+            repeated=repeated_share(screening.outlines),
             longest_prompt=max(screening.longest_prompt, judging.longest_prompt),
             fingerprint=digest(*ids, *judged),
             report=report,
         )
+
+
+def read(request: Request, date: str | None) -> tuple[RunSettings, Rows, str | None]:
+    """The settled settings, the rows, and their kind of answers, which is None if the user has named the grader.
+
+    Until the base has answered, the grader is the usual one for that kind.
+    """
+    columns, kind = Columns.of(request.settings.data), None
+    settings = replace(request.settings, data=replace(columns.settings, date=columns.settings.date or date))
+    with quietly():
+        if "grader" not in request.named:
+            kind = kind_of_answers(settings.data) if columns.answer else "none"
+            settings = updated(settings, {"model": {"grader": GRADERS[kind].build()}})
+        settings = settle(_with_verdict_rows(settings), request.source, None)
+    rows = Rows.of(settings, request.source)
+    say(f"Data: {len(rows.verdict):,} questions for the verdict, and for training {rows.report}")
+    if kind == "none":
+        found = ", ".join(columns.found)
+        say(f"  None of its columns ({found}) is known to hold answers. --data.answer_column can name one")
+    elif columns.answer:
+        say(f"  Its answers are in the column {columns.answer}")
+    _require_enough(rows)
+    known = sorted({name for _, problem in rows.survey for name in labels_of(problem)})
+    for name in as_list(request.options.by):
+        require(name in known, f"--by: the data has no short column {name!r}. It has {', '.join(known)}")
+    return settings, rows, kind
+
+
+def _require_enough(rows: Rows) -> None:
+    if rows.independent < FEWEST_QUESTIONS:
+        count = rows.for_training + len(rows.verdict)
+        counted = f" ({count:,} rows, of which a conversation or a set of near-duplicates counts once)"
+        raise Declined(
+            f"there are too few questions: {rows.independent:,}{counted * (count > rows.independent)}. It needs at "
+            f"least {FEWEST_QUESTIONS}, to share among training, the guard and the verdict. A verdict to ship usually "
+            "takes about 3,000."
+        )
+    require(
+        rows.verdict and rows.for_training >= FEWEST_QUESTIONS / 5,
+        f"the held-out split leaves {len(rows.verdict):,} usable rows for the verdict and {rows.for_training:,} for "
+        "training, which is too few. Leave out data.val_files and data.val_fraction, and shorten will make the split",
+    )
 
 
 def _id_of(row: Row) -> str:
@@ -86,6 +140,8 @@ class Columns:
     @classmethod
     def of(cls, data: DataSettings) -> "Columns":
         """Benchmarks often have the columns input and target. `fit` must be told of those, and here it is."""
+        if not data.train_files:
+            return cls(data, "answer", [])
         reader, entry = RowReader(data.question_column, data.answer_column), as_list(data.train_files)[0]
         require_source(entry, "DATA")
         _, table = next(tables_of(entry, "train", [*reader.expected, "input", "target"], strict=False))
@@ -117,11 +173,12 @@ def kind_of_answers(data: DataSettings) -> str:
         return "maths" if fmean(each is GoldStatus.PARSED for each in grader.check_golds(golds)) >= 0.5 else "text"
 
 
-def with_verdict_rows(settings: RunSettings) -> RunSettings:
+def _with_verdict_rows(settings: RunSettings) -> RunSettings:
     """Unless the user has said which rows are held out."""
     data, grader = settings.data, settings.model.grader
     if data.val_files or data.val_fraction:
         return settings
     with (splits := Splits(replace(data, val_size=0), grader)).sides(splits.repeats()) as sides:
-        count = sum(1 for _ in sides.trained)
-    return updated(settings, {"data": {"val_fraction": min(_VERDICT_SHARE, _MOST_VERDICT_ROWS / max(count, 1))}})
+        count = sum(1 for _ in sides.trained) or 1
+    share = min(max(1 - _ROWS_BEFORE_THE_VERDICT / count, _LEAST_VERDICT_SHARE), _VERDICT_SHARE)
+    return updated(settings, {"data": {"val_fraction": float(f"{min(share, _MOST_VERDICT_ROWS / count):.3g}")}})

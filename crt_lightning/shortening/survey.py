@@ -1,29 +1,31 @@
 """Measures the original model before any training: how it answers, how well and how fast, and the free settings."""
 
 import math
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import numpy as np
 
+from crt_lightning.base.errors import require
 from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
-from crt_lightning.core.condition import Condition
 from crt_lightning.evaluation.source import Subject
 from crt_lightning.evaluation.tasks import HELD_OUT
 from crt_lightning.grading import Attempt
+from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.interface import attempt_at
 from crt_lightning.results.outcomes import Outcomes
 from crt_lightning.settings.run import RunSettings
+from crt_lightning.shortening import budget
 from crt_lightning.shortening.asking import asking
+from crt_lightning.shortening.findings import SAMPLES, FreeSetting, Survey
 from crt_lightning.shortening.request import Request
 from crt_lightning.shortening.rows import Rows
 
-PROBED, SAMPLES = 16, 2
-FIRST_CAP, CAP_GROWTH = 256, 4
+_PROBED, _FIRST_CAP, _CAP_GROWTH = 16, 256, 4
+_LONGEST_ANSWER = 8  # in tokens. A longer one may be shortened too
+_AS_IF_SAMPLED = 0.4
 _MOST_CUT_OFF = 0.15
 
 
@@ -32,100 +34,84 @@ class Probe:
     """One response to each of a few questions, under a `cap`. `finished` are those that it did not cut off."""
 
     cap: int
-    seconds: float
+    seconds_a_response: float
     finished: list[Attempt]
     has_reasoning: bool
 
     @property
     def mostly_ends(self) -> bool:
-        return 1 - len(self.finished) / PROBED <= _MOST_CUT_OFF
+        return 1 - len(self.finished) / _PROBED <= _MOST_CUT_OFF
 
 
 @dataclass(frozen=True)
-class FreeSetting:
-    """`stored` is its condition's stored form. `change` and `saving` are against the base, as fractions."""
+class Surveyor:
+    """`spent` gives the seconds that the job has taken so far."""
 
-    stored: dict[str, Any]
-    change: float
-    saving: float
+    request: Request
+    rows: Rows
+    folder: Path
+    spent: Callable[[], float]
 
-    @property
-    def condition(self) -> Condition:
-        return Condition.from_stored(self.stored)
+    def probe(self, settings: RunSettings) -> Probe:
+        """The cap grows until most responses end, for as long as the time could be enough."""
+        highest, cap = self._highest_cap(settings), _FIRST_CAP
+        while True:
+            probed = self._probe_at(settings, cap := min(cap, highest))
+            budget.require_time(self.request.seconds, self.spent(), probed.seconds_a_response, is_surveyed=False)
+            if probed.mostly_ends or cap == highest:
+                return probed
+            cap *= _CAP_GROWTH
 
+    def survey(self, settings: RunSettings, probed: Probe) -> Survey:
+        """The sample cache is left out, so that the time is that of sampling."""
+        grader, cap = settings.model.grader, min(2 * probed.cap, self._highest_cap(settings))
+        votes = max((each.panel_size for each in comparing_graders(grader)), default=0)
+        count = budget.questions_to_survey(self.request.seconds, probed.seconds_a_response, probed.has_reasoning, votes)
+        asked = [row for row, _ in self.rows.survey[:count]]
+        with asking(self.request, settings, asked, self.folder / "results", SAMPLES, cap, cache=False) as session:
+            session.scores()
+            seconds, base, (task,) = session.evaluator.source.seconds_drawing, _outcomes(session.base), session.tasks
+            session.scores_of(free := session.free_baselines())
+        attempts = (attempt_at(task.problems[row.question], row.reply.text) for row in base.folder.responses())
+        answers = (self.request.source.tokenizer.tokenize(grader.extract(each) or "") for each in attempts)
+        accuracy, length = float(base.correct.mean()), float(base.lengths.mean())
+        # Greedy responses have no luck of their own, but a changed model still solves other questions.
+        variance = base.correct.var(1, ddof=1).mean() or _AS_IF_SAMPLED * accuracy * (1 - accuracy)
+        return Survey(
+            questions=len(base.correct),
+            accuracy=accuracy,
+            variance=float(variance),
+            length=length,
+            beyond_answer=length - fmean(min(len(each), _LONGEST_ANSWER) for each in answers),
+            cut_off=float(base.truncated.mean()),
+            unanswered=float((base.unanswered & ~base.truncated).mean()),
+            no_majority=fmean(bool(row.has_no_majority) for row in base.folder.questions),
+            cap=cap,
+            usual_cap=min(usual_cap(base.lengths.ravel(), base.correct.ravel()), cap),
+            seconds_a_response=seconds / base.correct.size,
+            free=[_against(base, each) for each in free],
+        )
 
-@dataclass(frozen=True)
-class Survey:
-    """The base on `questions` rows. `variance` is that of being right, among the responses to one question.
+    def _probe_at(self, settings: RunSettings, cap: int) -> Probe:
+        """Nothing is graded, since the grader is yet to be chosen."""
+        asked, problems = zip(*self.rows.survey[:_PROBED], strict=True)
+        with asking(self.request, settings, asked, self.folder / f"cap-{cap}", 1, cap, cache=False) as session:
+            session.evaluator.draw_ungraded(session.base, *session.tasks)
+        drawn = list(session.base.folder.benchmark(HELD_OUT).responses())
+        finished = [attempt_at(problems[row.question], row.reply.text) for row in drawn if not row.reply.truncated]
+        each = budget.in_full_batches(session.evaluator.source.seconds_drawing / _PROBED, self.request.device.type)
+        return Probe(cap, each, finished, any(row.reply.reasoning_tokens for row in drawn))
 
-    `beyond_answer` is the mean tokens that are not the answer, and `usual_cap` fits nearly every useful response.
-    `seconds_a_response` includes its share of any vote.
-    """
-
-    questions: int
-    accuracy: float
-    variance: float
-    length: float
-    beyond_answer: float
-    cut_off: float
-    unanswered: float
-    no_majority: float
-    cap: int
-    usual_cap: int
-    seconds_a_response: float
-    free: list[FreeSetting] = field(default_factory=list)
-
-    @classmethod
-    def from_stored(cls, stored: dict[str, Any]) -> "Survey":
-        return replace(cls(**stored), free=[FreeSetting(**each) for each in stored["free"]])
+    def _highest_cap(self, settings: RunSettings) -> int:
+        highest = highest_cap(self.request, settings, self.rows)
+        return min(self.request.settings.model.sampling.max_tokens or highest, highest)
 
 
 def highest_cap(request: Request, settings: RunSettings, rows: Rows) -> int:
     """Production's, or what the context leaves."""
     room = (request.source.context_length or math.inf) - rows.longest_prompt
+    require(room > 0, "the longest prompt fills the model's context. Lower --data.max_prompt_tokens")
     return int(min(room, settings.model.serving.max_tokens or DEFAULT_MAX_TOKENS))
-
-
-def probe(request: Request, settings: RunSettings, rows: Rows, out: Path, cap: int) -> Probe:
-    """Nothing is graded, since the grader is yet to be chosen."""
-    asked, problems = zip(*rows.survey[:PROBED], strict=True)
-    with asking(request, settings, asked, out, samples=1, cap=cap, cache=False) as session:
-        began = time.monotonic()
-        session.evaluator.draw_ungraded(session.base, *session.tasks)
-        seconds = time.monotonic() - began
-    drawn = list(session.base.folder.benchmark(HELD_OUT).responses())
-    finished = [attempt_at(problems[row.question], row.reply.text) for row in drawn if not row.reply.truncated]
-    return Probe(cap, seconds, finished, any(row.reply.reasoning_tokens for row in drawn))
-
-
-def survey(request: Request, settings: RunSettings, rows: Rows, out: Path, questions: int, cap: int) -> Survey:
-    """The sample cache is left out, so that the time is that of sampling."""
-    asked = [row for row, _ in rows.survey[:questions]]
-    with asking(request, settings, asked, out, SAMPLES, cap, cache=False) as session:
-        began = time.monotonic()
-        session.scores()
-        seconds = time.monotonic() - began
-        session.scores_of(free := session.free_baselines())
-        base, (task,) = _outcomes(session.base), session.tasks
-        answers = (
-            settings.model.grader.extract(attempt_at(task.problems[row.question], row.reply.text)) or ""
-            for row in base.folder.responses()
-        )
-        answer_length = fmean(len(request.source.tokenizer.tokenize(each)) for each in answers)
-    return Survey(
-        questions=len(base.correct),
-        accuracy=float(base.correct.mean()),
-        variance=float(base.correct.var(1, ddof=1).mean()),
-        length=float(base.lengths.mean()),
-        beyond_answer=float(base.lengths.mean() - answer_length),
-        cut_off=float(base.truncated.mean()),
-        unanswered=float((base.unanswered & ~base.truncated).mean()),
-        no_majority=fmean(bool(row.has_no_majority) for row in base.folder.questions),
-        cap=cap,
-        usual_cap=min(usual_cap(base.lengths.ravel(), base.correct.ravel()), cap),
-        seconds_a_response=seconds / base.correct.size,
-        free=[_against(base, each) for each in free],
-    )
 
 
 def usual_cap(lengths: Sequence[float] | np.ndarray, correct: Sequence[bool] | np.ndarray) -> int:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from crt_lightning.base.errors import require
 from crt_lightning.run.shipped import find_config
 from crt_lightning.study.trials import Trial
@@ -44,6 +46,7 @@ class Plan:
         budgets = {len(variant.tune) for variant in self.methods.values()} - {0}
         require(len(budgets) <= 1, "every method that is tuned must have the same number of trials")
         require(not budgets or self.tuning_seed not in self.seeds, "--tuning_seed must not be among --seeds")
+        self._require_equal_runs()
         for name, variant in self.methods.items():
             flags = {flag for settings in (variant.fit, *variant.tune) for flag in settings}
             require(not flags & {"trainer.max_steps", "trainer.max_epochs"}, f"{name}: all must run for as many steps")
@@ -52,6 +55,18 @@ class Plan:
                 f"{name} changes the decoding, so give the temperature and top_p to score all at in `evaluate`",
             )
             self._overlay(name)
+
+    def _require_equal_runs(self) -> None:
+        """The planner sizes a run by its method, which would make the comparison unfair."""
+        given = set(self.fit)
+        for config in (yaml.safe_load(find_config(name).read_bytes()) for name in self.configs):
+            given |= {f"{key}.{name}" for key, group in config.items() if isinstance(group, dict) for name in group}
+            given |= set(config)
+        require(
+            "data.batch_size" in given and given & {"trainer.max_steps", "trainer.max_epochs"},
+            "all methods must run alike, so give data.batch_size, and trainer.max_steps or max_epochs, in --config or "
+            "--fit",
+        )
 
     def tuning_trials(self, name: str) -> list[Trial]:
         settings = enumerate(self.methods[name].tune, 1)

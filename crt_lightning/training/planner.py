@@ -16,9 +16,10 @@ from crt_lightning.settings.update import USUAL_RANK
 # The run that the guard's gains were set on. A smaller one gives up steps and responses a step in equal measure.
 _FULL_STEPS, _FULL_BATCH, _GROUP, _SMALL_GROUP = 300, 32, 8, 4
 _LARGEST_BATCH, _SMALLEST_BATCH_OF_FULL_GROUPS = 128, 16
-_MOST_PASSES = 30
+_MOST_PASSES = 20  # after these the policy gains more by remembering answers than by learning when to stop
 _GUARD_SHARE, _MOST_GUARD_ROWS = 0.5, 2000
-_RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _MOST_HASTE, _ADAPTERS_RATE = 0.9, -0.6, 4.0, 10
+_RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _MOST_HASTE, _ADAPTERS_RATE = 0.7, -0.6, 4.0, 10
+_MOST_REPEATED = 0.1  # beyond this share, even one pass meets too many questions twice
 _LEAST_TRAVEL = 0.05  # of the full run's steps times its rate
 _OTHERWISE = {"model": {"reference_samples": None, "reference_steps": 1, "optimizer": {"schedule": "constant"}}}
 
@@ -27,12 +28,14 @@ _OTHERWISE = {"model": {"reference_samples": None, "reference_steps": 1, "optimi
 class Circumstances:
     """`rows` are the problems to train on, with any that the guard will get. `gpus` is 0 on a CPU.
 
+    `repeated` is the share of them that ask what an earlier one does.
     A guard that `must_see_rows_once` cannot use rows of its own. `usual_settings` are the method's.
     `affordable` is the number of responses that there is time to train on.
     """
 
     rows: int
     weights: int
+    repeated: float = 0.0
     needs_adapters: bool = False
     gpus: int = 0
     uses_guard_rows: bool = False
@@ -45,7 +48,7 @@ def planned(given: RunSettings, case: Circumstances) -> RunSettings:
     """With no setting left at auto."""
     sized = _sized(given, case, case.rows)
     if given.data.guard_fraction == AUTO:
-        is_needed = case.uses_guard_rows and repeats_rows(sized, case.rows)
+        is_needed = case.uses_guard_rows and (repeats_rows(sized, case.rows) or case.repeated > _MOST_REPEATED)
         share = round(min(_GUARD_SHARE, _MOST_GUARD_ROWS / case.rows), 4) or _MOST_GUARD_ROWS / case.rows
         given = updated(given, {"data": {"guard_fraction": share if is_needed else None}})
     rows = max(int(case.rows * (1 - (given.data.guard_fraction or 0))), 1)

@@ -29,7 +29,13 @@ _SAID = {
 
 
 def circumstances_of(
-    settings: RunSettings, source: ModelSource, rows: int, longest_prompt: int, device: torch.device, ranks: int
+    settings: RunSettings,
+    source: ModelSource,
+    rows: int,
+    repeated: float,
+    longest_prompt: int,
+    device: torch.device,
+    ranks: int,
 ) -> Circumstances:
     """Every rank that has started must call it."""
     model, guard = settings.model, guard_in(as_list(settings.trainer.callbacks))
@@ -42,6 +48,7 @@ def circumstances_of(
     return Circumstances(
         rows=rows,
         weights=size.weights,
+        repeated=repeated,
         needs_adapters=not budget.fits and budget.with_adapters().fitted().fits and _has_peft(),
         gpus=ranks * (device.type == "cuda"),
         uses_guard_rows=bool(guard and guard.uses_guard_rows),
@@ -57,7 +64,7 @@ def guard_in(method: Sequence[Callback]) -> Guard | None:
 def announce(given: RunSettings, chosen: RunSettings) -> None:
     values = choices(given, chosen)
     if words := [text.format(values[name]) for name, text in _SAID.items() if (values.get(name) or 0) > 0]:
-        say(f"Planned, of what was left unset: {', '.join(words)}")
+        say(f"Chosen for the settings left at auto: {', '.join(words)}")
 
 
 def require_honest_guard(settings: RunSettings, rows: int) -> None:

@@ -245,7 +245,8 @@ class Trainer(_JobTrainer):
         hardware = trainer.strategy.root_device, trainer.world_size
         settings = given
         if choices(given, given):
-            case = circumstances_of(given, job.source, data.problems_read, data.longest_prompt, *hardware)
+            sizes = data.problems_read, data.repeated_share, data.longest_prompt
+            case = circumstances_of(given, job.source, *sizes, *hardware)
             settings = planned(given, case)
         data.keep_for_guard(settings.data.guard_fraction)
         if trainer.state.fn == "fit":

@@ -15,7 +15,9 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 import toys
 from crt_lightning.base.errors import CRTError
 from crt_lightning.callbacks import AccuracyGuard, Rehearsal, TokenPrice
-from crt_lightning.callbacks.crt_steady import Steering
+from crt_lightning.callbacks.steering import Steering, caution_for
+from crt_lightning.data.guard_rows import GuardRows
+from crt_lightning.settings.fields import updated
 
 STEADY = "--config=methods/crt_steady"
 RIGHT, WRONG = [1, 1, 1, 1], [0, 0, 0, 0]
@@ -28,7 +30,9 @@ class Method:
         self.reward, self.levels = TokenPrice(0.2), levels
         self.callbacks, problems = [self.reward, *others], self._batch([RIGHT] * len(levels), 1).problems
         loader = SimpleNamespace(sample=lambda: problems)
-        self.datamodule = SimpleNamespace(held_out=[], train_dataloader=lambda: loader)
+        self.datamodule = SimpleNamespace(
+            held_out=[], train_dataloader=lambda: loader, guard_rows=GuardRows(), steps_an_epoch=lambda size: 300
+        )
         self.job = toys.job()
         for callback in others:
             callback.setup(self, self, "fit")
@@ -126,16 +130,58 @@ def test_the_logged_interval_covers_the_true_gap():
 def test_it_settles_at_the_floor_whatever_the_noise_and_the_right_price(problems, spread, right_price):
     """The model gives up length, and accuracy with it, for as long as the price is above the right one."""
     torch.manual_seed(0)
-    finals = []
+    finals, caution = [], caution_for(problems, 0)
     for _ in range(5):
         steering, surplus = Steering.starting(0.2, 1.0), 0.0
         for step in range(300):
             pace = (1 + math.cos(math.pi * step / 300)) / 2
-            steering = steering.updated(surplus + spread * torch.randn(problems), math.exp(5 * surplus))
+            steering = steering.updated(surplus + spread * torch.randn(problems), math.exp(5 * surplus), caution)
             surplus += 0.003 * pace * math.log(right_price / steering.price(damping=3.0))
         finals.append(surplus)
     noise = spread / problems**0.5
-    assert -0.2 * noise < fmean(finals) < 0.5 * noise
+    assert 0 < fmean(finals) < 0.6 * noise
+
+
+def on_guard_rows(method, correct, reference_correct, trained=RIGHT):
+    """A step whose trained problems are `trained`, and whose guard rows are the others."""
+    unseen = method._batch(correct, 10)
+    unseen.reference = method._batch(reference_correct, 10)
+    batch = replace(method._batch([trained] * len(correct), 10), _draw_unseen=lambda: unseen)
+    batch.reference = method._batch([WRONG] * len(correct), 10)
+    method.reward.on_train_batch_start(method, method, batch, 0)
+    return batch
+
+
+def test_a_gain_on_trained_rows_does_not_hide_a_loss_on_the_guards():
+    method = Method(AccuracyGuard())
+    metrics = [on_guard_rows(method, [WRONG], [RIGHT]).metrics for _ in range(60)][-1]
+    assert metrics["steady/gap"] == pytest.approx(1) and metrics["steady/price"] == pytest.approx(0.01)
+
+
+def test_the_references_visits_to_a_guard_row_are_pooled_unless_the_grader_has_changed():
+    method = Method(guard := AccuracyGuard())
+    for reference in ([1], [0], [0]):
+        on_guard_rows(method, [[1]], [reference])
+    assert guard.state_dict()["pooled"] == {"0": [1, 3]}
+    batch = on_guard_rows(method, [[1]], [[0]])
+    assert guard._pairing.gains(batch).item() == pytest.approx(1 - 1 / 5)
+    method.job.regrade = True
+    guard.setup(method, method, "fit")
+    guard.load_state_dict(guard.state_dict())
+    assert guard.state_dict()["pooled"] == {}
+
+
+def test_the_margin_rises_over_half_the_run_and_is_wider_on_fewer_rows():
+    def margins(questions):
+        method, guard = Method(), AccuracyGuard()
+        method.job.settings = updated(method.job.settings, {"data": {"batch_size": 32}, "trainer": {"max_steps": 200}})
+        method.datamodule.guard_rows = GuardRows(independent=questions)
+        guard.setup(method, method, "fit")
+        return [guard._pairing.caution(SimpleNamespace(policy_step=step)) for step in (0, 50, 100, 199)]
+
+    assert margins(0) == pytest.approx([0, 0.1645, 0.329, 0.329], abs=1e-3)
+    # Half a step's standard error is one standard error of four steps' worth of rows.
+    assert margins(128)[-1] == pytest.approx(math.hypot(0.329, 0.5), abs=1e-3)
 
 
 def test_only_better_right_responses_are_rehearsed_and_only_where_the_policy_is_behind():

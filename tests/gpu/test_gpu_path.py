@@ -47,7 +47,7 @@ def planned(backbone, monkeypatch):
         monkeypatch.setattr(
             memory_budget, "memory_of", lambda _: Memory(int((card_gib - 0.5) * GIB), int(card_gib * GIB))
         )
-        module = parse([f"--config={config}", *flags])[0].model
+        module = parse(["--model.lora.rank=null", f"--config={config}", *flags])[0].model
         plan_memory(backbone, torch.bfloat16, CUDA, [module.sampler], LONGEST, Training(module.update, module.lora))
         return module.sampler._default_arguments(backbone, torch.bfloat16, CUDA)
 

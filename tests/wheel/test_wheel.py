@@ -95,7 +95,8 @@ def test_it_trains_evaluates_and_reports_on_the_testbed(testbed_report):
 def test_the_python_examples_the_model_families_and_the_released_run_work_with_these_versions(programs, tmp_path):
     """Last, because it adds packages that a plain install lacks."""
     install(programs, "peft", "pytest", "pytest-xdist", "hypothesis")
-    names = ("test_manual.py", "models/test_families.py", "models/test_attention.py", "run/test_released.py")
+    names = ("test_manual.py::test_the_examples_of_the_python_page", "test_manual.py::test_the_commands_of_the_readme")
+    names += ("models/test_families.py", "models/test_attention.py", "run/test_released.py")
     names += ("models/test_conventions.py", "data/test_published_data.py::test_a_dated_template_prints_the_runs_day")
     tests = [ROOT / "tests" / name for name in names]
     call(programs / "pytest", "-n2", "-p", "no:cacheprovider", f"--basetemp={tmp_path / 'inner'}", *tests, cwd=tmp_path)

@@ -1,0 +1,125 @@
+"""The choices that `shorten` makes: columns, the grader, the cap, and the shares of the time."""
+
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+import toys
+from crt_lightning import CRTError
+from crt_lightning.compare.gate import Rule
+from crt_lightning.core.measure import ACCURACY
+from crt_lightning.grading import Attempt
+from crt_lightning.settings.run import DataSettings
+from crt_lightning.settings.shortening import ShortenSettings
+from crt_lightning.shortening import budget, findings
+from crt_lightning.shortening.findings import Declined, FreeSetting, Survey
+from crt_lightning.shortening.graders import suited_to
+from crt_lightning.shortening.rows import Columns, kind_of_answers
+from crt_lightning.shortening.survey import usual_cap
+
+SURVEY = Survey(64, 0.9, 0.06, 100.0, 98.0, 0.0, 0.0, 0.0, cap=512, usual_cap=256, seconds_a_response=1.0)
+ESSAY = "In 1789 much happened. " + "It is a long story, with many causes and many effects. " * 3
+
+
+@pytest.mark.parametrize(
+    ("time", "seconds"), [("2h", 7200), ("1h30m", 5400), ("1.5 hours", 5400), ("45 min", 2700), (timedelta(1), 86400)]
+)
+def test_times(time, seconds):
+    assert ShortenSettings("model", "data", "out", time=time).seconds == seconds
+
+
+@pytest.mark.parametrize("time", ["90", "1:30", "2 weeks", "0m"])
+def test_a_time_that_is_unclear_is_refused(time):
+    with pytest.raises(CRTError, match="--time"):
+        ShortenSettings("model", "data", "out", time=time)
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "answer", "kind"),
+    [
+        ({"question": "a?", "answer": "1/2"}, None, "answer", "maths"),
+        ({"Input": "a?", "Target": 4.0}, "Input", "Target", "maths"),
+        ({"question": "a?", "choices": ["x", "y"], "answer": 1}, None, "answer", "letters"),
+        ({"question": "a?", "answer": "New York City"}, None, "answer", "text"),
+        ({"instruction": "Add.", "input": "1 2", "target": "3"}, None, "target", None),
+        ({"model": "m", "input": "a?"}, None, "", None),
+        ({"messages": [{"role": "user", "content": "a?"}]}, None, "", None),
+    ],
+)
+def test_columns_and_the_kind_of_answers(row, question, answer, kind, tmp_path):
+    found = Columns.of(DataSettings(train_files=[str(toys.write_rows(tmp_path / "rows.jsonl", [row]))]))
+    assert (found.settings.question_column, found.answer) == (question, answer)
+    assert not kind or kind_of_answers(found.settings) == kind
+
+
+@pytest.mark.parametrize(
+    ("kind", "response", "grader"),
+    [
+        ("maths", "so \\boxed{4}", "maths"),
+        ("maths", "so she has 4 apples.", "last number"),
+        ("letters", "B", "letters"),
+        ("none", "<think>hm</think>\\boxed{4}", "none"),
+        ("none", f"{ESSAY} So she has 4 apples.", "vote on last number"),
+        ("none", "<think>Is it 1 or 2?</think>positive", "vote on text"),
+    ],
+)
+def test_the_grader_follows_how_the_base_answers(kind, response, grader):
+    assert suited_to(kind, [Attempt("", response)] * 16) == grader
+
+
+def test_a_vote_on_essays_is_declined():
+    with pytest.raises(Declined, match="PairwiseJudge"):
+        suited_to("none", [Attempt("", ESSAY)] * 16)
+
+
+def test_the_cap_spares_right_responses_and_not_a_rambling_wrong_one():
+    assert usual_cap([100] * 99 + [4000], [True] * 99 + [False]) == 160
+    assert usual_cap([100] * 99 + [400], [True] * 100) == 608
+
+
+@pytest.mark.parametrize(("seconds", "size"), [(60, (100, 1)), (4000, (600, 1)), (20_000, (1000, 3)), (1e9, (1000, 8))])
+def test_the_verdict_takes_more_questions_before_more_responses(seconds, size):
+    found = budget.verdict_size(SURVEY, 1000, seconds, cap=512, is_greedy=False)
+    assert (found.questions, found.samples) == size
+    assert budget.verdict_size(SURVEY, 1000, seconds, cap=512, is_greedy=True).samples == 1
+
+
+def test_the_outlook_agrees_with_the_number_of_questions_that_it_names():
+    def least(questions):
+        return budget.VerdictSize(questions, 8, 512, 0).least_change(SURVEY, Rule(margin=0.01))
+
+    enough = budget.VerdictSize(100, 8, 512, 0).questions_for_a_tie(SURVEY, Rule(margin=0.01))
+    assert least(enough) < 0 < least(enough // 4)
+
+
+def test_the_time_that_a_refusal_names_is_enough():
+    with pytest.raises(Declined, match=r"too little time.* needs about 15m\.") as refusal:
+        budget.require_time(60, 10, 1.0, is_surveyed=True)
+    budget.require_time(15 * 60, 10, 1.0, is_surveyed=True)
+    assert "1 seconds" in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"accuracy": 0.0}, "no accuracy to guard.*It needs 2%"),
+        ({"accuracy": 1.0}, "sometimes gets wrong"),
+        ({"length": 3.0, "beyond_answer": 2.0}, "no thinking to cut.*It needs 10"),
+        ({"no_majority": 0.7}, "no majority answer to 70%"),
+    ],
+)
+def test_a_model_with_nothing_to_learn_is_declined(changes, reason):
+    def require_all(survey):
+        findings.require_something_to_learn(survey, ACCURACY)
+        findings.require_some_mistakes(survey, ACCURACY)
+
+    require_all(SURVEY)
+    with pytest.raises(Declined, match=reason):
+        require_all(replace(SURVEY, **changes))
+
+
+def test_a_free_setting_must_save_much_and_seem_to_lose_little():
+    lossy, slight, good = (FreeSetting({}, *figures) for figures in [(-0.02, 0.9), (0.01, 0.2), (-0.005, 0.5)])
+    assert findings.good_free_setting(replace(SURVEY, free=[lossy, slight]), 0.01) is None
+    assert findings.good_free_setting(replace(SURVEY, free=[lossy, slight, good]), 0.01) is good
