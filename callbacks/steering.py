@@ -21,8 +21,9 @@ LOWEST_PRICE, HIGHEST_PRICE = 0.01, 1.0
 _PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 0.5, 0.035
 _LARGEST_SURPRISE = 3.0  # in those standard errors
 # Where a run ends is decided by the luck of about this many steps, since the rate is soon too low to correct it.
-_DECIDING_STEPS = 25
-_RISING_SHARE, _USUAL_STEPS = 0.5, 300  # the margin is whole after this share of a run, or of so many steps
+# On guard rows one step's standard error is smaller, so the price moves faster and fewer steps decide.
+_DECIDING_STEPS, _DECIDING_STEPS_ON_GUARD_ROWS = 25, 10
+_RISING_SHARE, _USUAL_STEPS = 0.4, 300  # the margin is whole after this share of a run, or of so many steps
 _CONFIDENCE = NormalDist().inv_cdf(0.95)
 # The weight that each running mean keeps from one step to the next.
 _SURPLUS_DECAY, _NOISE_DECAY, _RECENT_LENGTH_DECAY, _USUAL_LENGTH_DECAY = 0.8, 0.98, 0.7, 0.98
@@ -127,8 +128,9 @@ def caution_for(batch_size: int, guard_questions: float) -> float:
     It covers the luck of the last steps, and one standard error of the guard's rows, whose luck no number of visits
     averages away.
     """
-    share_in_a_step = min(batch_size / guard_questions, 1) if guard_questions else 0.0
-    return math.sqrt(_CONFIDENCE**2 / _DECIDING_STEPS + share_in_a_step)
+    if not guard_questions:
+        return _CONFIDENCE / math.sqrt(_DECIDING_STEPS)
+    return math.sqrt(_CONFIDENCE**2 / _DECIDING_STEPS_ON_GUARD_ROWS + min(batch_size / guard_questions, 1))
 
 
 def deviation(evidence: Evidence) -> float:

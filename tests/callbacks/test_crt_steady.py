@@ -171,17 +171,17 @@ def test_the_references_visits_to_a_guard_row_are_pooled_unless_the_grader_has_c
     assert guard.state_dict()["pooled"] == {}
 
 
-def test_the_margin_rises_over_half_the_run_and_is_wider_on_fewer_rows():
+def test_the_margin_rises_early_in_the_run_and_is_wider_on_fewer_rows():
     def margins(questions):
         method, guard = Method(), AccuracyGuard()
         method.job.settings = updated(method.job.settings, {"data": {"batch_size": 32}, "trainer": {"max_steps": 200}})
         method.datamodule.guard_rows = GuardRows(independent=questions)
         guard.setup(method, method, "fit")
-        return [guard._pairing.caution(SimpleNamespace(policy_step=step)) for step in (0, 50, 100, 199)]
+        return [guard._pairing.caution(SimpleNamespace(policy_step=step)) for step in (0, 40, 80, 199)]
 
     assert margins(0) == pytest.approx([0, 0.1645, 0.329, 0.329], abs=1e-3)
     # Half a step's standard error is one standard error of four steps' worth of rows.
-    assert margins(128)[-1] == pytest.approx(math.hypot(0.329, 0.5), abs=1e-3)
+    assert margins(128)[-1] == pytest.approx(math.hypot(0.52, 0.5), abs=1e-3)
 
 
 def test_only_better_right_responses_are_rehearsed_and_only_where_the_policy_is_behind():

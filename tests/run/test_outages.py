@@ -182,7 +182,8 @@ def test_no_guard_rewards_brevity_where_neither_model_is_right():
         return rollouts
 
     price, guard = TokenPrice(), AccuracyGuard()
-    guard.setup(SimpleNamespace(callbacks=[price], datamodule=None, job=toys.job()), None, "fit")
+    data = toys.loaded(train_files=[{"question": "so", "answer": "1"}])
+    guard.setup(SimpleNamespace(callbacks=[price], datamodule=data, job=toys.job()), None, "fit")
     controller = RectificationController(epsilon=0.1)
     for method in (controller, PrimalDual(), price):
         assert method.rewards(batch()).tolist() == [[0, 0]]
