@@ -9,9 +9,10 @@ from crt_lightning.shortening.rows import MOST_SURVEYED
 
 _SURVEY_SHARE, _VERDICT_SHARE, _SLACK = 0.12, 0.3, 0.05
 _FEWEST_SURVEYED, _FEWEST_JUDGED, _MOST_SAMPLES = 64, 100, 8
-FEWEST_TRAINED = 160  # responses
+FEWEST_TRAINED, _FEWEST_STEPS = 160, 5  # responses, and the steps that they make
+_TOLERANCE = 1.2
 # A response that is trained on costs this many that are only sampled, with its update and the reference's.
-COST_OF_TRAINING = 3.0
+COST_OF_TRAINING = 2.5
 # Even a CPU draws the responses of a large batch faster than those of a probe's few.
 _GAIN_OF_A_FULL_BATCH = {"cpu": 3.0, "cuda": 50.0}
 
@@ -48,7 +49,9 @@ def questions_to_survey(seconds: float, seconds_a_response: float, has_reasoning
 
 def verdict_size(survey: Survey, rows: int, seconds: float, cap: int, is_greedy: bool) -> VerdictSize:
     """More questions tell more than further responses do, so those come first."""
-    affordable = _VERDICT_SHARE * seconds / (2 * survey.seconds_a_response)
+    least = _least_for_training(survey.seconds_a_response, survey.seconds_a_batch)
+    spare = (1 - _SLACK) * seconds - survey.seconds_taken - least
+    affordable = min(_VERDICT_SHARE * seconds, spare) / (2 * survey.seconds_a_response)
     questions = int(min(max(affordable, _FEWEST_JUDGED), rows))
     samples = int(min(max(affordable / questions, 1), 1 if is_greedy else _MOST_SAMPLES))
     return VerdictSize(questions, samples, cap, 2 * questions * samples * survey.seconds_a_response)
@@ -58,19 +61,24 @@ def time_for_training(seconds: float, spent: float, verdict: VerdictSize) -> flo
     return (1 - _SLACK) * seconds - spent - verdict.seconds
 
 
-def require_time(seconds: float, spent: float, seconds_a_response: float, is_surveyed: bool) -> None:
-    """For the smallest job that is worth doing."""
-    survey = 0 if is_surveyed else 2 * SAMPLES * _FEWEST_SURVEYED
-    responses = survey + COST_OF_TRAINING * FEWEST_TRAINED + 2 * _FEWEST_JUDGED
-    if (needed := spent + responses * seconds_a_response) > seconds:
-        raise too_little_time(needed, seconds_a_response)
+def require_time(seconds: float, spent: float, a_response: float, a_batch: float, is_surveyed: bool) -> None:
+    """For the smallest job that is worth doing, given the seconds that a response and a batch take."""
+    sampled = 2 * _FEWEST_JUDGED + (0 if is_surveyed else 2 * SAMPLES * _FEWEST_SURVEYED)
+    require_about(spent + sampled * a_response + _least_for_training(a_response, a_batch), seconds, a_response)
 
 
-def too_little_time(needed: float, seconds_a_response: float) -> Declined:
-    return Declined(
-        f"there is too little time. A response takes about {seconds_a_response:.2g} seconds here, so even a small job "
-        f"needs about {in_words(1.25 * needed)}. Give at least that as --time, or use a faster machine."
-    )
+def _least_for_training(a_response: float, a_batch: float) -> float:
+    """With one more step, which is timed."""
+    return (1 + 1 / _FEWEST_STEPS) * (FEWEST_TRAINED * COST_OF_TRAINING * a_response + _FEWEST_STEPS * a_batch)
+
+
+def require_about(needed: float, seconds: float, a_response: float) -> None:
+    """The estimate is rough, so it may be a little over, and the time that is advised has room to spare."""
+    if needed > _TOLERANCE * seconds:
+        raise Declined(
+            f"there is too little time. A response takes about {a_response:.2g} seconds here, so even a small job "
+            f"needs about {in_words(_TOLERANCE * needed)}. Give at least that as --time, or use a faster machine."
+        )
 
 
 def in_words(seconds: float) -> str:

@@ -33,7 +33,8 @@ class Survey:
     """The base on `questions` rows. `variance` is that of being right, among the responses to one question.
 
     `beyond_answer` is the mean tokens that are not the answer, and `usual_cap` fits nearly every useful response.
-    `seconds_a_response` includes its share of any vote.
+    `seconds_a_response` includes its share of any vote, and `seconds_a_batch` is the least that a batch takes.
+    `seconds_taken` is the job's time up to the end of the survey.
     """
 
     questions: int
@@ -47,6 +48,8 @@ class Survey:
     cap: int
     usual_cap: int
     seconds_a_response: float
+    seconds_a_batch: float
+    seconds_taken: float
     free: list[FreeSetting] = field(default_factory=list)
 
     @classmethod

@@ -84,10 +84,11 @@ def plan_for(
     final = _within(seconds, cost, filled(settings, size), case)
     if final.data.guard_fraction and not timed.data.guard_fraction:
         final = _within(seconds, cost := cost * _COST_OF_GUARD_ROWS, filled(settings, size), case)
-    if seconds < (needed := budget.FEWEST_TRAINED * cost):
-        raise budget.too_little_time(request.seconds + needed - seconds, survey.seconds_a_response)
+    if (lacking := budget.FEWEST_TRAINED * cost - seconds) > 0:
+        budget.require_about(request.seconds + lacking, request.seconds, survey.seconds_a_response)
     steps = last_step(final, _trained(rows, final)) or 0
-    if (estimate := max(steps, 1) * _responses_a_step(final) * cost) > _OVERRUN * seconds:
+    estimate = max(steps, 1) * _responses_a_step(final) * cost
+    if estimate > _OVERRUN * max(seconds, budget.FEWEST_TRAINED * cost):
         warn(
             f"the run that you have asked for takes about {budget.in_words(estimate)}, which is more than --time allows"
         )

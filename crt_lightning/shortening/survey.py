@@ -34,6 +34,7 @@ class Probe:
     """One response to each of a few questions, under a `cap`. `finished` are those that it did not cut off."""
 
     cap: int
+    seconds: float
     seconds_a_response: float
     finished: list[Attempt]
     has_reasoning: bool
@@ -57,7 +58,8 @@ class Surveyor:
         highest, cap = self._highest_cap(settings), _FIRST_CAP
         while True:
             probed = self._probe_at(settings, cap := min(cap, highest))
-            budget.require_time(self.request.seconds, self.spent(), probed.seconds_a_response, is_surveyed=False)
+            pace = probed.seconds_a_response, probed.seconds
+            budget.require_time(self.request.seconds, self.spent(), *pace, is_surveyed=False)
             if probed.mostly_ends or cap == highest:
                 return probed
             cap *= _CAP_GROWTH
@@ -89,6 +91,8 @@ class Surveyor:
             cap=cap,
             usual_cap=min(usual_cap(base.lengths.ravel(), base.correct.ravel()), cap),
             seconds_a_response=seconds / base.correct.size,
+            seconds_a_batch=probed.seconds,
+            seconds_taken=self.spent(),
             free=[_against(base, each) for each in free],
         )
 
@@ -99,8 +103,9 @@ class Surveyor:
             session.evaluator.draw_ungraded(session.base, *session.tasks)
         drawn = list(session.base.folder.benchmark(HELD_OUT).responses())
         finished = [attempt_at(problems[row.question], row.reply.text) for row in drawn if not row.reply.truncated]
-        each = budget.in_full_batches(session.evaluator.source.seconds_drawing / _PROBED, self.request.device.type)
-        return Probe(cap, each, finished, any(row.reply.reasoning_tokens for row in drawn))
+        seconds = session.evaluator.source.seconds_drawing
+        each = budget.in_full_batches(seconds / _PROBED, self.request.device.type)
+        return Probe(cap, seconds, each, finished, any(row.reply.reasoning_tokens for row in drawn))
 
     def _highest_cap(self, settings: RunSettings) -> int:
         highest = highest_cap(self.request, settings, self.rows)

@@ -15,7 +15,8 @@ from crt_lightning.settings.update import USUAL_RANK
 
 # The run that the guard's gains were set on. A smaller one gives up steps and responses a step in equal measure.
 _FULL_STEPS, _FULL_BATCH, _GROUP, _SMALL_GROUP = 300, 32, 8, 4
-_LARGEST_BATCH, _SMALLEST_BATCH_OF_FULL_GROUPS = 128, 16
+# However few its responses, a step lasts as long as the longest, and the guard needs some problems to go by.
+_SMALLEST_BATCH, _SMALLEST_BATCH_OF_FULL_GROUPS, _LARGEST_BATCH = 8, 16, 128
 _MOST_PASSES = 20  # after these the policy gains more by remembering answers than by learning when to stop
 _GUARD_SHARE, _MOST_GUARD_ROWS = 0.5, 2000
 _RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _MOST_HASTE, _ADAPTERS_RATE = 0.7, -0.6, 4.0, 10
@@ -79,7 +80,7 @@ def _with_groups_of(group: int, given: RunSettings, case: Circumstances, rows: i
     problems = min(rows * _passes(case), case.affordable / settings.model.group_size)
     scale = min(problems * settings.model.group_size / (_FULL_STEPS * full_batch * _GROUP), 1)
     batch = round(full_batch * _GROUP / settings.model.group_size * math.sqrt(scale))
-    settings = filled(settings, {"data": {"batch_size": max(min(batch, full_batch, rows), 1)}})
+    settings = filled(settings, {"data": {"batch_size": min(max(batch, _SMALLEST_BATCH), full_batch, rows)}})
     steps = min(int(problems / settings.data.batch_size), _FULL_STEPS)
     return filled(settings, {"trainer": {"max_steps": max(steps, 1)}})
 

@@ -18,7 +18,9 @@ from crt_lightning.shortening.graders import suited_to
 from crt_lightning.shortening.rows import Columns, kind_of_answers
 from crt_lightning.shortening.survey import usual_cap
 
-SURVEY = Survey(64, 0.9, 0.06, 100.0, 98.0, 0.0, 0.0, 0.0, cap=512, usual_cap=256, seconds_a_response=1.0)
+SURVEY = Survey(
+    64, 0.9, 0.06, 100.0, 98.0, 0.0, 0.0, 0.0, 512, 256, seconds_a_response=1.0, seconds_a_batch=10, seconds_taken=0
+)
 ESSAY = "In 1789 much happened. " + "It is a long story, with many causes and many effects. " * 3
 
 
@@ -93,11 +95,11 @@ def test_the_outlook_agrees_with_the_number_of_questions_that_it_names():
     assert least(enough) < 0 < least(enough // 4)
 
 
-def test_the_time_that_a_refusal_names_is_enough():
-    with pytest.raises(Declined, match=r"too little time.* needs about 15m\.") as refusal:
-        budget.require_time(60, 10, 1.0, is_surveyed=True)
-    budget.require_time(15 * 60, 10, 1.0, is_surveyed=True)
-    assert "1 seconds" in str(refusal.value)
+def test_the_time_that_a_refusal_names_is_enough_and_allows_for_slow_small_batches():
+    for a_batch, advised in ((1, 14), (100, 26)):
+        with pytest.raises(Declined, match=rf"too little time.* needs about {advised}m\."):
+            budget.require_time(60, 10, 1.0, a_batch, is_surveyed=True)
+        budget.require_time(advised * 60, 10, 1.0, a_batch, is_surveyed=True)
 
 
 @pytest.mark.parametrize(
