@@ -139,6 +139,18 @@ def test_the_python_pages_cost_changes_the_rewards(fit, run, tmp_path, monkeypat
     assert [row["reward"] for row in plain] != [row["reward"] for row in squared]
 
 
+def test_the_flags_and_the_python_of_the_page_on_shorten(command, tmp_path, monkeypatch):
+    """Too few rows stop each at once, after all that it was given has been read."""
+    monkeypatch.chdir(tmp_path)
+    toys.save(tmp_path / "MODEL"), toys.save(tmp_path / "my-model")
+    Path("data.csv").write_text("question,answer\n1 + 1,2\n1 + 2,3\n")
+    toys.write_rows(Path("logs.jsonl"), [{"messages": [{"role": "user", "content": "so"}]}])
+    for _, *args in commands("docs/shorten.md", {}):
+        assert "too few questions" in command(*args, status=3)
+    exec("\n".join(blocks("docs/shorten.md", "python", {})), names := {})
+    assert names["outcome"].decision == "declined"
+
+
 def test_the_settings_page_is_up_to_date():
     writer = runpy.run_path(str(ROOT / "docs/write_settings.py"))
     assert writer["PAGE"].read_text(encoding="utf-8") == writer["page"](), "run `make docs`"
