@@ -10,7 +10,8 @@ from crt_lightning.shortening.rows import MOST_SURVEYED
 _SURVEY_SHARE, _VERDICT_SHARE, _SLACK = 0.12, 0.3, 0.05
 _FEWEST_SURVEYED, _FEWEST_JUDGED, _MOST_SAMPLES = 64, 100, 8
 FEWEST_TRAINED, _FEWEST_STEPS = 160, 5  # responses, and the steps that they make
-_TOLERANCE = 1.2
+# How far an estimate may exceed the time. One from sampling alone is rough, and one from a timed step is not.
+_ROUGH_TOLERANCE, _TOLERANCE = 2.0, 1.2
 # A response that is trained on costs this many that are only sampled, with its update and the reference's.
 COST_OF_TRAINING = 2.5
 # Even a CPU draws the responses of a large batch faster than those of a probe's few.
@@ -64,7 +65,8 @@ def time_for_training(seconds: float, spent: float, verdict: VerdictSize) -> flo
 def require_time(seconds: float, spent: float, a_response: float, a_batch: float, is_surveyed: bool) -> None:
     """For the smallest job that is worth doing, given the seconds that a response and a batch take."""
     sampled = 2 * _FEWEST_JUDGED + (0 if is_surveyed else 2 * SAMPLES * _FEWEST_SURVEYED)
-    require_about(spent + sampled * a_response + _least_for_training(a_response, a_batch), seconds, a_response)
+    needed = spent + sampled * a_response + _least_for_training(a_response, a_batch)
+    require_about(needed, seconds, a_response, _ROUGH_TOLERANCE)
 
 
 def _least_for_training(a_response: float, a_batch: float) -> float:
@@ -72,9 +74,9 @@ def _least_for_training(a_response: float, a_batch: float) -> float:
     return (1 + 1 / _FEWEST_STEPS) * (FEWEST_TRAINED * COST_OF_TRAINING * a_response + _FEWEST_STEPS * a_batch)
 
 
-def require_about(needed: float, seconds: float, a_response: float) -> None:
-    """The estimate is rough, so it may be a little over, and the time that is advised has room to spare."""
-    if needed > _TOLERANCE * seconds:
+def require_about(needed: float, seconds: float, a_response: float, tolerance: float = _TOLERANCE) -> None:
+    """The time that it advises has room to spare."""
+    if needed > tolerance * seconds:
         raise Declined(
             f"there is too little time. A response takes about {a_response:.2g} seconds here, so even a small job "
             f"needs about {in_words(_TOLERANCE * needed)}. Give at least that as --time, or use a faster machine."

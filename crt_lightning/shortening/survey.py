@@ -26,7 +26,7 @@ from crt_lightning.shortening.rows import Rows
 _PROBED, _FIRST_CAP, _CAP_GROWTH = 16, 256, 4
 _LONGEST_ANSWER = 8  # in tokens. A longer one may be shortened too
 _AS_IF_SAMPLED = 0.4
-_MOST_CUT_OFF = 0.15
+_MOST_CUT_OFF = 0.3  # in a probe. The survey doubles its cap, at which few are left
 
 
 @dataclass(frozen=True)
