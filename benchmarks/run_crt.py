@@ -74,6 +74,7 @@ if __name__ == "__main__":
         "data.datasets": ["word_problems"],
         "data.batch_size": workload.problems,
         "data.val_size": 0,
+        "data.guard_fraction": 0,  # it ends long before max_steps, and so sees no row twice
         "trainer.max_steps": given["steps"] + 100,  # nothing is drawn ahead for steps past the end
         "trainer.callbacks+": "run_crt.Clock",
         "trainer.default_root_dir": given["folder"],

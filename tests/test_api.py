@@ -73,7 +73,12 @@ def data(toy_config):
     def data(read=lambda path: [path]):
         train, val = (read(toy_config.with_name(name)) for name in ("train.jsonl", "val.jsonl"))
         return ProblemDataModule(
-            train_files=train, val_files=val, batch_size=5, system_prompt=None, user_prompt="{question}"
+            train_files=train,
+            val_files=val,
+            batch_size=5,
+            guard_fraction=0,
+            system_prompt=None,
+            user_prompt="{question}",
         )
 
     return data

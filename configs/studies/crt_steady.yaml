@@ -7,6 +7,7 @@ fit:
   model.optimizer.lr: 2.0e-4
   model.optimizer.schedule: cosine
   data.val_size: 0
+  data.guard_fraction: 0  # every method trains on the same rows
   export.every_n_steps: null
   checkpoints.every_n_steps: 30
   checkpoints.keep: 1

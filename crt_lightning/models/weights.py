@@ -23,7 +23,7 @@ from crt_lightning.models.lora import Adapter, choose_trained_weights, for_expor
 from crt_lightning.models.products import Widened, as_stored
 from crt_lightning.models.sharding import shard, shard_like, whole
 from crt_lightning.models.source import ModelSource
-from crt_lightning.settings.update import LoraSettings
+from crt_lightning.settings.update import NO_LORA, LoraSettings
 
 # This rank's shard of each trainable weight, in host memory.
 Snapshot = dict[str, Tensor]
@@ -143,7 +143,7 @@ class FullWeights(PolicyWeights):
 
     def frozen_copy(self) -> PolicyWeights:
         model = self._source.load_compact(self._place.dtype)
-        return FullWeights(model, self._source, self._place, LoraSettings(), trains=False)
+        return FullWeights(model, self._source, self._place, NO_LORA, trains=False)
 
     def copy_into(self, frozen: PolicyWeights, snapshot: Snapshot) -> None:
         frozen.copy_from(self.merged(snapshot))

@@ -20,6 +20,8 @@ import yaml
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import atomic_folder
 from crt_lightning.base.seeds import digest
+from crt_lightning.settings.fields import AUTO, declarations
+from crt_lightning.settings.run import RunSettings
 
 OWN_MARK = ".crt-own"
 _MOST_SHOWN = 8
@@ -37,9 +39,10 @@ _HARMLESS_TEXT = re.compile(
     r"|.*\.init_args\.(answer_format|reasoning_tags|guard_by|marker|levels\.name|levels\.marker|monitor|mode)"
 )
 _HARMLESS_WORDS = {
-    "trainer.accelerator": ("auto", "cpu", "cuda", "gpu"),
+    "trainer.accelerator": ("cpu", "cuda", "gpu"),
     "trainer.profiler": ("simple", "advanced", "pytorch"),
 }
+_MAY_BE_AUTO = {each.name for each in declarations(RunSettings) if each.default == AUTO}
 _HARMFUL_IF_SET = ("trust_remote_code", "trust_run", "engine_args", "dict_kwargs")
 _TEMPLATE_ARGUMENTS = "data.chat_template_kwargs"
 
@@ -109,7 +112,8 @@ def _not_harmless(value: Any, key: str) -> Iterator[str]:
         for inner in value:
             yield from _not_harmless(inner, key)
     elif not (value is None or isinstance(value, int | float)):
-        yield from [described] * (not _HARMLESS_TEXT.fullmatch(key) and value not in _HARMLESS_WORDS.get(key, ()))
+        is_harmless_word = value in _HARMLESS_WORDS.get(key, ()) or (value == AUTO and key in _MAY_BE_AUTO)
+        yield from [described] * (not _HARMLESS_TEXT.fullmatch(key) and not is_harmless_word)
 
 
 def _names_a_class(value: Any) -> bool:

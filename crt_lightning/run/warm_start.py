@@ -12,7 +12,7 @@ from crt_lightning.models.source import ModelSource
 from crt_lightning.models.weights import PolicyWeights
 from crt_lightning.run.checkpoint import newest_sound, read_metadata, read_policy, settings_in, verify
 from crt_lightning.run.folder import RunFolder
-from crt_lightning.settings.update import LoraSettings
+from crt_lightning.settings.update import NO_LORA, LoraSettings
 
 
 class WarmStart:
@@ -45,7 +45,7 @@ class WarmStart:
         """Adapters of the same settings go on training. Others are merged, and any new ones begin blank."""
         trusted, targets = self._original.trust_remote_code, untied_state(policy.model)
         if self._is_model:
-            state, saved_lora = ModelSource(str(self.path), trusted).exact_weights(), LoraSettings()
+            state, saved_lora = ModelSource(str(self.path), trusted).exact_weights(), NO_LORA
         else:
             saved_lora = settings_in(self.path).model.lora
             state = read_policy(self.path, trusted, self._original.name)[1]

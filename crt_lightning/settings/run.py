@@ -155,7 +155,7 @@ class DataSettings:
     val_size: int = setting(256, "The most held-out problems to score before and after training. 0 scores none.")
     guard_fraction: Planned[float | None] = planned(
         "Keep this share of the training rows for the guard, which then measures only on them. auto is half, up to "
-        "2,000 rows, if rows will be seen twice, and else null, which is none. 0 lets it measure on trained rows.",
+        "2,000 rows, if questions will be seen twice, and else null, which is none. 0 lets it measure on trained rows.",
         changeable=True,
     )
     batch_size: Planned[int] = planned("Problems in each step. auto is up to 32 for each GPU, and fewer on few rows.")

@@ -132,13 +132,14 @@ class JobFolder:
             return earlier
         found = [each.name for each in (self.results, self.model) if each.exists()]
         require(not found, f"--out: {self.path} holds the {' and '.join(found)} of a run that is gone. Name another")
-        ReportFiles(self.report).remove()
         if earlier and (earlier.asked, earlier.planned_for) == (new.asked, new.planned_for):
             return earlier
+        ReportFiles(self.report).remove()
         self.discard(self.free_results)
         self.plan.unlink(missing_ok=True)
-        is_same = earlier and earlier.asked == new.asked
-        return self.write(replace(earlier, planned_for=new.planned_for, plan=None) if earlier and is_same else new)
+        if earlier and earlier.survey and earlier.asked == new.asked:  # only the time is new, and it begins now
+            new = replace(new, grader=earlier.grader, survey=replace(earlier.survey, seconds_taken=0))
+        return self.write(new)
 
     def _require_same_job(self, new: Record, earlier: Record) -> None:
         require(

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import time
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.console import quieten_libraries, say, warn
-from crt_lightning.base.errors import CRTError
+from crt_lightning.base.errors import require
 from crt_lightning.base.files import locked_folder
 from crt_lightning.compare.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Rule, margin_for
 from crt_lightning.compare.selection import select
@@ -160,6 +161,7 @@ class _Job:
         (tested,) = choice.candidates
         if choice.decision == DO_NOT_SHIP or tested.accuracy_change < -choice.margin:
             say(f"It did not hold: {100 * tested.accuracy_change:+z.1f} points, {tested.status}.")
+            self._note(plan=None)  # that of a dry run had the time which this test has taken
             return None
         written = report(out, self._folder.report, **self._for_report)
         say("Nothing was trained. To train all the same, give --train_anyway.")
@@ -241,10 +243,15 @@ class _Job:
 
 
 def _fit_apart(flags: list[str]) -> None:
+    """A signal to this process is passed on, so that the run saves. Ctrl-C reaches both by itself."""
     with subprocess.Popen([sys.executable, "-m", "crt_lightning", "fit", *flags]) as process:
+        passed_on = (signal.SIGTERM, signal.SIGUSR1)
+        earlier = {each: signal.signal(each, lambda number, _: process.send_signal(number)) for each in passed_on}
         try:
             status = process.wait()
         finally:
-            process.terminate()
-    if status:
-        raise CRTError(f"training ended with status {status}. The same command goes on from its last checkpoint")
+            for each, handler in earlier.items():
+                signal.signal(each, handler)
+    if status > 128:
+        raise SystemExit(status)
+    require(not status, f"training ended with status {status}. The same command goes on from its last checkpoint")

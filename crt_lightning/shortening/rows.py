@@ -10,7 +10,7 @@ from crt_lightning.base.console import quietly, say
 from crt_lightning.base.errors import require
 from crt_lightning.base.seeds import digest
 from crt_lightning.core.problem import Problem
-from crt_lightning.data.labels import labels_of
+from crt_lightning.data.labels import MOST_VALUES, labels_of
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.data.readers.columns import find_column
 from crt_lightning.data.readers.repeats import Repeats
@@ -103,9 +103,11 @@ def read(request: Request, date: str | None) -> tuple[RunSettings, Rows, str | N
     elif columns.answer:
         say(f"  Its answers are in the column {columns.answer}")
     _require_enough(rows)
-    known = sorted({name for _, problem in rows.survey for name in labels_of(problem)})
+    labels = [*map(labels_of, rows.verdict)]
+    known = sorted({name for own in labels for name in own})
     for name in as_list(request.options.by):
         require(name in known, f"--by: the data has no short column {name!r}. It has {', '.join(known)}")
+        require(len({own.get(name) for own in labels}) <= MOST_VALUES, f"--by: {name} has over {MOST_VALUES} values")
     return settings, rows, kind
 
 

@@ -1,6 +1,6 @@
 """Chooses the settings that are left at auto, from the rows, the model, the hardware and any limit on time.
 
-docs/shorten.md gives the rules, and the runs that they come from.
+docs/shorten.md gives the rules, and what they have been tried on.
 """
 
 import math

@@ -165,6 +165,7 @@ def test_a_run_keeps_its_prompts_when_it_is_resumed_and_evaluated(is_older, conf
         f"--data.train_files={json.dumps(files)}",
         "--trainer.callbacks+=toys.Spy",
         "--data.batch_size=8",
+        "--data.guard_fraction=0",
     ]
     command("fit", *flags, *["--data.adapt_prompts=false"] * is_older)
     trained = sorted(each.prompt for each in toys.Spy.batches[0].problems)

@@ -26,7 +26,9 @@ def test_reasoning_effort_sets_the_length(serve, tmp_path):
         "optimizer": OptimizerSettings(lr=1e-3),
         "compute_dtype": "float32",
     }
-    data = ProblemDataModule(train_files=ROWS, batch_size=16, val_size=0, system_prompt=None, user_prompt="{question}")
+    data = ProblemDataModule(
+        train_files=ROWS, batch_size=16, val_size=0, guard_fraction=0, system_prompt=None, user_prompt="{question}"
+    )
     trainer = Trainer(
         default_root_dir=tmp_path / "run", max_steps=60, callbacks=[EffortLevels(LEVELS, cold_start_steps=60)]
     )
