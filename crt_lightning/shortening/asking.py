@@ -1,5 +1,6 @@
 """Evaluates the original model on some of the user's rows, as the run will ask it."""
 
+import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -41,3 +42,4 @@ def asking(
     evaluation = EvaluationSettings(settings.model.name, out, original=out, **arguments)
     with quietly(), opened(evaluation, {HELD_OUT: list(rows)}, production) as session:
         yield session
+    gc.collect()  # a process can hold only one vLLM engine that sleeps, and the next stage starts its own

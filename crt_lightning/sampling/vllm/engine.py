@@ -1,6 +1,5 @@
 """A vLLM engine inside each rank's process."""
 
-import gc
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -186,9 +185,7 @@ class VLLMSampler(LocalSampler):
             self._wake()
             for use in list(self._adapters):
                 self._set_adapter(use, None)
-        # With sleep mode a process can hold only one engine, and this one is kept alive by its own cycles.
-        if vars(self).pop("_llm", None) is not None:
-            gc.collect()
+        vars(self).pop("_llm", None)
 
     def _load_original(self, model: PreTrainedModel) -> None:
         self.load_weights(untied_state(model).items())
