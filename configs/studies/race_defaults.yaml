@@ -12,9 +12,6 @@ variants:
   crt_steady_stale:
     method: crt_steady
     fit: {model.staleness: 1}
-  crt_steady_3_points:
-    method: crt_steady
-    fit: {trainer.callbacks.AccuracyGuard.epsilon: 0.03}
   crt_steady_by_difficulty:
     method: crt_steady
     fit: {trainer.callbacks.AccuracyGuard.guard_by: difficulty}

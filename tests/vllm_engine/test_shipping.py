@@ -13,6 +13,7 @@ from crt_lightning import evaluate, export
 from crt_lightning.cli import main
 
 URL = "http://127.0.0.1:8000"
+TAUGHT = str(toys.TESTS.parent / ".pytest_cache" / "testbed")  # so that the race is taught only once in a checkout
 RACE = {"benchmarks": "race", "limit": 48, "system_prompt": None, "user_prompt": "{question}", "max_tokens": 48}
 
 
@@ -22,7 +23,7 @@ def walked(serve, tmp_path_factory):
     folder, url = tmp_path_factory.mktemp("shipping"), URL
     (folder / "job.yaml").write_text(toys.blocks_of("docs/shipping.md", "yaml")[0])
     with pytest.MonkeyPatch.context() as patch, contextlib.chdir(folder):
-        patch.setenv("XDG_CACHE_HOME", str(folder / "cache"))
+        patch.setenv("XDG_CACHE_HOME", TAUGHT)
         for line in "".join(toys.blocks_of("docs/shipping.md", "sh")).replace("\\\n", "").splitlines():
             program, *args = shlex.split(line.replace(URL, url))
             if program == "vllm":
@@ -36,7 +37,7 @@ def walked(serve, tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_that_folder(walked, own_cache, monkeypatch):
     monkeypatch.chdir(walked[0])
-    monkeypatch.setenv("XDG_CACHE_HOME", str(walked[0] / "cache"))
+    monkeypatch.setenv("XDG_CACHE_HOME", TAUGHT)
 
 
 def rows(folder):
