@@ -107,14 +107,18 @@ def too_small_a_run(settings: RunSettings, steps: int, weights: int) -> list[str
     ]
 
 
+def steps_in_a_pass(settings: RunSettings, rows: int) -> int:
+    return max(rows // settings.data.batch_size, 1)
+
+
 def last_step(settings: RunSettings, rows: int) -> int | None:
     """`rows` are those that are trained on."""
-    return settings.trainer.step_limit(max(rows // settings.data.batch_size, 1))
+    return settings.trainer.step_limit(steps_in_a_pass(settings, rows))
 
 
 def repeats_rows(settings: RunSettings, rows: int) -> bool:
     steps = last_step(settings, rows)
-    return steps is None or steps > max(rows // settings.data.batch_size, 1)
+    return steps is None or steps > steps_in_a_pass(settings, rows)
 
 
 def nested(values: Mapping[str, Any]) -> dict[str, Any]:

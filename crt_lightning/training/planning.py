@@ -16,7 +16,7 @@ from crt_lightning.sampling.memory_budget import Budget, ModelSize, Training, me
 from crt_lightning.settings.fields import as_list
 from crt_lightning.settings.run import RunSettings
 from crt_lightning.settings.update import NO_LORA
-from crt_lightning.training.planner import Circumstances, choices, repeats_rows
+from crt_lightning.training.planner import Circumstances, choices, repeats_rows, steps_in_a_pass
 
 _SAID = {
     "trainer.max_steps": "{:,} steps",
@@ -72,7 +72,7 @@ def require_honest_guard(settings: RunSettings, rows: int) -> None:
     guard, share = guard_in(as_list(settings.trainer.callbacks)), settings.data.guard_fraction
     if not (guard and repeats_rows(settings, rows)) or (share and guard.uses_guard_rows):
         return
-    first_pass = f"step {max(rows // settings.data.batch_size, 1):,}"
+    first_pass = f"step {steps_in_a_pass(settings, rows):,}"
     require(
         share is not None or not guard.uses_guard_rows,
         f"after {first_pass} this run would meet its rows again, and it has kept none for the guard, which could then "
