@@ -21,8 +21,9 @@ LOWEST_PRICE, HIGHEST_PRICE = 0.01, 1.0
 _PROPORTIONAL_GAIN, _INTEGRAL_GAIN = 0.5, 0.035
 _LARGEST_SURPRISE = 3.0  # in those standard errors
 # Where a run ends is decided by the luck of about this many steps, since the rate is soon too low to correct it.
-# On guard rows one step's standard error is smaller, so the price moves faster and fewer steps decide.
-_DECIDING_STEPS, _DECIDING_STEPS_ON_GUARD_ROWS = 25, 10
+_DECIDING_STEPS = 25
+# On guard rows the price moves faster, and fewer steps decide: those that hold this many problems.
+_DECIDING_GUARD_PROBLEMS, _FEWEST_DECIDING_STEPS = 280, 8
 _RISING_SHARE, _USUAL_STEPS = 0.4, 300  # the margin is whole after this share of a run, or of so many steps
 _CONFIDENCE = NormalDist().inv_cdf(0.95)
 # The weight that each running mean keeps from one step to the next.
@@ -125,12 +126,13 @@ class Steering:
 def caution_for(batch_size: int, guard_questions: float) -> float:
     """How far above the floor to aim, in standard errors of one step. With no guard rows, give 0 questions.
 
-    It covers the luck of the last steps, and one standard error of the guard's rows, whose luck no number of visits
-    averages away.
+    It covers the luck of the last steps, or one standard error of the guard's rows if that is more. The two are not
+    added, since on few rows the last steps meet all of them, and their luck is the same luck.
     """
     if not guard_questions:
         return _CONFIDENCE / math.sqrt(_DECIDING_STEPS)
-    return math.sqrt(_CONFIDENCE**2 / _DECIDING_STEPS_ON_GUARD_ROWS + min(batch_size / guard_questions, 1))
+    steps = min(max(_DECIDING_GUARD_PROBLEMS / batch_size, _FEWEST_DECIDING_STEPS), _DECIDING_STEPS)
+    return max(_CONFIDENCE / math.sqrt(steps), math.sqrt(min(batch_size / guard_questions, 1)))
 
 
 def deviation(evidence: Evidence) -> float:

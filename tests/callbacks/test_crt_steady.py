@@ -180,8 +180,14 @@ def test_the_margin_rises_early_in_the_run_and_is_wider_on_fewer_rows():
         return [guard._pairing.caution(SimpleNamespace(policy_step=step)) for step in (0, 40, 80, 199)]
 
     assert margins(0) == pytest.approx([0, 0.1645, 0.329, 0.329], abs=1e-3)
-    # Half a step's standard error is one standard error of four steps' worth of rows.
-    assert margins(128)[-1] == pytest.approx(math.hypot(0.52, 0.5), abs=1e-3)
+    assert margins(900)[-1] == margins(200)[-1] == pytest.approx(0.556, abs=1e-3)
+    # A step's standard error, over the root of 2, is one standard error of two steps' worth of rows.
+    assert margins(64)[-1] == pytest.approx(math.sqrt(0.5))
+
+
+def test_a_smaller_batch_of_guard_rows_gets_the_same_margin_in_points():
+    assert caution_for(21, 200) / math.sqrt(21) == pytest.approx(caution_for(32, 900) / math.sqrt(32))
+    assert caution_for(8, 200) == caution_for(8, 0)
 
 
 def test_only_better_right_responses_are_rehearsed_and_only_where_the_policy_is_behind():
