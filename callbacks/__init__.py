@@ -3,6 +3,7 @@
 from crt_lightning.callbacks.constraints import Constraints
 from crt_lightning.callbacks.crt import FreezeLengthStats, RectificationController, StageSwitch, normalised_lengths
 from crt_lightning.callbacks.crt_effort import EffortLevels
+from crt_lightning.callbacks.crt_exits import EarlyExits
 from crt_lightning.callbacks.crt_plus import CorrectFirst, GuardMemory
 from crt_lightning.callbacks.crt_steady import AccuracyGuard, Rehearsal, TokenPrice
 from crt_lightning.callbacks.plateau import Plateau
@@ -16,6 +17,7 @@ __all__ = [
     "Checkpoints",
     "Constraints",
     "CorrectFirst",
+    "EarlyExits",
     "EffortLevels",
     "Export",
     "FreezeLengthStats",

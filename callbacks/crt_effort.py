@@ -18,7 +18,7 @@ from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_steady import TokenPrice
 from crt_lightning.callbacks.reward import Page, Promise, has_evidence
 from crt_lightning.callbacks.steering import Pairing, Steering, SteeringGuard
-from crt_lightning.collect.regimen import Regimen
+from crt_lightning.collect.regimen import Phase, Regimen
 from crt_lightning.compare.promise import allowing_for_the_cap, judge_level, level_evidence, verdict_in_words
 from crt_lightning.core import effort
 from crt_lightning.core.condition import Condition
@@ -31,7 +31,6 @@ from crt_lightning.results.statistics import Scores
 from crt_lightning.rollouts import Response, Rollouts
 from crt_lightning.run.job import job_of
 from crt_lightning.settings.run import ModelSettings
-from crt_lightning.settings.update import OptimizerSettings
 
 _LEVELS: list[dict[str, str | float]] = [
     {"name": "low", "max_loss": 0.05},
@@ -72,7 +71,7 @@ class EffortLevels(SteeringGuard, TokenPrice):
         require(0 < cold_start_rate < math.inf, "EffortLevels: cold_start_rate must be above 0")
         self.levels = effort.levels_from(levels, marker)
         self.epsilon = effort.default_level(self.levels).max_loss or 0.0
-        self._cold_start = cold_start_steps, cold_start_rate
+        self._cold_start = ColdStart(cold_start_steps, levels=len(self.levels), rate=cold_start_rate)
         self._steering: dict[str, Steering] = {}  # by level
         self._pairing = Pairing()
         self.prices.claim(self, self._prices)
@@ -87,7 +86,7 @@ class EffortLevels(SteeringGuard, TokenPrice):
                 "serves low, medium and high, if they have no markers of their own and data.adapt_prompts is true"
             )
         with_levels = replace(prompts, chat_template_kwargs={**arguments, "chat_template": template})
-        return EveryLevel(self.levels, with_levels, source.tokenizer, *self._cold_start)
+        return EveryLevel([self._cold_start], levels=self.levels, prompts=with_levels, tokenizer=source.tokenizer)
 
     def _is_native(self, prompts: PromptFormat, tokenizer: PreTrainedTokenizerBase) -> bool:
         """Whether the model's own reasoning_effort can carry the levels. A marker or an effort that is given wins."""
@@ -111,7 +110,7 @@ class EffortLevels(SteeringGuard, TokenPrice):
             longest + job.settings.model.served_decoding.max_tokens <= (job.source.context_length or math.inf),
             "with a level's marker, the longest prompt and model.sampling.max_tokens exceed the model's context",
         )
-        if job.warm_start and self._cold_start[0]:
+        if job.warm_start and self._cold_start.steps:
             warn("the cold start imitates the original model, which undoes a warm start. Set cold_start_steps to 0")
 
     def rewards(self, batch: Rollouts) -> Tensor:
@@ -119,7 +118,7 @@ class EffortLevels(SteeringGuard, TokenPrice):
             members = _members(batch, level)
             batch.metrics[f"effort/{level.name}/accuracy"] = batch.correct[members].double().mean().item()
             batch.metrics[f"effort/{level.name}/length"] = batch.lengths[members].double().mean().item()
-        is_cold_start = not self._job.regimen.is_rewarded(self._module.global_step + 1)
+        is_cold_start = not self._job.regimen.phase_at(self._module.global_step + 1)[0].is_rewarded
         batch.metrics["effort/cold_start"] = int(is_cold_start)
         if not is_cold_start:
             return super().rewards(batch)
@@ -189,18 +188,28 @@ class EffortLevels(SteeringGuard, TokenPrice):
         return prices
 
 
-@dataclass(frozen=True)
-class EveryLevel(Regimen):
-    """Asks each problem at every level, with `prompts` whose template reads the level.
+@dataclass(frozen=True, kw_only=True)
+class ColdStart(Phase):
+    """Each of the `levels` draws one response, which earns no reward. `rate` is a multiple of the usual one."""
 
-    In the cold start each level draws one response, which earns no reward, and the rate is a multiple of the usual.
-    """
+    levels: int
+    rate: float
+    title, is_rewarded = "the cold start", False
+
+    def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
+        return 1, max(settings.group_size, self.levels)
+
+    def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
+        return learning_rate(replace(settings.optimizer, schedule="constant"), step, math.inf) * self.rate
+
+
+@dataclass(frozen=True, kw_only=True)
+class EveryLevel(Regimen):
+    """Asks each problem at every level, with `prompts` whose template reads the level."""
 
     levels: Sequence[effort.Level]
     prompts: PromptFormat
     tokenizer: PreTrainedTokenizerBase
-    cold_start_steps: int
-    cold_start_rate: float
     shows_level: bool = True
 
     @property
@@ -228,30 +237,9 @@ class EveryLevel(Regimen):
         require(len(set(map(tuple, forms))) == len(forms), "EffortLevels: two levels' markers come to the same tokens")
         return max(map(len, forms)) - len(problem.prompt_ids)
 
-    def group_sizes(self, step: int, settings: ModelSettings) -> tuple[int, int]:
-        if self.is_rewarded(step):
-            return super().group_sizes(step, settings)
-        return 1, max(settings.group_size, len(self.levels))
-
-    def is_rewarded(self, step: int) -> bool:
-        return step > self.cold_start_steps
-
-    def learning_rate(self, settings: OptimizerSettings, step: int, last_step: float) -> float:
-        if self.is_rewarded(step):
-            return learning_rate(settings, step - self.cold_start_steps, last_step - self.cold_start_steps)
-        return learning_rate(replace(settings, schedule="constant"), step, math.inf) * self.cold_start_rate
-
-    def restarts_optimizer(self, step: int) -> bool:
-        """Imitation has far larger gradients, and their memory would stall the reward's for hundreds of steps."""
-        return 0 < self.cold_start_steps == step - 1
-
-    def require_room(self, steps: float) -> None:
-        needed = self.cold_start_steps
-        require(needed <= steps, f"the cold start takes {needed} steps, and the whole run has only {steps}")
-
     def for_trial(self) -> Regimen:
         """The model cannot read a level yet, so it gets the plain prompt under each level's name."""
-        return replace(self, cold_start_steps=0, shows_level=False)
+        return replace(self, opening=(), shows_level=False)
 
 
 def _members(batch: Rollouts, level: effort.Level) -> Tensor:

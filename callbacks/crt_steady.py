@@ -140,6 +140,12 @@ class AccuracyGuard(SteeringGuard, Callback):
     def slices_of(self, problems: Sequence[Problem]) -> list[str]:
         return [labels_of(problem).get(self.guard_by, NO_VALUE) if self.guard_by else "" for problem in problems]
 
+    def move_price(self, name: str, log_change: float, length_ratio: float) -> float:
+        """For a method that has found out by itself how far a slice's price can go. Steering goes on from there."""
+        earlier = self._steering[name].price(0) if name in self._steering else self._reward.price
+        self._steering[name] = Steering.starting(earlier * math.exp(log_change), length_ratio)
+        return self._steering[name].price(0)
+
     def state_dict(self) -> dict[str, Any]:
         return {
             "steering": {name: asdict(steering) for name, steering in self._steering.items()},
@@ -179,9 +185,8 @@ class AccuracyGuard(SteeringGuard, Callback):
 
     def _log_gap(self, batch: Rollouts, prefix: str, surpluses: Tensor) -> None:
         evidence = self._logged[prefix] = self._logged.get(prefix, Evidence()).updated(surpluses, _LOGGED_GAP_DECAY)
-        gap, half_width = -evidence.mean, _Z * deviation(evidence) * evidence.squared_weight**0.5 / evidence.weight
-        figures = {"gap": gap, "gap_low": gap - half_width, "gap_high": gap + half_width}
-        batch.metrics |= {f"{prefix}/{name}": value for name, value in figures.items()}
+        error = deviation(evidence) * evidence.squared_weight**0.5 / evidence.weight
+        batch.metrics |= gap_metrics(prefix, -evidence.mean, error)
 
     def _require_usable_column(self, problems: Sequence[Problem], kind: str) -> None:
         known = sorted({name for problem in problems for name in labels_of(problem)})
@@ -193,6 +198,11 @@ class AccuracyGuard(SteeringGuard, Callback):
             len(set(self.slices_of(problems))) <= MOST_VALUES,
             f"AccuracyGuard: {self.guard_by} has over {MOST_VALUES} values, so none would come up enough to guard",
         )
+
+
+def gap_metrics(prefix: str, gap: float, error: float) -> dict[str, float]:
+    """Accuracy under its floor, with a 95% interval."""
+    return {f"{prefix}/gap": gap, f"{prefix}/gap_low": gap - _Z * error, f"{prefix}/gap_high": gap + _Z * error}
 
 
 class Rehearsal(Callback):

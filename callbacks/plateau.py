@@ -42,6 +42,8 @@ class Plateau(Callback):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
+        if batch.updates:  # a phase before GRPO
+            return
         ratio = batch.unseen.lengths.mean() / batch.unseen.reference.lengths.mean()
         self._prices = [*self._prices, batch.metrics["steady/price"]][-self.window :]
         self._ratios = [*self._ratios, ratio.item()][-self.window :]

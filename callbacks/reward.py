@@ -36,6 +36,11 @@ class Promise:
 class RewardCallback(Remembered, Callback, ABC):
     """A training method. Define `rewards`; GRPO then moves the policy towards each group's better responses."""
 
+    @property
+    def own_steps(self) -> int | None:
+        """For a method that learns from stored responses: the run's length if that is auto. It gets guard rows too."""
+        return None
+
     @abstractmethod
     def rewards(self, batch: Rollouts) -> Tensor:
         """One reward for each response, [problems, samples]."""

@@ -8,6 +8,7 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from statistics import fmean
 from typing import Any, cast
 
@@ -25,9 +26,9 @@ from crt_lightning.collect.models import Models, samplers_of, with_plugins
 from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.examples import examples_of
 from crt_lightning.grpo.optimizer import adamw, adamw_arguments, forget_moments
-from crt_lightning.grpo.update import MiniBatch, Objective
+from crt_lightning.grpo.update import Objective
 from crt_lightning.models.sharding import whole
-from crt_lightning.rollouts import Rollouts
+from crt_lightning.rollouts import Rollouts, Update
 from crt_lightning.run.job import job_of
 from crt_lightning.settings.fields import built_from
 from crt_lightning.settings.run import ModelSettings
@@ -111,14 +112,13 @@ class GRPOModule(LightningModule):
         advantages = batch.advantages = advantages if batch.is_rewarded else torch.zeros_like(advantages)
         if rehearsed := batch.rehearsed:
             rehearsed.advantages = on_first_rank(lambda: rehearsed.advantages)
-        step, update = self.global_step + 1, self.models.update
+        step = self.global_step + 1
         batch.metrics["train/lr"] = self._prepare_optimizer(step)
         with self.collector.during_update(step), timed(batch.metrics, "time/update"):
-            groups = update.mini_batch_size and update.mini_batch_size * len(self._regimen.conditions)
-            *earlier, last = self._objective.plan(examples_of(batch, advantages), groups, update.token_budget)
+            *earlier, last = batch.updates or self._updates_by_grpo(batch, advantages)
             # Lightning counts a step whenever its wrapper steps, and a step here is a batch of problems.
             counted = cast(LightningOptimizer, self.optimizers())
-            updates = [self._optimise(mini_batch, counted.optimizer, step) for mini_batch in earlier]
+            updates = [self._optimise(update, counted.optimizer, step) for update in earlier]
             updates.append(self._optimise(last, counted, step))
             self.is_consistent = True
         batch.metrics.update({f"train/{name}": fmean(each[name] for each in updates) for name in updates[0]})
@@ -152,14 +152,20 @@ class GRPOModule(LightningModule):
         optimizer, settings = self.trainer.optimizers[0], self._settings.optimizer
         if self._regimen.restarts_optimizer(step):
             forget_moments(optimizer)
-        lr = self._regimen.learning_rate(settings, step, self._last_step)
+        lr = self._regimen.learning_rate(self._settings, step, self._last_step)
         optimizer.param_groups[0].update(adamw_arguments(settings, lr))
         return lr
 
+    def _updates_by_grpo(self, batch: Rollouts, advantages: Tensor) -> list[Update]:
+        settings = self.models.update
+        groups = settings.mini_batch_size and settings.mini_batch_size * len(self._regimen.conditions)
+        mini_batches = self._objective.plan(examples_of(batch, advantages), groups, settings.token_budget)
+        return [partial(self._objective.accumulate_gradient, each) for each in mini_batches]
+
     def _optimise(
-        self, mini_batch: MiniBatch, optimizer: torch.optim.Optimizer | LightningOptimizer, step: int
+        self, update: Update, optimizer: torch.optim.Optimizer | LightningOptimizer, step: int
     ) -> dict[str, float]:
-        metrics = self._objective.accumulate_gradient(mini_batch, self.manual_backward, f"step {step}: updating")
+        metrics = update(self.manual_backward, f"step {step}: updating")
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._settings.optimizer.max_grad_norm)
         metrics["grad_norm"] = whole(norm).item()
         problem = (

@@ -1,6 +1,6 @@
 """The typed batch that the module and the callbacks exchange."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -14,6 +14,9 @@ from crt_lightning.grading import Verdict
 
 # Whose responses a step may draw. The names of each one's metrics begin with it.
 ROLES = ("policy", "reference", "served_policy", "served_reference", "guard_policy", "guard_reference")
+# One optimiser step's part of the loss. It gives each piece to its first argument, which is `backward`, and returns
+# its metrics. The second is a title for the status line.
+Update = Callable[[Callable[[Tensor], None], str], dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Rollouts:
 
     Whatever a callback puts in `metrics` is logged with the step. It may also set `rehearsed` to another model's
     rollouts on the same problems. The update then imitates each of those, with its `advantages` as the weight.
+    A method with a loss of its own sets `updates`, which then take the place of GRPO's.
     """
 
     problems: list[Problem]
@@ -44,6 +48,7 @@ class Rollouts:
     _draw_served: Callable[[], "Rollouts"] | None = field(default=None, repr=False)
     _draw_unseen: Callable[[], "Rollouts"] | None = field(default=None, repr=False, kw_only=True)
     rehearsed: "Rollouts | None" = field(default=None, repr=False)
+    updates: Sequence[Update] | None = field(default=None, repr=False, kw_only=True)
     policy_step: int | None = None  # of a training batch: the step whose result drew it
     is_rewarded: bool = True  # false in a step that only imitates, or in which nothing could be graded
 

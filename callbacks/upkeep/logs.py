@@ -120,7 +120,8 @@ class Dashboard(TensorBoardLogger):
     def __init__(self, folder: Path, first_step: int = 1, page: Page | None = None) -> None:
         purge_step = first_step if first_step > 1 else None
         super().__init__(folder, name="", version="", default_hp_metric=False, purge_step=purge_step)
-        self._page = page
+        self._page = page or {}
+        self._names: set[str] = set()
 
     @classmethod
     def of(cls, job: Job, method: RewardCallback) -> "Dashboard":
@@ -132,10 +133,12 @@ class Dashboard(TensorBoardLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # A step's own metrics show what the method logs. Another callback's, such as a learning rate, may come first.
-        if self._page and "policy/length" in metrics:
-            self.experiment.add_custom_scalars(_layout(self._page, metrics))
-            self._page = None
+        # A later phase may log what an earlier one did not, and TensorBoard shows the last layout.
+        if not self._names.issuperset(metrics):
+            earlier = _layout(self._page, self._names)
+            self._names.update(metrics)
+            if (layout := _layout(self._page, self._names)) != earlier:
+                self.experiment.add_custom_scalars(layout)
         super().log_metrics(metrics, step)
 
     @rank_zero_only

@@ -93,7 +93,7 @@ def _warnings(batch: Rollouts, model: ModelSettings, measure: Measure) -> dict[s
     for failure in ("timeouts", "errors"):
         if count := sum(metrics.get(f"{role}/grader_{failure}", 0) for role in ROLES):
             found[failure] = f"grader {failure} in this step: {count:.0f}. Those responses count as wrong"
-    if (gap := metrics["train/sampler_gap"]) > _SAMPLER_GAP_LIMIT:
+    if (gap := metrics.get("train/sampler_gap", 0)) > _SAMPLER_GAP_LIMIT:
         found["sampler_gap"] = (
             f"the sampler's log-probabilities are {gap:.2f} from the trainer's on average, which is more than "
             "rounding explains. The sampler may not hold the policy's weights"

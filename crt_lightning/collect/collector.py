@@ -11,14 +11,16 @@ from crt_lightning.base.console import timed
 from crt_lightning.base.ranks import require_every_rank
 from crt_lightning.collect.labelling import Labeller
 from crt_lightning.collect.models import Model, Models
-from crt_lightning.collect.regimen import Regimen
-from crt_lightning.collect.responder import Responder
+from crt_lightning.collect.regimen import Phase, ProblemsOf, Regimen
+from crt_lightning.collect.responder import Groups, Responder
 from crt_lightning.collect.scheduler import Draw, Scheduler
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import Patience
 from crt_lightning.rollouts import Rollouts
+from crt_lightning.sampling.interface import Completion
+from crt_lightning.settings.decoding import Decoding
 from crt_lightning.settings.run import ModelSettings
 
 
@@ -33,7 +35,6 @@ class _Roles:
 
 _TRAINING, _SERVED = _Roles("policy", "reference", False), _Roles("served_policy", "served_reference", True)
 _GUARD = _Roles("guard_policy", "guard_reference", True)
-ProblemsOf = Callable[[int], Sequence[Problem]]  # by step
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,7 @@ class Collector:
             self._of_policy(step, _TRAINING),
             metrics=step.metrics,
             policy_step=number - 1 - int(step.metrics.get("policy/staleness", 0)),
-            is_rewarded=self._regimen.is_rewarded(number) and not step.problems[0].has_no_majority,
+            is_rewarded=self._phase(number).is_rewarded and not step.problems[0].has_no_majority,
             _draw_reference=partial(reference, "reference", step, _TRAINING),
             _draw_served=partial(further, "served", _SERVED) if self._is_served_differently(step) else None,
             _draw_unseen=partial(further, "unseen", _GUARD) if self._guard_problems_of else None,
@@ -102,7 +103,7 @@ class Collector:
 
     def during_update(self, number: int) -> AbstractContextManager[None]:
         """The sampler draws the next step, or else gives up its memory."""
-        if not (self._settings.staleness and number < self._last_step()):
+        if not (self._settings.staleness and number < self._last_step() and not self._phase(number + 1).is_as_served):
             self._models.sampler.sleep()
             return nullcontext()
         step = self._step(number + 1, self._problems_of(number + 1))
@@ -110,6 +111,15 @@ class Collector:
         return self._scheduler.drawing_ahead(
             self._policy_draw(step, _TRAINING), self._batched_with_policy(step, _TRAINING)
         )
+
+    def continued(self, purpose: str, number: int, problems: Sequence[Problem], decoding: Decoding) -> list[Completion]:
+        """The policy's continuation of each problem's `prompt_ids`, which a method has extended in this step."""
+        title = f"step {number}: {purpose}"
+        draw = Draw(Model.POLICY, purpose, number, problems, 1, decoding, title, is_as_served=True)
+        return [each for (each,) in self._scheduler.result(draw).groups] if problems else []
+
+    def graded(self, problems: Sequence[Problem], groups: Groups) -> Rollouts:
+        return self._responder.graded(problems, groups)
 
     def held_out_batch(self, condition: Condition) -> Rollouts:
         """The policy's rollouts on the held-out problems."""
@@ -150,22 +160,28 @@ class Collector:
 
     def _policy_draw(self, step: _Step, roles: _Roles) -> Draw:
         """A guard compares as many of the policy's served responses as of the reference's."""
-        own, of_reference = self._regimen.group_sizes(step.number, self._settings)
+        own, of_reference = self._phase(step.number).group_sizes(self._settings)
         problems, samples = self._regimen.in_every_form(step.problems), of_reference if roles.is_as_served else own
         return self._draw(Model.POLICY, roles.policy, step.number, problems, samples, roles)
 
     def _reference_draw(self, number: int, problems: Sequence[Problem], roles: _Roles) -> Draw:
-        samples = self._regimen.group_sizes(number, self._settings)[1]
+        samples = self._phase(number).group_sizes(self._settings)[1]
         return self._draw(Model.REFERENCE, roles.reference, number, problems, samples, roles)
 
     def _draw(
         self, model: Model, purpose: str, number: int, problems: Sequence[Problem], samples: int, roles: _Roles
     ) -> Draw:
-        decoding = self._settings.served_decoding if roles.is_as_served else self._settings.training_decoding
+        is_as_served = roles.is_as_served or self._phase(number).is_as_served
+        decoding = self._settings.served_decoding if is_as_served else self._settings.training_decoding
         title = f"step {number}: sampling {purpose.replace('_', ' ')}"
-        return Draw(model, purpose, number, problems, samples, decoding, title, roles.is_as_served)
+        return Draw(model, purpose, number, problems, samples, decoding, title, is_as_served)
+
+    def _phase(self, number: int) -> Phase:
+        return self._regimen.phase_at(number)[0]
 
     def _is_served_differently(self, step: _Step) -> bool:
+        if self._phase(step.number).is_as_served:
+            return False
         served, training = self._settings.served_decoding, self._settings.training_decoding
         own = (each.request for each in step.problems if each.request)
         return served != training or any(
@@ -236,6 +252,8 @@ class Collector:
     def _step(self, number: int, problems: Sequence[Problem]) -> _Step:
         if not (self._labelled and self._labelled.number == number):
             metrics: dict[str, float] = {}
+            phase, within = self._regimen.phase_at(number)
+            problems = phase.problems(within, problems, self._guard_problems_of)
             self._labelled = _Step(number, self._labeller.for_training(problems, number, metrics), metrics)
         return self._labelled
 

@@ -1,22 +1,55 @@
-"""The conditions under which a run asks each problem, and the rate at which it learns."""
+"""The phases that a run goes through, and the conditions under which it asks each problem."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
+from crt_lightning.base.errors import CRTError
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.effort import LEVELS_FILE
 from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.optimizer import learning_rate
 from crt_lightning.models.source import Additions
 from crt_lightning.settings.run import ModelSettings
-from crt_lightning.settings.update import OptimizerSettings
+
+ProblemsOf = Callable[[int], Sequence[Problem]]  # by step
 
 
+@dataclass(frozen=True)
+class Phase:
+    """A stretch of steps that draw and learn in one way. This one is GRPO, and lasts until the run ends.
+
+    Its methods count steps from its own first. One that `is_as_served` draws at production's decoding.
+    """
+
+    steps: float = math.inf
+    title: ClassVar[str] = "GRPO"
+    is_rewarded: ClassVar[bool] = True
+    is_as_served: ClassVar[bool] = False
+
+    def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
+        """Those that the policy answers. `own` are the training problems that the step was dealt."""
+        return own
+
+    def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
+        """Of the policy and of the reference."""
+        return settings.group_size, settings.reference_group_size
+
+    def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
+        return learning_rate(settings.optimizer, step, last_step)
+
+
+@dataclass(frozen=True)
 class Regimen:
-    """This one asks as production does, and rewards every step. A method's `regimen` may give a subclass.
+    """This one asks as production does, and is GRPO throughout. A method's `regimen` may give a subclass.
 
     The policy meets every problem under each of `conditions`, and the reference only as production asks it.
     Validation uses `default`. `additions` are what a saved model needs in order to be asked in those ways.
+    `opening` has the phases that come before GRPO.
     """
+
+    opening: Sequence[Phase] = ()
 
     @property
     def conditions(self) -> Sequence[Condition]:
@@ -43,22 +76,31 @@ class Regimen:
         """The most that a condition adds to its prompt."""
         return 0
 
-    def group_sizes(self, step: int, settings: ModelSettings) -> tuple[int, int]:
-        """Of the policy and of the reference."""
-        return settings.group_size, settings.reference_group_size
+    def phase_at(self, step: int) -> tuple[Phase, int]:
+        """With the step's number within it."""
+        for phase in self.opening:
+            if step <= phase.steps:
+                return phase, step
+            step -= int(phase.steps)
+        return Phase(), step
 
-    def is_rewarded(self, step: int) -> bool:
-        return True
-
-    def learning_rate(self, settings: OptimizerSettings, step: int, last_step: float) -> float:
-        return learning_rate(settings, step, last_step)
+    def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
+        phase, within = self.phase_at(step)
+        return phase.learning_rate(settings, within, min(phase.steps, last_step - (step - within)))
 
     def restarts_optimizer(self, step: int) -> bool:
-        return False
+        """Another loss has gradients of another size, and their memory could stall this one's for hundreds of steps."""
+        return step > 1 and self.phase_at(step)[1] == 1
+
+    def steps_of_grpo(self, steps: float) -> float:
+        """In a run of this length."""
+        return steps - sum(phase.steps for phase in self.opening)
 
     def require_room(self, steps: float) -> None:
-        """Refuse a run that is too short for it."""
+        if (lacking := -self.steps_of_grpo(steps)) > 0:
+            titles, verb = " and ".join(each.title for each in self.opening), "take" + "s" * (len(self.opening) == 1)
+            raise CRTError(f"{titles} {verb} {steps + lacking:.0f} steps, and the whole run has only {steps}")
 
     def for_trial(self) -> "Regimen":
         """What `check` follows, in a few steps of a model that has learnt nothing."""
-        return self
+        return replace(self, opening=())

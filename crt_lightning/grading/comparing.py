@@ -82,9 +82,8 @@ class ReferenceVote(Comparing):
         require(
             temperature is None or 0 < temperature < math.inf, "ReferenceVote: temperature must be above 0, or null"
         )
-        can_extract = getattr(type(inner), "extract", Grader.extract) is not Grader.extract
         require(
-            can_extract and not isinstance(inner, CodeGrader | Comparing) and not hasattr(inner, "graders"),
+            reads_short_answers(inner),
             f"ReferenceVote needs a grader that extracts an answer and compares two, which {type(inner).__name__} "
             "does not. Take MathGrader, ChoiceGrader or ExactGrader, or for free text use PairwiseJudge",
         )
@@ -121,6 +120,12 @@ class ReferenceVote(Comparing):
 
     def close(self) -> None:
         self.grader.close()
+
+
+def reads_short_answers(grader: Grader) -> bool:
+    """Whether it finds one in a response by itself, and judges nothing else."""
+    can_extract = getattr(type(grader), "extract", Grader.extract) is not Grader.extract
+    return can_extract and not isinstance(grader, CodeGrader | Comparing) and not hasattr(grader, "graders")
 
 
 def without_pseudo_label(answer: str | None) -> Verdict:

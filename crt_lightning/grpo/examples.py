@@ -52,6 +52,10 @@ class Example:
         return np.flatnonzero(self.is_sampled | (self.imitation != 0))
 
     @property
+    def targets(self) -> np.ndarray:
+        return self.token_ids[self.trained]
+
+    @property
     def has_signal(self) -> bool:
         return bool(self.advantages.any() or self.imitation.any())
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from crt_lightning.grpo.packing import MicroBatch
+from crt_lightning.grpo.packing import Predictions
 from crt_lightning.models.lean_layers import has_sliced_head
 
 # A slice stays in the cache on a CPU, and is worth its kernel launches on a GPU.
@@ -16,7 +16,7 @@ _WORDS_A_MULTIPLE_OF = 128  # matrix products are fastest so
 
 
 def response_log_probs(
-    model: PreTrainedModel, batch: MicroBatch, temperature: float, with_entropy: bool = False
+    model: PreTrainedModel, batch: Predictions, temperature: float, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Each response token's log-probability and the entropy at its position (zero unless asked for), [tokens]."""
     head = model.get_output_embeddings()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -15,7 +15,23 @@ from crt_lightning.models.attention import Layout
 _SHORTEST_IN_BLOCK = 0.8
 
 
-def deal(rows: Sequence[Example], token_budget: int, ranks: int, packed: bool) -> list[list[list[Example]]]:
+class Row(Protocol):
+    """A sequence to run the model on. Each of `targets` is predicted from as many tokens as `trained` says."""
+
+    @property
+    def input_ids(self) -> np.ndarray: ...
+    @property
+    def width(self) -> int: ...
+    @property
+    def trained(self) -> np.ndarray: ...
+    @property
+    def targets(self) -> np.ndarray: ...
+
+
+_Row = TypeVar("_Row", bound=Row)
+
+
+def deal(rows: Sequence[_Row], token_budget: int, ranks: int, packed: bool) -> list[list[list[_Row]]]:
     """Each rank's micro-batches. All get the same number, and at least one, so some may be empty.
 
     Under FSDP a rank that ran fewer passes would leave the others waiting. And with no pass at all the optimiser
@@ -31,13 +47,13 @@ def deal(rows: Sequence[Example], token_budget: int, ranks: int, packed: bool) -
     return [part + [[]] * (passes - len(part)) for part in parts]
 
 
-def common_length(first: Example, second: Example) -> int:
+def common_length(first: Row, second: Row) -> int:
     width = min(first.width, second.width)
     differs = first.input_ids[:width] != second.input_ids[:width]
     return int(differs.argmax()) if differs.any() else width
 
 
-def _even_runs(rows: list[Example], count: int) -> list[list[Example]]:
+def _even_runs(rows: list[_Row], count: int) -> list[list[_Row]]:
     """Runs of neighbours, whose tokens differ by no more than two rows'."""
     widths = np.array([row.width for row in rows])
     places = (widths.cumsum() - widths / 2) * count // max(widths.sum(), 1)
@@ -48,9 +64,9 @@ def _even_runs(rows: list[Example], count: int) -> list[list[Example]]:
 _COST_OF_A_SHARED_TOKEN = 1 / 8
 
 
-def _split(rows: list[Example], token_budget: int, packed: bool) -> list[list[Example]]:
+def _split(rows: list[_Row], token_budget: int, packed: bool) -> list[list[_Row]]:
     """A sequence over the budget goes alone."""
-    parts: list[list[Example]] = []
+    parts: list[list[_Row]] = []
     room = 0.0
     for row in rows:
         if parts and packed:
@@ -70,44 +86,54 @@ _FILLER = Example(np.zeros(2, np.int64), np.zeros(2, bool), *np.zeros((3, 2), np
 
 
 @dataclass(frozen=True)
-class MicroBatch:
-    """Which positions count comes from the lengths, never from the pad id, which may be the end token."""
+class Predictions:
+    """The tokens whose probabilities are wanted of a pass.
+
+    Which positions count comes from the lengths, never from the pad id, which may be the end token.
+    """
 
     inputs: dict[str, Any]  # the model's arguments
-    predictors: Tensor  # [positions]; the flat positions of the input that predict a trained token
+    predictors: Tensor  # [positions]; the flat positions of the input that predict a target
     predictor_of: Tensor  # [tokens]; an index into `predictors`
     targets: Tensor  # [tokens]
-    is_sampled: Tensor  # [tokens]; this and the next three are as in `Example`
-    sampler_log_probs: Tensor  # [tokens]
-    advantages: Tensor  # [tokens]
-    imitation: Tensor  # [tokens]
 
 
-def collate(rows: Sequence[Example], packed: bool, device: torch.device) -> MicroBatch:
+@dataclass(frozen=True)
+class MicroBatch(Predictions):
+    """Each of these is [tokens], and as in `Example`."""
+
+    is_sampled: Tensor
+    sampler_log_probs: Tensor
+    advantages: Tensor
+    imitation: Tensor
+
+
+def lay_out(rows: Sequence[Row], packed: bool, device: torch.device) -> Predictions:
     rows = rows or [_FILLER]
     inputs, places = (_pack if packed else _pad)(rows, device)
     predicting = [place[row.trained - 1] for row, place in zip(rows, places, strict=True)]
     predictors, predictor_of = np.unique(np.concatenate(predicting), return_inverse=True)
+    arrays = predictors, predictor_of, np.concatenate([row.targets for row in rows])
+    return Predictions(inputs, *(torch.as_tensor(each, device=device) for each in arrays))
 
+
+def collate(rows: Sequence[Example], packed: bool, device: torch.device) -> MicroBatch:
     def of_trained_tokens(name: str) -> Tensor:
-        return torch.as_tensor(np.concatenate([getattr(row, name)[row.trained] for row in rows]), device=device)
+        values = [getattr(row, name)[row.trained] for row in rows or [_FILLER]]
+        return torch.as_tensor(np.concatenate(values), device=device)
 
-    return MicroBatch(
-        inputs,
-        torch.as_tensor(predictors, device=device),
-        torch.as_tensor(predictor_of, device=device),
-        *map(of_trained_tokens, ("token_ids", "is_sampled", "sampler_log_probs", "advantages", "imitation")),
-    )
+    own = map(of_trained_tokens, ("is_sampled", "sampler_log_probs", "advantages", "imitation"))
+    return MicroBatch(*vars(lay_out(rows, packed, device)).values(), *own)
 
 
-def _pad(rows: Sequence[Example], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
+def _pad(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One sequence a row, padded on the right: causal attention never sees the padding, so no mask is needed."""
     ids = _padded([row.input_ids for row in rows])
     places = [index * ids.shape[1] + np.arange(row.width) for index, row in enumerate(rows)]
     return {"input_ids": torch.as_tensor(ids, device=device)}, places
 
 
-def _pack(rows: Sequence[Example], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
+def _pack(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One row with no padding, in which a sequence shares whatever beginning it has in common with the one before."""
     places: list[np.ndarray] = []
     ids, positions, size = [], [], 0

@@ -52,6 +52,10 @@ class Completion:
     log_probs: Tensor
     truncated: bool
 
+    def followed_by(self, more: "Completion") -> "Completion":
+        ids, log_probs = torch.cat([self.token_ids, more.token_ids]), torch.cat([self.log_probs, more.log_probs])
+        return Completion(ids, log_probs, more.truncated)
+
     def cut_at(self, cap: int) -> "Completion":
         if len(self.token_ids) <= cap:
             return self

@@ -32,7 +32,8 @@ class FreeSetting:
 class Survey:
     """The base on `questions` rows. `variance` is that of being right, among the responses to one question.
 
-    `beyond_answer` is the mean tokens that are not the answer, and `usual_cap` fits nearly every useful response.
+    `beyond_answer` is the mean tokens that are not the answer, and `thinking` those between the reasoning tags.
+    `usual_cap` fits nearly every useful response.
     `seconds_a_response` includes its share of any vote, and `seconds_a_batch` is the least that a batch takes.
     `seconds_taken` is the job's time up to the end of the survey.
     """
@@ -51,6 +52,7 @@ class Survey:
     seconds_a_batch: float
     seconds_taken: float
     free: list[FreeSetting] = field(default_factory=list)
+    thinking: float = 0.0
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Survey":

@@ -15,6 +15,7 @@ from crt_lightning.settings.run import ModelSettings, RunSettings
 from crt_lightning.shortening import budget
 from crt_lightning.shortening.budget import VerdictSize
 from crt_lightning.shortening.findings import Survey
+from crt_lightning.shortening.method import Method, method_for
 from crt_lightning.shortening.request import Request
 from crt_lightning.shortening.rows import Rows
 from crt_lightning.training.configured import Parts
@@ -41,15 +42,18 @@ class Plan:
     seconds: float
     most_seconds: int | None
     verdict: VerdictSize
+    method: Method
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Plan":
-        return replace(cls(**stored), verdict=VerdictSize(**stored["verdict"]))
+        verdict, method = VerdictSize(**stored["verdict"]), Method.from_stored(stored["method"])
+        return replace(cls(**stored), verdict=verdict, method=method)
 
     def applied_to(self, settings: RunSettings) -> RunSettings:
         """What the user gave stays."""
+        settings = self.method.applied_to(settings)
         settings, trainer = filled(settings, nested(self.chosen)), settings.trainer
-        has_guard = any(isinstance(each, AccuracyGuard) for each in trainer.callbacks)
+        has_guard = self.method.has_grpo and any(isinstance(each, AccuracyGuard) for each in trainer.callbacks)
         has_ending = any(isinstance(each, Plateau) for each in trainer.callbacks)
         ending = [Plateau(max(self.steps // 6, _SHORTEST_PLATEAU))] if has_guard and not has_ending else []
         is_as_planned = settings.trainer.max_steps == self.chosen["trainer.max_steps"]
@@ -67,9 +71,37 @@ class Plan:
 def plan_for(
     request: Request, settings: RunSettings, rows: Rows, survey: Survey, verdict: VerdictSize, seconds: float
 ) -> Plan:
-    """`seconds` are left for the trials and for training. The batch that is planned is the last that was timed."""
+    """`seconds` are left for the trials and for training."""
     sizes = rows.for_training, rows.repeated, rows.longest_prompt
     case = circumstances_of(settings, request.source, *sizes, request.device, request.ranks)
+    method, devices = method_for(request, settings, survey, case, seconds), max(case.gpus, 1)
+    if not method.exits:
+        final, estimate, seconds = _run_of_grpo(request, settings, rows, survey, case, seconds)
+    else:
+        exits = method.exits
+        batch = {"data": {"batch_size": exits.batch_size}}
+        final, estimate = planned(filled(settings, batch), replace(case, own_steps=exits.steps)), 0.0
+        if method.has_grpo:
+            guarded = filled(settings, {"data": {"guard_fraction": final.data.guard_fraction}})
+            left = seconds - exits.seconds(survey, devices)
+            final, estimate, _ = _run_of_grpo(request, guarded, rows, survey, case, left)
+        if method.has_grpo and request.leaves_method_open:
+            method = replace(method, exits=(exits := exits.with_batches_of(final.data.batch_size)))
+            final = updated(final, {"trainer": {"max_steps": final.trainer.max_steps + exits.steps}})
+        estimate += exits.seconds(survey, devices)
+    if estimate > _OVERRUN * seconds and (not method.exits or not request.leaves_method_open):
+        warn(
+            f"the run that you have asked for takes about {budget.in_words(estimate)}, which is more than --time allows"
+        )
+    most = round(_OVERRUN * max(seconds, estimate)) if math.isfinite(seconds) else None
+    steps = last_step(final, _trained(rows, final)) or 0
+    return Plan(choices(RunSettings(model=ModelSettings("")), final), steps, estimate, most, verdict, method)
+
+
+def _run_of_grpo(
+    request: Request, settings: RunSettings, rows: Rows, survey: Survey, case: Circumstances, seconds: float
+) -> tuple[RunSettings, float, float]:
+    """Its settings, its seconds, and those that the trials have left. Its batch is the last that was timed."""
     cost = budget.COST_OF_TRAINING * survey.seconds_a_response / max(case.gpus, 1)
     timed = _within(seconds, cost, settings, case)
     # A run on several devices may not fit into this process's one, so it goes by the survey alone.
@@ -87,13 +119,7 @@ def plan_for(
     if (lacking := budget.FEWEST_TRAINED * cost - seconds) > 0:
         budget.require_about(request.seconds + lacking, request.seconds, survey.seconds_a_response)
     steps = last_step(final, _trained(rows, final)) or 0
-    estimate = max(steps, 1) * _responses_a_step(final) * cost
-    if estimate > _OVERRUN * max(seconds, budget.FEWEST_TRAINED * cost):
-        warn(
-            f"the run that you have asked for takes about {budget.in_words(estimate)}, which is more than --time allows"
-        )
-    most = round(_OVERRUN * max(seconds, estimate)) if math.isfinite(seconds) else None
-    return Plan(choices(RunSettings(model=ModelSettings("")), final), steps, estimate, most, verdict)
+    return final, max(steps, 1) * _responses_a_step(final) * cost, max(seconds, budget.FEWEST_TRAINED * cost)
 
 
 def _within(seconds: float, cost: float, settings: RunSettings, case: Circumstances) -> RunSettings:
@@ -122,8 +148,8 @@ def plan_in_words(plan: Plan, settings: RunSettings, rows: Rows, survey: Survey,
     if not settings.data.guard_fraction:
         guard = "no separate ones for the guard, since each is seen once"
     weights = f"adapters of rank {model.lora.rank}" if model.lora.rank else "all weights"
-    steps = last_step(settings, trained) or 0
-    method = ", ".join(type(each).__name__ for each in settings.trainer.callbacks)
+    exits = plan.method.exits
+    steps = (last_step(settings, trained) or 0) - (exits.steps if exits else 0)
     passes = steps * settings.data.batch_size / max(trained, 1)
     least, tie = verdict.least_change(survey, rule), verdict.questions_for_a_tie(survey, rule)
     outlook = (
@@ -134,15 +160,18 @@ def plan_in_words(plan: Plan, settings: RunSettings, rows: Rows, survey: Survey,
         outlook += ', so expect "cannot tell yet" unless the model gains'
     lines = {
         "rows": f"about {trained:,} to train on, {guard}, and {len(rows.verdict):,} for the verdict",
-        "method": method,
-        "training": f"{weights}, at a rate of {model.optimizer.lr:g}, with {type(model.sampler).__name__} and a cap "
-        f"of {model.served_decoding.max_tokens:,} tokens",
-        "steps": f"up to {steps:,}, each of {settings.data.batch_size} problems with {model.group_size} "
-        f"responses. That is {passes:.2g} passes over the rows",
+        "method": f"{plan.method.name}, since {plan.method.reason}",
+        "training": f"{weights}, with {type(model.sampler).__name__} and a cap of "
+        f"{model.served_decoding.max_tokens:,} tokens",
+        "exits": exits
+        and f"{exits.steps} steps, {exits.passes:g} passes over {exits.thoughts:,} thoughts. The guard has as many",
+        "GRPO": plan.method.has_grpo
+        and f"up to {steps:,} steps, each of {settings.data.batch_size} problems with {model.group_size} responses, at "
+        f"a rate of {model.optimizer.lr:g}. That is {passes:.2g} passes over the rows",
         "time": f"up to about {budget.in_words(plan.seconds)} to train, and {budget.in_words(verdict.seconds)} for the "
         "verdict",
         "verdict": f"{verdict.questions:,} questions with {verdict.samples} response{'s' * (verdict.samples > 1)} "
         f"each, at a margin of {in_points(rule.margin)}",
         "": outlook,
     }
-    return "\n".join(["The plan:", *(f"  {name:10}{text}" for name, text in lines.items())])
+    return "\n".join(["The plan:", *(f"  {name:10}{text}" for name, text in lines.items() if text)])

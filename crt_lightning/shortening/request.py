@@ -34,6 +34,7 @@ from crt_lightning.training.planning import guard_in
 # Questions are sent as they are written, and the verdict takes the place of the run's own held-out scores.
 _DEFAULTS = ("--data.system_prompt=null", f"--data.user_prompt={QUESTION}", "--data.val_size=0")
 _FEWEST_WEIGHTS_FOR_BFLOAT16 = 10**7  # on a CPU, smaller products are slower in it
+_OF_A_METHOD = ("trainer.callbacks", "trainer.max_steps", "trainer.max_epochs", "model.group_size", "model.optimizer")
 _OUR_OWN = (
     "--model.name",
     "--data.train_files",
@@ -46,7 +47,7 @@ _OUR_OWN = (
 
 @dataclass(frozen=True)
 class Request:
-    """`settings` have the user's choices and their whole method. `named` are those of `model` that they chose."""
+    """`settings` have the user's choices and their whole method. `named` are the keys that they set, to two levels."""
 
     options: ShortenSettings
     settings: RunSettings
@@ -76,7 +77,7 @@ class Request:
         if all(each in (*HUB_DATASETS, *GENERATED_DATASETS) and not Path(each).exists() for each in entries or ()):
             files |= {"datasets": entries, "train_files": None}
         given = updated(given, {"data": files, "trainer": {"callbacks": method, "default_root_dir": None}})
-        named = _named_in(flags) | {key for key, value in changes.get("model", {}).items() if value is not None}
+        named = _named_in(flags) | _keys_of(changes)
         require(
             int(os.environ.get("WORLD_SIZE", 1)) == given.trainer.num_nodes == 1
             and re.fullmatch(r"auto|-1|[1-9]\d*", str(given.trainer.devices)),
@@ -86,6 +87,10 @@ class Request:
         source = source_of(given)
         model = with_plugins(replace(given.model, **_suited_to_hardware(given, source, named)))
         return cls(options, replace(given, model=model), frozenset(named), source)
+
+    @property
+    def leaves_method_open(self) -> bool:
+        return self.named.isdisjoint(_OF_A_METHOD)
 
     @cached_property
     def device(self) -> torch.device:
@@ -114,16 +119,22 @@ def _device_of(settings: RunSettings) -> torch.device:
 def _suited_to_hardware(settings: RunSettings, source: ModelSource, named: set[str]) -> dict[str, Any]:
     """The sampler or the precision, where the user has named none."""
     if _device_of(settings).type == "cuda":
-        return {"sampler": VLLMSampler()} if "sampler" not in named and importlib.util.find_spec("vllm") else {}
+        return {"sampler": VLLMSampler()} if "model.sampler" not in named and importlib.util.find_spec("vllm") else {}
     is_tiny = ModelSize.of(source, torch.float32).weights < _FEWEST_WEIGHTS_FOR_BFLOAT16
     return {"compute_dtype": "float32"} if is_tiny and settings.model.compute_dtype == "auto" else {}
 
 
 def _named_in(flags: Sequence[str]) -> set[str]:
     """The parser gives a grader and a sampler whether or not they were asked for, so this looks at what it read."""
-    named = {flag.partition("=")[0].split(".")[1] for flag in flags if flag.startswith("--model.")}
+    # A flag that only sets the guard's promise suits any method.
+    keys = (flag[2:].partition("=")[0] for flag in flags if flag.startswith("--") and ".AccuracyGuard." not in flag)
+    named = _keys_of(dict.fromkeys((key.removesuffix("+") for key in keys), True))
     for file in (arg for before, arg in pairwise(flags) if before in CONFIG_FLAGS):
-        config = yaml.safe_load(Path(file).read_bytes()) or {}
-        named |= {key for key, value in (config.get("model") or {}).items() if value is not None}
-        named |= {key.split(".")[1] for key in config if key.startswith("model.")}
+        named |= _keys_of(yaml.safe_load(Path(file).read_bytes()) or {})
     return named
+
+
+def _keys_of(config: Mapping[str, Any]) -> set[str]:
+    groups = {key: value for key, value in config.items() if isinstance(value, Mapping)}
+    inner = [f"{group}.{key}" for group, values in groups.items() for key in values if values[key] is not None]
+    return {".".join(key.split(".")[:2]) for key in (*config, *inner)}

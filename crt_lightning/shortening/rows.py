@@ -91,7 +91,7 @@ def read(request: Request, date: str | None) -> tuple[RunSettings, Rows, str | N
     columns, kind = Columns.of(request.settings.data), None
     settings = replace(request.settings, data=replace(columns.settings, date=columns.settings.date or date))
     with quietly():
-        if "grader" not in request.named:
+        if "model.grader" not in request.named:
             kind = kind_of_answers(settings.data) if columns.answer else "none"
             settings = updated(settings, {"model": {"grader": GRADERS[kind].build()}})
         settings = settle(_with_verdict_rows(settings), request.source, None)

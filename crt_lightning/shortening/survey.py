@@ -94,6 +94,7 @@ class Surveyor:
             seconds_a_batch=probed.seconds,
             seconds_taken=self.spent(),
             free=[_against(base, each) for each in free],
+            thinking=float(np.nan_to_num(base.reasoning_lengths).mean()),
         )
 
     def _probe_at(self, settings: RunSettings, cap: int) -> Probe:

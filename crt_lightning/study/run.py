@@ -92,7 +92,7 @@ def trial_record(trial: Trial, was_tuned: bool, by: str | None) -> Record:
     steps = list(read_log(trial.run.metrics))
 
     def total(name: str) -> float:
-        return sum(row.get(f"{role}/{name}", 0) for row in steps for role in (*ROLES, "standard"))
+        return sum(row.get(f"{role}/{name}", 0) for row in steps for role in (*ROLES, "standard", "exits"))
 
     record: dict[str, Any] = {"steps": len(steps), "base_accuracy": base["accuracy"], "base_length": base["length"]}
     record |= {"measure": str(results.measure)} if results.measure != ACCURACY else {}

@@ -21,6 +21,7 @@ from crt_lightning.base.console import say, status, warn
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.ranks import on_every_rank, on_first_rank
+from crt_lightning.callbacks.reward import reward_callback
 from crt_lightning.callbacks.upkeep.meters import StepMeter
 from crt_lightning.callbacks.upkeep.saving import ModelFiles, WarmStarting
 from crt_lightning.collect.labelling import trial_findings
@@ -181,7 +182,8 @@ class Preflight(Callback):
         prospects = Prospects.of(batches, full_batch, model.reference_group_size)
         concerns = list(prospects.concerns(self._job.measure, model))
         concerns += trial_findings(batches)[1]
-        concerns += too_small_a_run(self._settings, self._steps, self._weights(pl_module))
+        if not reward_callback(trainer).own_steps:  # such a method has a rate of its own
+            concerns += too_small_a_run(self._settings, self._steps, self._weights(pl_module))
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)

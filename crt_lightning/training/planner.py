@@ -22,6 +22,7 @@ _GUARD_SHARE, _MOST_GUARD_ROWS = 0.5, 2000
 _RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _MOST_HASTE, _ADAPTERS_RATE = 0.7, -0.6, 4.0, 10
 _MOST_REPEATED = 0.1  # beyond this share, even one pass meets too many questions twice
 _LEAST_TRAVEL = 0.05  # of the full run's steps times its rate
+FULL_RUN = _FULL_STEPS * _FULL_BATCH * _GROUP  # in responses
 _OTHERWISE = {"model": {"reference_samples": None, "reference_steps": 1, "optimizer": {"schedule": "constant"}}}
 
 
@@ -30,7 +31,7 @@ class Circumstances:
     """`rows` are the problems to train on, with any that the guard will get. `gpus` is 0 on a CPU.
 
     `repeated` is the share of them that ask what an earlier one does.
-    A guard that `must_see_rows_once` cannot use rows of its own. `usual_settings` are the method's.
+    A guard that `must_see_rows_once` cannot use rows of its own. `own_steps` and `usual_settings` are the method's.
     `affordable` is the number of responses that there is time to train on.
     """
 
@@ -41,15 +42,18 @@ class Circumstances:
     gpus: int = 0
     uses_guard_rows: bool = False
     must_see_rows_once: bool = False
+    own_steps: int | None = None
     usual_settings: Mapping[str, Any] = field(default_factory=dict)
     affordable: float = math.inf
 
 
 def planned(given: RunSettings, case: Circumstances) -> RunSettings:
     """With no setting left at auto."""
+    given = filled(given, {"trainer": {"max_steps": case.own_steps}}) if case.own_steps else given
     sized = _sized(given, case, case.rows)
     if given.data.guard_fraction == AUTO:
-        is_needed = case.uses_guard_rows and (repeats_rows(sized, case.rows) or case.repeated > _MOST_REPEATED)
+        is_seen_twice = repeats_rows(sized, case.rows) or case.repeated > _MOST_REPEATED
+        is_needed = case.own_steps or (case.uses_guard_rows and is_seen_twice)
         share = round(min(_GUARD_SHARE, _MOST_GUARD_ROWS / case.rows), 4) or _MOST_GUARD_ROWS / case.rows
         given = updated(given, {"data": {"guard_fraction": share if is_needed else None}})
     rows = max(int(case.rows * (1 - (given.data.guard_fraction or 0))), 1)
@@ -83,6 +87,11 @@ def _with_groups_of(group: int, given: RunSettings, case: Circumstances, rows: i
     settings = filled(settings, {"data": {"batch_size": min(max(batch, _SMALLEST_BATCH), full_batch, rows)}})
     steps = min(int(problems / settings.data.batch_size), _FULL_STEPS)
     return filled(settings, {"trainer": {"max_steps": max(steps, 1)}})
+
+
+def most_responses(rows: int) -> int:
+    """That GRPO can usefully train on, under a guard that has other rows."""
+    return rows * _MOST_PASSES * _GROUP
 
 
 def _passes(case: Circumstances) -> int:

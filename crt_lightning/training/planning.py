@@ -9,7 +9,7 @@ from lightning import Callback
 from crt_lightning.base.console import say, warn
 from crt_lightning.base.devices import named_dtype
 from crt_lightning.base.errors import require
-from crt_lightning.callbacks.reward import Guard
+from crt_lightning.callbacks.reward import Guard, RewardCallback
 from crt_lightning.models.source import ModelSource
 from crt_lightning.sampling.interface import LocalSampler
 from crt_lightning.sampling.memory_budget import Budget, ModelSize, Training, memory_of_each_rank
@@ -26,6 +26,7 @@ _SAID = {
     "model.lora.rank": "adapters of rank {}, since the whole model does not fit",
     "data.guard_fraction": "{:.0%} of the rows kept for the guard",
 }
+_ONLY_OF_GRPO = ("model.group_size", "model.optimizer.lr")
 
 
 def circumstances_of(
@@ -38,7 +39,7 @@ def circumstances_of(
     ranks: int,
 ) -> Circumstances:
     """Every rank that has started must call it."""
-    model, guard = settings.model, guard_in(as_list(settings.trainer.callbacks))
+    model, guard = settings.model, guard_in(method := as_list(settings.trainer.callbacks))
     size = ModelSize.of(source, named_dtype(model.compute_dtype, device))
     samplers = [each for each in (model.reference_sampler, model.sampler) if isinstance(each, LocalSampler)]
     whole = Training(model.update, NO_LORA, model.loss.kl_weight > 0, bool(model.warm_start))
@@ -53,6 +54,7 @@ def circumstances_of(
         gpus=ranks * (device.type == "cuda"),
         uses_guard_rows=bool(guard and guard.uses_guard_rows),
         must_see_rows_once=bool(guard and not guard.uses_guard_rows),
+        own_steps=next((each.own_steps for each in method if isinstance(each, RewardCallback)), None),
         usual_settings=guard.usual_settings if guard else {},
     )
 
@@ -61,8 +63,8 @@ def guard_in(method: Sequence[Callback]) -> Guard | None:
     return next((each for each in method if isinstance(each, Guard)), None)
 
 
-def announce(given: RunSettings, chosen: RunSettings) -> None:
-    values = choices(given, chosen)
+def announce(given: RunSettings, chosen: RunSettings, has_grpo: bool) -> None:
+    values = {name: value for name, value in choices(given, chosen).items() if has_grpo or name not in _ONLY_OF_GRPO}
     if words := [text.format(values[name]) for name, text in _SAID.items() if (values.get(name) or 0) > 0]:
         say(f"Chosen for the settings left at auto: {', '.join(words)}")
 

@@ -250,8 +250,8 @@ class Trainer(_JobTrainer):
             settings = planned(given, case)
         data.keep_for_guard(settings.data.guard_fraction)
         if trainer.state.fn == "fit":
-            data.steps_an_epoch(settings.data.batch_size)
-            announce(given, settings)
+            steps = settings.trainer.step_limit(data.steps_an_epoch(settings.data.batch_size))
+            announce(given, settings, has_grpo=steps is None or job.regimen.steps_of_grpo(steps) > 0)
             require_honest_guard(settings, data.problems_read - len(data.guard_rows))
         return replace(job, settings=settings, config=RunConfig.of(self._config(settings), self._folder))
 

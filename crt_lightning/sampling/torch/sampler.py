@@ -164,8 +164,7 @@ class TorchSampler(LocalSampler):
                     going[place] = replace(row, max_tokens=cap, drawn_ids=tuple(so_far.token_ids.tolist()))
             more = decode_rows(list(going.values()), longest) if going else []
             for place, rest in zip(going, more, strict=True):
-                ids = torch.cat([drawn[place].token_ids, rest.token_ids])
-                drawn[place] = Completion(ids, torch.cat([drawn[place].log_probs, rest.log_probs]), rest.truncated)
+                drawn[place] = drawn[place].followed_by(rest)
         return drawn
 
     def _choose_batch(self) -> None:

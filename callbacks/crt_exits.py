@@ -1,0 +1,198 @@
+"""`methods/crt_exits`: the model learns when to close its thought, from forced answers along its own responses.
+
+This is the wiring. The parts are in crt_lightning/exits/, and docs/methods.md gives the reasons.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch
+from lightning import LightningModule, Trainer
+from torch import Tensor
+
+from crt_lightning.base.errors import require
+from crt_lightning.callbacks.crt_steady import AccuracyGuard, TokenPrice, gap_metrics
+from crt_lightning.callbacks.reward import Page, attached
+from crt_lightning.collect.regimen import Regimen
+from crt_lightning.core.measure import Measure
+from crt_lightning.core.problem import Problem
+from crt_lightning.core.usage import Usage
+from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.evaluation.thinking import Reasoning
+from crt_lightning.exits.cues import tags_of, why_unsuited
+from crt_lightning.exits.learner import Learner
+from crt_lightning.exits.phases import Learning, Reading
+from crt_lightning.exits.reading import Reader, require_useful_exits
+from crt_lightning.exits.replay import Check, Replay, flattery, spill
+from crt_lightning.exits.thought import Thought, share_needed
+from crt_lightning.models.source import ModelSource
+from crt_lightning.rollouts import Rollouts
+from crt_lightning.run.job import job_of
+from crt_lightning.sampling.memory_budget import ModelSize
+
+_STEERING_GAIN = 0.7  # under 1, since the model takes a few steps to follow a price
+
+
+class EarlyExits(TokenPrice):
+    """Stores some thoughts of the original model, and trains its chance of closing at each of their boundaries.
+
+    If the run has steps left after that, it is a TokenPrice in those, which makes them crt_steady's.
+
+    Args:
+        price: The cost, in right answers, of a response of the original's mean length. A guard starts from it.
+        reading_steps: Each stores a batch of thoughts to train on, and another for the guard.
+        learning_steps: In each, the guard moves the price once, and the model is updated ten times.
+        passes: Over the stored thoughts, in all of those steps together.
+        lr: The peak rate in those steps. null is higher for a smaller model and for adapters.
+    """
+
+    def __init__(
+        self,
+        price: float = 0.2,
+        reading_steps: int = 10,
+        learning_steps: int = 12,
+        passes: float = 8.0,
+        lr: float | None = None,
+    ) -> None:
+        super().__init__(price)
+        require(min(reading_steps, learning_steps) >= 1, "EarlyExits: each number of steps must be at least 1")
+        require(0 < passes < math.inf, "EarlyExits: passes must be above 0")
+        require(lr is None or 0 <= lr < math.inf, "EarlyExits: lr must be 0 or more, or null")
+        self.reading_steps, self.learning_steps, self.passes, self.lr = reading_steps, learning_steps, passes, lr
+        self._thoughts: list[Thought] = []
+        self._checks: list[Check] = []
+
+    @property
+    def own_steps(self) -> int:
+        return self.reading_steps + self.learning_steps
+
+    def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
+        sizes = {"reading_steps": self.reading_steps, "weights": ModelSize.of(source, torch.float32).weights}
+        learning = Learning(self.learning_steps, passes=self.passes, lr=self.lr, **sizes)
+        return Regimen([Reading(self.reading_steps), learning])
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._job, self._module = job, _ = job_of(trainer), pl_module
+        self._guard = next(iter(attached(trainer, AccuracyGuard)), None)
+        grader, tokenizer = job.settings.model.grader, job.source.tokenizer
+        self._reasoning = Reasoning(tokenizer, tags_of(grader, job.production.reasoning_tags))
+        reason = why_unsuited(job.settings.model, tokenizer, self._reasoning.tags)
+        require(not reason, f"EarlyExits: {reason}. Take methods/crt_steady")
+        self._guard_batches = trainer.datamodule.guard_batches()
+        require(
+            len(trainer.datamodule.guard_rows) > 1,
+            "EarlyExits trains on each thought many times, so its guard needs rows of its own. Leave "
+            "data.guard_fraction at auto",
+        )
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        require(
+            not (self._job.regrade and trainer.global_step < self.own_steps),
+            "--regrade: the stored exits have the earlier grader's verdicts. Begin a new run",
+        )
+
+    def rewards(self, batch: Rollouts) -> Tensor:
+        phase, within = self._job.regimen.phase_at(step := self._module.global_step + 1)
+        if isinstance(phase, Reading):
+            self._read(batch, step)
+        elif isinstance(phase, Learning):
+            self._learn(batch, phase, within, self._steered_prices(batch, step, has_learnt=within > 1))
+        else:
+            self._thoughts, self._checks = [], []
+            return super().rewards(batch)
+        return torch.zeros_like(batch.lengths)
+
+    def step_words(self, metrics: Mapping[str, float], measure: Measure) -> list[str]:
+        words = super().step_words(metrics, measure)
+        if "exits/thoughts" in metrics:
+            needed = f"{metrics['exits/needed']:.0%} needed in hindsight"
+            return [f"{metrics['exits/thoughts']:4} thoughts, {needed}", *words]
+        if "exits/replayed_length" in metrics:
+            return [f"replay {metrics['exits/replayed_length'] - 1:+z4.0%}", *words]
+        return words
+
+    def charts(self, measure: Measure) -> Page:
+        own = {
+            "Length over the original's, replayed and sampled": ["exits/replayed_length", "exits/sampled_length"],
+            f"{measure.capitalize()} in replay, less that of real responses": ["exits/flattery"],
+            "Tokens added after the thought": ["exits/spill"],
+        }
+        return super().charts(measure) | {"CRT: exits": own}
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"thoughts": [each.stored for each in self._thoughts], "checks": [*map(astuple, self._checks)]}
+        return super().state_dict() | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._thoughts = [*map(Thought.from_stored, state_dict["thoughts"])]
+        self._checks = [Check(*each) for each in state_dict["checks"]]
+
+    def _read(self, batch: Rollouts, step: int) -> None:
+        model, of_guard = self._job.settings.model, {each.id for each in self._guard_batches.of_step(step)}
+        if self._first_cost is None:
+            self._first_cost = self.cost.value(batch.usage).double().mean().item()
+        reader = Reader(self._module.collector, step, self._reasoning, model)
+        if not batch.problems[0].has_no_majority:
+            new = reader.thoughts(batch.problems, [response for (response,) in batch.responses])
+            scores = self._learner().log_probs(new, f"step {step}: scoring the thoughts")
+            for thought, name, original in zip(new, self._slices_of(batch.problems), scores, strict=True):
+                is_for_guard = thought.problem_id in of_guard
+                self._thoughts.append(replace(thought, slice=name, is_for_guard=is_for_guard, original=original))
+        require_useful_exits(self._thoughts, is_last=step == self.reading_steps)
+        batch.updates = [lambda *_: {}]  # Lightning counts a step only if the optimiser takes one
+        figures = {"thoughts": len(self._thoughts), "needed": share_needed(self._thoughts)}
+        batch.metrics |= {f"exits/{name}": value for name, value in (figures | {"tokens": reader.tokens_drawn}).items()}
+
+    def _steered_prices(self, batch: Rollouts, step: int, has_learnt: bool) -> dict[str, float]:
+        """In each slice that the guard has thoughts for. Until the model has learnt, it has the original's chances."""
+        thoughts, learner = [each for each in self._thoughts if each.is_for_guard], self._learner()
+        title = f"step {step}: replaying the guard's thoughts"
+        scores = learner.log_probs(thoughts, title) if has_learnt else [each.original for each in thoughts]
+        whole, prices = Replay(thoughts, scores, learner.chances), {}
+        self._checks += whole.checks(batch, self._reasoning.encode(self._reasoning.tags[1]))
+        for name in sorted({each.slice for each in thoughts}):
+            replay, prices[name] = whole.in_slice(name), self.price
+            if self._guard:
+                allowance = self._guard.epsilon - flattery([each for each in self._checks if each.slice == name])
+                change = _STEERING_GAIN * replay.price_change(allowance) if has_learnt else 0.0
+                prices[name] = self._guard.move_price(name, change, replay.length_ratio())
+            if name:
+                batch.metrics[f"steady/slices/{name}/price"] = prices[name]
+        gain = whole.gain()
+        batch.metrics |= gap_metrics("steady", flattery(self._checks) - gain.mean - self._job.max_loss, gain.error) | {
+            "steady/price": fmean(prices[each.slice] for each in thoughts),
+            "exits/replayed_length": whole.length_ratio(),
+            "exits/sampled_length": whole.length_ratio(self._checks),
+            "exits/flattery": -fmean([each.accuracy for each in self._checks] or [0]),
+            "exits/spill": spill(self._checks),
+        }
+        return prices
+
+    def _learn(self, batch: Rollouts, phase: Learning, step: int, prices: Mapping[str, float]) -> None:
+        """Tokens are free in a slice that the guard has not met."""
+        thoughts, added = [each for each in self._thoughts if not each.is_for_guard], spill(self._checks)
+
+        def with_rewards(thought: Thought) -> tuple[Thought, np.ndarray]:
+            tokens = torch.as_tensor(np.append(thought.lengths[:-1] + added, thought.lengths[-1]))
+            usage = Usage(tokens, torch.full_like(tokens, thought.prompt_length), torch.ones_like(tokens))
+            costs = self.cost.value(usage).numpy() / self._first_cost
+            return thought, thought.worth - prices.get(thought.slice, 0.0) * costs
+
+        lessons = ([with_rewards(thoughts[at]) for at in each] for each in phase.mini_batches(step, len(thoughts)))
+        batch.updates = [partial(self._learner().accumulate_gradient, each) for each in lessons]
+
+    def _learner(self) -> Learner:
+        """The sampler gives up its memory first."""
+        model, models = self._job.settings.model, self._module.models
+        models.sampler.sleep()
+        temperature = model.training_decoding.temperature
+        return Learner(self._module.policy, temperature, model.served_decoding, models.update.token_budget)
+
+    def _slices_of(self, problems: Sequence[Problem]) -> list[str]:
+        return self._guard.slices_of(problems) if self._guard else [""] * len(problems)

@@ -1,0 +1,87 @@
+"""Where a model can close its thought, and how to make it answer at once. Its own responses and the grader say both."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from transformers import PreTrainedTokenizerBase
+
+from crt_lightning.grading.by_source import BySource, graders_within
+from crt_lightning.grading.comparing import ReferenceVote, reads_short_answers
+from crt_lightning.grading.interface import THINK_TAGS, Attempt, Grader, chosen_tags
+from crt_lightning.settings.run import ModelSettings
+
+_USUAL_SHARE = 0.2  # of the model's closings
+_LONGEST_MARK = 40  # in characters, on either side of an answer
+
+
+def tags_of(grader: Grader, of_model: tuple[str, str] | None) -> tuple[str, str]:
+    return next(filter(None, map(chosen_tags, graders_within(grader))), of_model or THINK_TAGS)
+
+
+def why_unsuited(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase, tags: tuple[str, str]) -> str | None:
+    """Why exits cannot be read in this run, if they cannot."""
+    if settings.warm_start:
+        return "exits are read from the original model, and the run has a model.warm_start"
+    for each in graders_within(settings.grader):
+        if not (isinstance(each, BySource | ReferenceVote) or reads_short_answers(each)):
+            return f"an exit is judged by a short answer, and {type(each).__name__} reads none"
+    if tokenizer.encode(tags[1], add_special_tokens=False)[0] not in tokenizer.get_added_vocab().values():
+        return f"the model has no token of its own with which to close a thought, such as {tags[1]}"
+    return None
+
+
+def kind_of_ending(text: str) -> str:
+    """Its last character, with all digits as one and all letters as one."""
+    return "0" if text[-1:].isdigit() else "a" if text[-1:].isalpha() else text[-1:]
+
+
+def usual_endings(before_closings: Sequence[str]) -> set[str]:
+    """The kinds of text after which the model closes a thought. For most models that is the end of a line."""
+    counts = Counter(map(kind_of_ending, before_closings))
+    usual = {kind for kind, count in counts.items() if count >= _USUAL_SHARE * len(before_closings)}
+    return usual or {"\n"}
+
+
+@dataclass(frozen=True)
+class Cue:
+    """After the closing tag and a `gap`, the grader finds an answer that stands between `lead` and `tail`."""
+
+    gap: str
+    lead: str
+    tail: str
+
+    @property
+    def forced(self) -> str:
+        """A space belongs to the token that follows it."""
+        return (self.gap + self.lead).rstrip(" ")
+
+    def left_to_write(self, answer: str) -> str:
+        return f"{self.gap}{self.lead}{answer}{self.tail}".removeprefix(self.forced)
+
+
+BOX = Cue("", "\\boxed{", "}")
+
+
+def cue_in(attempt: Attempt, closing: str, extract: Callable[[Attempt], str | None]) -> Cue | None:
+    """The shortest marks around a response's own answer by which the grader finds it, which give nothing away."""
+    _, is_closed, text = attempt.response.rpartition(closing)
+    if not (is_closed and (answer := extract(attempt))):
+        return None
+    gap = re.split(r"\S", text, maxsplit=1)[0]
+
+    def works(lead: str, tail: str) -> bool:
+        return extract(replace(attempt, response=f"{closing}{gap}{lead}{answer}{tail}")) == answer
+
+    for found in reversed(list(re.finditer(re.escape(answer), text))):
+        before, after = text[len(gap) : found.start()], text[found.end() :][:_LONGEST_MARK]
+        if not works(before[-_LONGEST_MARK:], after):
+            continue
+        lead = next(
+            each for size in range(_LONGEST_MARK + 1) if works(each := before[max(len(before) - size, 0) :], after)
+        )
+        # A grader that needs no mark would get the first words of a sentence.
+        if lead or not before:
+            return Cue(gap, lead, next(after[:size] for size in range(len(after) + 1) if works(lead, after[:size])))
+    return replace(BOX, gap=gap) if works(BOX.lead, BOX.tail) else None

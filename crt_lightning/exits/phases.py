@@ -1,0 +1,72 @@
+"""The two phases of `methods/crt_exits`, and which stored thoughts each step of the second is trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from crt_lightning.base.seeds import derive_seed
+from crt_lightning.collect.regimen import Phase, ProblemsOf
+from crt_lightning.core.problem import Problem
+from crt_lightning.grpo.optimizer import learning_rate
+from crt_lightning.settings.run import ModelSettings
+
+_UPDATES_A_STEP = 10
+_RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _ADAPTERS_RATE = 0.008, -0.25, 10
+
+
+@dataclass(frozen=True)
+class _OneResponseEach(Phase):
+    is_rewarded, is_as_served = False, True
+
+    def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
+        return 1, 1
+
+
+@dataclass(frozen=True)
+class Reading(_OneResponseEach):
+    """The policy is still the original. It answers the step's problems and as many of the guard's, in one batch."""
+
+    title = "reading the thoughts"
+
+    def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
+        assert of_guard
+        return [*own, *of_guard(step)]
+
+    def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
+        return 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Learning(_OneResponseEach):
+    """The policy answers some guard problems that have a stored thought, and is then trained on the other thoughts.
+
+    With no `lr`, the peak rate follows from the number of the model's `weights`.
+    """
+
+    reading_steps: int
+    passes: float
+    lr: float | None
+    weights: int
+    title = "learning the exits"
+
+    def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
+        assert of_guard
+        return of_guard((step - 1) % self.reading_steps + 1)
+
+    def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
+        peak = rate_for(self.weights, bool(settings.lora.rank)) if self.lr is None else self.lr
+        return learning_rate(replace(settings.optimizer, lr=peak, schedule="cosine", warmup_steps=0), step, last_step)
+
+    def mini_batches(self, step: int, thoughts: int) -> list[list[int]]:
+        """The places of the thoughts in each update. Every pass has a shuffle of its own."""
+        count = max(round(self.passes * thoughts / self.steps), 1)
+        turns = [divmod(turn, thoughts) for turn in range((step - 1) * count, step * count)]
+        orders = {each: np.random.default_rng(derive_seed("exits", each)).permutation(thoughts) for each in dict(turns)}
+        places = [orders[number][turn] for number, turn in turns]
+        return [part.tolist() for part in np.array_split(places, min(_UPDATES_A_STEP, count))]
+
+
+def rate_for(weights: int, has_adapters: bool) -> float:
+    """Every boundary has a label, so the gradient is less noisy than GRPO's, and a large model bears a higher rate."""
+    return float(f"{_RATE_OF_ONE_WEIGHT * weights**_RATE_EXPONENT * (_ADAPTERS_RATE if has_adapters else 1):.1e}")

@@ -1,0 +1,95 @@
+"""The arithmetic of when to stop: what a stop gains, and the loss that teaches it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from crt_lightning.exits.thought import Thought
+from crt_lightning.settings.decoding import Decoding
+
+# The log-odds of stopping become this many times the log of the gains over the losses. Soft chances would add up over
+# the boundaries, and stop too soon.
+SHARPNESS = 5.0
+# Every stop is taken to risk this much, so that at the lowest price the model keeps the original's ways.
+_IMAGINED_LOSS = 0.005
+_NEAREST_TO_ZERO = -1e-5  # a log-probability in float32 says nothing nearer to 0
+
+
+def log_of_the_rest(log_probs: Tensor) -> Tensor:
+    return (-log_probs.clamp(max=_NEAREST_TO_ZERO).expm1()).log()
+
+
+def odds_of_stopping(thought: Thought, log_probs: np.ndarray) -> np.ndarray:
+    """The log-odds at each boundary, from the log-probabilities of its `targets`."""
+    log_probs = log_probs[thought.response_length :]
+    return log_probs - np.log(-np.expm1(np.minimum(log_probs, _NEAREST_TO_ZERO)))
+
+
+def chances_as_served(odds: np.ndarray, temperature: float, served: Decoding) -> np.ndarray:
+    """From log-odds at `temperature`, as if the choice were between the closing and one other token."""
+    if not served.temperature:
+        return (odds > 0).astype(float)
+    chances = (1 + np.tanh(odds * temperature / served.temperature / 2)) / 2
+    rarer = np.minimum(chances, 1 - chances)
+    is_cut = (rarer <= 1 - served.top_p) | (rarer < served.min_p * (1 - rarer)) | (served.top_k == 1)
+    return np.where(is_cut, chances.round(), chances)
+
+
+def expected(chances: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Along the last axis, `values` has one for a stop at each boundary, and then one for no stop."""
+    reached = np.cumprod(np.concatenate([np.ones_like(values[..., :1]), 1 - chances], -1), -1)
+    return (reached * np.concatenate([chances, np.ones_like(values[..., :1])], -1) * values).sum(-1)
+
+
+def gains_from_stopping(chances: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """At each boundary, the reward of stopping less that of going on with these chances of stopping later."""
+    gains, going_on = np.empty(len(chances)), rewards[-1]
+    for place in reversed(range(len(chances))):
+        gains[place] = rewards[place] - going_on
+        going_on += chances[place] * gains[place]
+    return gains
+
+
+def stop_loss(odds: Tensor, gains: Tensor) -> Tensor:
+    """A binary loss with each side weighted by its gain. It is least at odds over even just where stopping pays."""
+    scaled = odds / SHARPNESS
+    return SHARPNESS * (
+        gains.clamp(min=0) * softplus(-scaled) + (_IMAGINED_LOSS - gains.clamp(max=0)) * softplus(scaled)
+    )
+
+
+def divergence(log_probs: Tensor, original: Tensor) -> Tensor:
+    """The KL divergence from the original, over two outcomes: the token that it drew, and any other."""
+    of_others = log_of_the_rest(original) - log_of_the_rest(log_probs)
+    return original.exp() * (original - log_probs) - original.expm1() * of_others
+
+
+def losses(log_probs: Tensor, thoughts: Sequence[Thought], gains: np.ndarray) -> dict[str, Tensor]:
+    """Sums over the thoughts, whose `targets` have these `log_probs`. `loss` is what is minimised."""
+    is_stop, after_boundary = (torch.as_tensor(each, device=log_probs.device) for each in _places(thoughts))
+
+    def given_no_stop(values: Tensor) -> tuple[Tensor, Tensor]:
+        """The response's tokens, and the log of the chance of going on at each boundary."""
+        going_on = log_of_the_rest(values[is_stop])
+        return values[~is_stop].index_add(0, after_boundary, -going_on).clamp(max=0), going_on
+
+    original = log_probs.new_tensor(np.concatenate([np.zeros(0), *(each.original for each in thoughts)]))
+    tokens, going_on = given_no_stop(log_probs)
+    # What follows a boundary counts as far as it would be drawn. Where it would not, rounding swamps its probability.
+    weights = torch.ones_like(tokens).index_copy(0, after_boundary, going_on.detach().exp())
+    drift = (weights * divergence(tokens, given_no_stop(original)[0])).sum()
+    stopping = stop_loss(log_probs[is_stop] - going_on, log_probs.new_tensor(gains)).sum()
+    return {"kl": drift, "loss": stopping + drift}
+
+
+def _places(thoughts: Sequence[Thought]) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the targets are closings at a boundary, and which of the others was drawn in the place of each."""
+    is_stop, after_boundary, earlier = [np.zeros(0, bool)], [np.zeros(0, np.int64)], 0
+    for each in thoughts:
+        is_stop.append(np.arange(len(each.targets)) >= each.response_length)
+        after_boundary.append(earlier + each.boundaries - each.prompt_length)
+        earlier += each.response_length
+    return np.concatenate(is_stop), np.concatenate(after_boundary)

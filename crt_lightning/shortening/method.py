@@ -1,0 +1,127 @@
+"""Chooses between crt_exits, crt_steady and one after the other, from the model, the rows and the time."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+from crt_lightning.callbacks import EarlyExits, TokenPrice
+from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.exits.cues import tags_of, why_unsuited
+from crt_lightning.settings.fields import AUTO, updated
+from crt_lightning.settings.run import RunSettings
+from crt_lightning.shortening.budget import COST_OF_TRAINING
+from crt_lightning.shortening.findings import Survey
+from crt_lightning.shortening.request import Request
+from crt_lightning.training.planner import FULL_RUN, Circumstances, most_responses
+
+_LEAST_THINKING = 0.3  # of a response's tokens
+_NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.1  # shares of a full run of GRPO
+# In responses that are only sampled: a thought with its exits, training on it once, and replaying it once.
+_COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 1.8, 1.25, 0.4
+
+
+@dataclass(frozen=True)
+class ExitsSize:
+    """The first is `data.batch_size`, and the others are the arguments of `EarlyExits`."""
+
+    batch_size: int
+    reading_steps: int
+    learning_steps: int
+    passes: float
+
+    @property
+    def thoughts(self) -> int:
+        """To train on. The guard has as many."""
+        return self.batch_size * self.reading_steps
+
+    @property
+    def steps(self) -> int:
+        return self.reading_steps + self.learning_steps
+
+    def seconds(self, survey: Survey, devices: int) -> float:
+        """However few its responses, a batch lasts as long as the longest."""
+
+        def sampling(responses: int) -> float:
+            return max(responses * survey.seconds_a_response / devices, survey.seconds_a_batch)
+
+        passes = 2 * (_COST_OF_READING - 1) + self.passes * _COST_OF_A_PASS + self.learning_steps * _COST_OF_A_REPLAY
+        drawing = self.reading_steps * sampling(2 * self.batch_size) + self.learning_steps * sampling(self.batch_size)
+        return drawing + passes * self.thoughts * survey.seconds_a_response / devices
+
+    def with_batches_of(self, batch_size: int) -> "ExitsSize":
+        return ExitsSize(batch_size, math.ceil(self.thoughts / batch_size), self.learning_steps, self.passes)
+
+
+# The first is the method's default. A smaller run gives up passes and steps before it gives up many thoughts.
+_SIZES = [
+    ExitsSize(32, 10, 12, 8.0),
+    ExitsSize(24, 10, 12, 8.0),
+    ExitsSize(20, 10, 10, 6.0),
+    ExitsSize(16, 10, 10, 5.0),
+    ExitsSize(16, 8, 8, 4.0),
+    ExitsSize(16, 6, 8, 4.0),
+    ExitsSize(8, 8, 8, 4.0),
+    ExitsSize(8, 6, 8, 4.0),
+    ExitsSize(8, 4, 8, 4.0),
+]
+
+
+@dataclass(frozen=True)
+class Method:
+    """`name` and `reason` are for the user. `exits` is None where they have no part, and GRPO may follow them."""
+
+    name: str = ""
+    reason: str = ""
+    exits: ExitsSize | None = None
+    has_grpo: bool = True
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Method":
+        return replace(cls(**stored), exits=stored["exits"] and ExitsSize(**stored["exits"]))
+
+    def applied_to(self, settings: RunSettings) -> RunSettings:
+        """An `EarlyExits` that the user gave stays."""
+        if not (size := self.exits):
+            return settings
+        arguments = size.reading_steps, size.learning_steps, size.passes
+        method = [
+            EarlyExits(each.price, *arguments) if type(each) is TokenPrice else each
+            for each in settings.trainer.callbacks
+        ]
+        return updated(settings, {"trainer": {"callbacks": method}})
+
+
+def method_for(request: Request, settings: RunSettings, survey: Survey, case: Circumstances, seconds: float) -> Method:
+    """`seconds` are left for training."""
+    if not request.leaves_method_open:
+        return _as_given(settings)
+    devices, model, tokenizer = max(case.gpus, 1), settings.model, request.source.tokenizer
+    tags = tags_of(model.grader, PromptFormat.of(settings.production).conventions(tokenizer).reasoning_tags)
+    if survey.thinking < _LEAST_THINKING * survey.length:
+        return Method(
+            "crt_steady", f"{survey.thinking / survey.length:.0%} of a response is thought, too little for exits"
+        )
+    if reason := why_unsuited(model, tokenizer, tags):
+        return Method("crt_steady", reason)
+    cost = COST_OF_TRAINING * survey.seconds_a_response / devices
+    if min(seconds / cost, most_responses(case.rows // 2)) >= _NEARLY_FULL * FULL_RUN:
+        return Method(
+            "crt_steady", "there are rows and time for a full run of it, and it can cut anywhere in a response"
+        )
+    fitting = [each for each in _SIZES if each.thoughts <= case.rows // 2] or _SIZES[-1:]
+    size = next((each for each in fitting if each.seconds(survey, devices) <= seconds), fitting[-1])
+    if (seconds - size.seconds(survey, devices)) / cost < _WORTH_FOLLOWING * FULL_RUN:
+        reason = f"it learns from a few hundred responses, and there is time for GRPO on only {seconds / cost:,.0f}"
+        return Method("crt_exits", reason, size, has_grpo=False)
+    reason = "rows or time are short for GRPO alone. Exits learn where to stop, and GRPO then cuts what stopping cannot"
+    return Method("crt_exits and then crt_steady", reason, size)
+
+
+def _as_given(settings: RunSettings) -> Method:
+    name = ", ".join(type(each).__name__ for each in settings.trainer.callbacks)
+    reason = "you have named it, or given settings for it"
+    if not (given := next((each for each in settings.trainer.callbacks if isinstance(each, EarlyExits)), None)):
+        return Method(name, reason)
+    batch_size = _SIZES[0].batch_size if settings.data.batch_size == AUTO else settings.data.batch_size
+    size = ExitsSize(batch_size, given.reading_steps, given.learning_steps, given.passes)
+    return Method(name, reason, size, has_grpo=settings.trainer.max_steps not in (AUTO, size.steps))
