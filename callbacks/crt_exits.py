@@ -15,6 +15,7 @@ import torch
 from lightning import LightningModule, Trainer
 from torch import Tensor
 
+from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.crt_steady import AccuracyGuard, TokenPrice, gap_metrics
 from crt_lightning.callbacks.reward import Page, attached
@@ -28,14 +29,12 @@ from crt_lightning.exits.cues import tags_of, why_unsuited
 from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.phases import Learning, Reading
 from crt_lightning.exits.reading import Reader, require_useful_exits
-from crt_lightning.exits.replay import Check, Replay, flattery, spill
+from crt_lightning.exits.replay import Replay, Residual, flattery, spill
 from crt_lightning.exits.thought import Thought, share_needed
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.job import job_of
 from crt_lightning.sampling.memory_budget import ModelSize
-
-_STEERING_GAIN = 0.7  # under 1, since the model takes a few steps to follow a price
 
 
 class EarlyExits(TokenPrice):
@@ -65,7 +64,7 @@ class EarlyExits(TokenPrice):
         require(lr is None or 0 <= lr < math.inf, "EarlyExits: lr must be 0 or more, or null")
         self.reading_steps, self.learning_steps, self.passes, self.lr = reading_steps, learning_steps, passes, lr
         self._thoughts: list[Thought] = []
-        self._checks: list[Check] = []
+        self._residuals: list[Residual] = []
 
     @property
     def own_steps(self) -> int:
@@ -85,10 +84,11 @@ class EarlyExits(TokenPrice):
         require(not reason, f"EarlyExits: {reason}. Take methods/crt_steady")
         self._guard_batches = trainer.datamodule.guard_batches()
         require(
-            len(trainer.datamodule.guard_rows) > 1,
+            len(guard_rows := trainer.datamodule.guard_rows) > 1,
             "EarlyExits trains on each thought many times, so its guard needs rows of its own. Leave "
             "data.guard_fraction at auto",
         )
+        self._independent_share = guard_rows.independent / len(guard_rows)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require(
@@ -103,7 +103,7 @@ class EarlyExits(TokenPrice):
         elif isinstance(phase, Learning):
             self._learn(batch, phase, within, self._steered_prices(batch, step, has_learnt=within > 1))
         else:
-            self._thoughts, self._checks = [], []
+            self._thoughts, self._residuals = [], []
             return super().rewards(batch)
         return torch.zeros_like(batch.lengths)
 
@@ -124,14 +124,19 @@ class EarlyExits(TokenPrice):
         }
         return super().charts(measure) | {"CRT: exits": own}
 
+    def concerns(self, batches: Sequence[Rollouts]) -> list[str]:
+        texts = (each.text for batch in batches for group in batch.responses for each in group)
+        has_thought = any(self._reasoning.tags[1] in text for text in texts)
+        return [] if has_thought else ["no response closed a thought, so EarlyExits has nothing to cut"]
+
     def state_dict(self) -> dict[str, Any]:
-        own = {"thoughts": [each.stored for each in self._thoughts], "checks": [*map(astuple, self._checks)]}
+        own = {"thoughts": [each.stored for each in self._thoughts], "residuals": [*map(astuple, self._residuals)]}
         return super().state_dict() | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         self._thoughts = [*map(Thought.from_stored, state_dict["thoughts"])]
-        self._checks = [Check(*each) for each in state_dict["checks"]]
+        self._residuals = [Residual(*each) for each in state_dict["residuals"]]
 
     def _read(self, batch: Rollouts, step: int) -> None:
         model, of_guard = self._job.settings.model, {each.id for each in self._guard_batches.of_step(step)}
@@ -155,28 +160,37 @@ class EarlyExits(TokenPrice):
         title = f"step {step}: replaying the guard's thoughts"
         scores = learner.log_probs(thoughts, title) if has_learnt else [each.original for each in thoughts]
         whole, prices = Replay(thoughts, scores, learner.chances), {}
-        self._checks += whole.checks(batch, self._reasoning.encode(self._reasoning.tags[1]))
+        if has_learnt:
+            self._residuals += whole.residuals(batch, self._reasoning.encode(self._reasoning.tags[1]))
         for name in sorted({each.slice for each in thoughts}):
             replay, prices[name] = whole.in_slice(name), self.price
             if self._guard:
-                allowance = self._guard.epsilon - flattery([each for each in self._checks if each.slice == name])
-                change = _STEERING_GAIN * replay.price_change(allowance) if has_learnt else 0.0
-                prices[name] = self._guard.move_price(name, change, replay.length_ratio())
+                own = [each for each in self._residuals if each.slice == name]
+                allowance = self._guard.epsilon - flattery(own)
+                change = replay.price_change(allowance, self._independent_share) if has_learnt else 0.0
+                prices[name] = self._guard.move_price(name, change, replay.length_ratio(own))
             if name:
                 batch.metrics[f"steady/slices/{name}/price"] = prices[name]
         gain = whole.gain()
-        batch.metrics |= gap_metrics("steady", flattery(self._checks) - gain.mean - self._job.max_loss, gain.error) | {
+        batch.metrics |= gap_metrics(
+            "steady", flattery(self._residuals) - gain.mean - self._job.max_loss, gain.error
+        ) | {
             "steady/price": fmean(prices[each.slice] for each in thoughts),
             "exits/replayed_length": whole.length_ratio(),
-            "exits/sampled_length": whole.length_ratio(self._checks),
-            "exits/flattery": -fmean([each.accuracy for each in self._checks] or [0]),
-            "exits/spill": spill(self._checks),
+            "exits/sampled_length": whole.length_ratio(self._residuals),
+            "exits/flattery": -fmean([each.accuracy for each in self._residuals] or [0]),
+            "exits/spill": spill(self._residuals),
         }
+        if step == self.own_steps and self._guard and (excess := batch.metrics["steady/gap_low"]) > 0:
+            warn(
+                f"the exits end with {self._job.measure} at least {100 * excess:.1f} points under its floor. More "
+                "learning_steps, or steps of crt_steady after them, give the guard time to make that up"
+            )
         return prices
 
     def _learn(self, batch: Rollouts, phase: Learning, step: int, prices: Mapping[str, float]) -> None:
         """Tokens are free in a slice that the guard has not met."""
-        thoughts, added = [each for each in self._thoughts if not each.is_for_guard], spill(self._checks)
+        thoughts, added = [each for each in self._thoughts if not each.is_for_guard], spill(self._residuals)
 
         def with_rewards(thought: Thought) -> tuple[Thought, np.ndarray]:
             tokens = torch.as_tensor(np.append(thought.lengths[:-1] + added, thought.lengths[-1]))

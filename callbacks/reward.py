@@ -1,7 +1,7 @@
 """What every method is made of: the callback that sets rewards, and the ways in which others work with it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -73,6 +73,10 @@ class RewardCallback(Remembered, Callback, ABC):
                 "Share cut off at the cap": ["policy/truncated", "reference/truncated"],
             }
         }
+
+    def concerns(self, batches: Sequence[Rollouts]) -> list[str]:
+        """Any that `check` should raise for this method, having seen these steps of GRPO."""
+        return []
 
     def own_promises(
         self, before: Scores, scores_under: Callable[[Condition], Scores], measure: Measure

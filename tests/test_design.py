@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # The batch is the one object of ours that is passed around to be filled in.
-OF_THE_BATCH = {"rewards", "advantages", "rehearsed", "metrics"}
+OF_THE_BATCH = {"rewards", "advantages", "rehearsed", "updates", "metrics"}
 # Setting these is how their libraries are told what to do.
 OF_LIBRARIES = {
     "lightning": {"should_stop", "max_epochs", "max_steps", "_run_id"},

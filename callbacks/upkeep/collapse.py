@@ -63,7 +63,8 @@ class CollapseWatch(Upkeep):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, _: Any, batch: Rollouts, *__: Any
     ) -> None:
-        if not batch.is_rewarded:  # the model is still learning to read its prompts, or nothing could be graded
+        # The model is still learning to read its prompts, or nothing could be graded.
+        if not (batch.is_rewarded or batch.updates):
             return
         step, role = trainer.global_step, "served_" if "served_reference/accuracy" in batch.metrics else ""
         policy, default = batch.served if role else batch, self.job.regimen.default

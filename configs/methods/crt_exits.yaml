@@ -6,6 +6,7 @@ model:
   optimizer: {schedule: cosine}
 trainer:
   max_steps: auto
+  max_epochs: null
   callbacks:
     - class_path: crt_lightning.callbacks.EarlyExits
       init_args: {price: 0.2, reading_steps: 10, learning_steps: 12, passes: 8.0, lr: null}

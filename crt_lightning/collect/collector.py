@@ -235,13 +235,16 @@ class Collector:
     def _with_later_steps(self, draw: Draw, roles: _Roles) -> list[Draw]:
         """A batch of a few responses takes nearly as long as a full one, so `reference_steps` steps share it.
 
-        Blocks are counted from step 1, so that a resumed run draws the same batch, with the same rounding.
+        Blocks are counted from step 1 and end with their phase, so that a resumed run draws the same batch, with the
+        same rounding.
         """
         if self._reference_works_beside_policy or self._labeller.is_needed:  # a later step's problems are not yet known
             return [draw]
         size = self._settings.reference_steps
         start = draw.step - (draw.step - 1) % size
-        first, last = max(start, self._models.reference_step + 1), min(start + size - 1, self._last_step())
+        phase, within = self._regimen.phase_at(draw.step)
+        first = max(start, self._models.reference_step + 1, draw.step - within + 1)
+        last = min(start + size - 1, self._last_step(), draw.step - within + phase.steps)
         problems_of = self._guard_problems_of if roles is _GUARD else self._problems_of
         assert problems_of
         return [

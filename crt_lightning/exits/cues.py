@@ -52,13 +52,17 @@ class Cue:
     lead: str
     tail: str
 
-    @property
-    def forced(self) -> str:
-        """A space belongs to the token that follows it."""
-        return (self.gap + self.lead).rstrip(" ")
+    def split(self, answers: Sequence[str], encode: Callable[[str], list[int]]) -> tuple[list[int], int]:
+        """The tokens to force, and the most that one of these answers then takes.
 
-    def left_to_write(self, answer: str) -> str:
-        return f"{self.gap}{self.lead}{answer}{self.tail}".removeprefix(self.forced)
+        The lead's end may share a token with an answer, as in `{-`, and is then left to the model. With no tail, only
+        one more token can show that the answer has ended.
+        """
+        forced = encode(self.gap + self.lead)
+        wholes = [encode(f"{self.gap}{self.lead}{each}{self.tail}") for each in answers]
+        while any(whole[: len(forced)] != forced for whole in wholes):
+            forced.pop()
+        return forced, max(*(len(whole) - len(forced) for whole in wholes), 1) + (not self.tail)
 
 
 BOX = Cue("", "\\boxed{", "}")
@@ -81,7 +85,7 @@ def cue_in(attempt: Attempt, closing: str, extract: Callable[[Attempt], str | No
         lead = next(
             each for size in range(_LONGEST_MARK + 1) if works(each := before[max(len(before) - size, 0) :], after)
         )
-        # A grader that needs no mark would get the first words of a sentence.
-        if lead or not before:
+        # With no mark, the grader would get the first words of a sentence.
+        if (lead or not before) and answer not in lead:
             return Cue(gap, lead, next(after[:size] for size in range(len(after) + 1) if works(lead, after[:size])))
     return replace(BOX, gap=gap) if works(BOX.lead, BOX.tail) else None

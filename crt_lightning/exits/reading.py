@@ -13,7 +13,7 @@ from crt_lightning.base.errors import require
 from crt_lightning.collect.collector import Collector
 from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.thinking import Reasoning
-from crt_lightning.exits.cues import BOX, Cue, cue_in, kind_of_ending, usual_endings
+from crt_lightning.exits.cues import BOX, cue_in, kind_of_ending, usual_endings
 from crt_lightning.exits.thought import Thought
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.interface import attempt_at
@@ -48,22 +48,21 @@ class Reader:
 
     def thoughts(self, problems: Sequence[Problem], responses: Sequence[Response]) -> list[Thought]:
         """They have no slice, no side and none of the original's probabilities yet."""
-        drafts = [*map(self._draft, problems, self._thought_through(problems, responses))]
-        closed = [each for each in drafts if 0 < each.end < len(each.ids)]
+        closed = [each for each in map(self._draft, problems, responses) if 0 < each.end < len(each.ids)]
         endings = usual_endings([self._text_of(each.ids[each.end - 1]) for each in closed])
+        drafts = [*map(self._draft, problems, self._thought_through(problems, responses))]
         attempts = [attempt_at(each.problem, each.response.text) for each in drafts]
         own = [cue_in(each, self._reasoning.tags[1], self._grader.extract) for each in attempts]
         usual = mode([*filter(None, own)] or [BOX])
-        cues = [each or usual for each in own]
-        answers = [(self._grader.extract(each) or "", each.gold) for each in attempts]
-        room = min(max(map(self._tokens_of_longest, cues, answers)), _LONGEST_ANSWER)
-        forced = [self._closing + self._reasoning.encode(each.forced) for each in cues]
-        boundaries = [
-            self._boundaries(each, endings, len(cue) + room) for each, cue in zip(drafts, forced, strict=True)
+        cues = [
+            (cue or usual).split([self._grader.extract(each) or each.gold, each.gold], self._reasoning.encode)
+            for cue, each in zip(own, attempts, strict=True)
         ]
+        forced, room = [self._closing + ids for ids, _ in cues], min(max(most for _, most in cues), _LONGEST_ANSWER)
+        places = [self._places(each, endings, len(cue) + room) for each, cue in zip(drafts, forced, strict=True)]
         usual_answer = median_low([len(each.ids) - each.end for each in closed] or [len(forced[0]) + room])
-        correct = self._exits(drafts, boundaries, forced, room)
-        return [self._thought(*each, usual_answer) for each in zip(drafts, boundaries, correct, strict=True)]
+        correct = self._exits(drafts, places, forced, room)
+        return [self._thought(*each, usual_answer) for each in zip(drafts, places, correct, strict=True)]
 
     def _thought_through(self, problems: Sequence[Problem], responses: Sequence[Response]) -> list[Response]:
         """A thought that closed against the odds goes on, or we would never learn what going on there is worth."""
@@ -98,27 +97,24 @@ class Reader:
         ids = response.token_ids.tolist()
         return _Draft(problem, response, ids, closing_in(ids, self._closing))
 
-    def _tokens_of_longest(self, cue: Cue, answers: Sequence[str]) -> int:
-        """With no tail, only one more token can show that the answer has ended."""
-        return max(len(self._reasoning.encode(cue.left_to_write(each))) for each in answers) + (not cue.tail)
-
-    def _boundaries(self, draft: _Draft, endings: set[str], exit_length: int) -> np.ndarray:
-        """Among the response's tokens."""
-        start = self._reasoning.start(draft.problem.prompt, draft.ids, draft.response.text)
-        is_thought = start is not None and (draft.end < len(draft.ids) or draft.response.truncated)
-        places = (
-            range((start or 0) + 1, min(draft.end, self._served.max_tokens - exit_length + 1)) if is_thought else ()
-        )
-        return np.array([at for at in places if kind_of_ending(self._text_of(draft.ids[at - 1])) in endings], np.int64)
+    def _places(self, draft: _Draft, endings: set[str], exit_length: int) -> np.ndarray:
+        """Its boundaries and then its own closing, as far as the cap leaves room for an exit."""
+        if (start := self._reasoning.start(draft.problem.prompt, draft.ids, draft.response.text)) is None:
+            return np.zeros(0, np.int64)
+        places = [
+            at for at in range(start + 1, draft.end) if kind_of_ending(self._text_of(draft.ids[at - 1])) in endings
+        ]
+        places += [draft.end] * (draft.end < len(draft.ids))
+        return np.array([at for at in places if at + exit_length <= self._served.max_tokens], np.int64)
 
     def _exits(
-        self, drafts: Sequence[_Draft], boundaries: Sequence[np.ndarray], forced: Sequence[list[int]], room: int
+        self, drafts: Sequence[_Draft], all_places: Sequence[np.ndarray], forced: Sequence[list[int]], room: int
     ) -> list[np.ndarray]:
-        """Whether each boundary's forced answer is right. Of many, only some are tried, and stand for the others."""
-        tried = [np.unique(np.linspace(0, len(each) - 1, min(len(each), _MOST_EXITS)).round()) for each in boundaries]
+        """Whether the forced answer at each place is right. Of many, only some are tried, and stand for the others."""
+        tried = [np.unique(np.linspace(0, len(each) - 1, min(len(each), _MOST_EXITS)).round()) for each in all_places]
         exits = [
             (draft, int(places[int(index)]), cue)
-            for draft, places, cue, indices in zip(drafts, boundaries, forced, tried, strict=True)
+            for draft, places, cue, indices in zip(drafts, all_places, forced, tried, strict=True)
             for index in indices
         ]
         asked = [
@@ -133,22 +129,26 @@ class Reader:
         verdicts = iter(response.verdict is Verdict.CORRECT for (response,) in graded.responses)
         return [
             between_neighbours(len(places), indices, np.array([next(verdicts) for _ in indices], float))
-            for places, indices in zip(boundaries, tried, strict=True)
+            for places, indices in zip(all_places, tried, strict=True)
         ]
 
-    def _thought(self, draft: _Draft, boundaries: np.ndarray, correct: np.ndarray, usual_answer: int) -> Thought:
+    def _thought(self, draft: _Draft, places: np.ndarray, correct: np.ndarray, usual_answer: int) -> Thought:
+        """An exit is handed the answer's form and is greedy. So is one at the end, or that would look like a gain."""
         prompt, answer_length = draft.problem.prompt_ids, len(draft.ids) - draft.end or usual_answer
+        is_early, was_right = places < draft.end, draft.response.verdict is Verdict.CORRECT
+        boundaries = places[is_early]
         return Thought(
             problem_id=draft.problem.id,
             slice="",
             is_for_guard=False,
             is_cut_off=draft.response.truncated and self._is_cap_ours,
+            was_right=was_right,
             prompt_length=len(prompt),
             closing=self._closing[0],
             answer_length=answer_length,
             token_ids=np.array(prompt + draft.ids, np.int64),
             boundaries=boundaries + len(prompt),
-            correct=np.append(correct, draft.response.verdict is Verdict.CORRECT),
+            correct=np.append(correct[is_early], was_right or correct[~is_early].any()),
             lengths=np.append(boundaries + answer_length, len(draft.ids)).astype(float),
             original=np.zeros(0),
         )

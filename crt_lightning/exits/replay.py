@@ -13,8 +13,10 @@ from crt_lightning.exits.thought import Thought
 from crt_lightning.rollouts import Rollouts
 
 _CONFIDENCE = NormalDist().inv_cdf(0.9)
-# The changes in the log of the price that are tried, which are also the most that one step can make.
-_TRIED = np.linspace(-0.7, 0.7, 29)
+# The changes in the log of the price that are tried. It rises more slowly, since the model lags behind it.
+_TRIED = np.linspace(-0.7, 0.35, 22)
+_MOST_LET_PASS = 0.005  # in accuracy
+_LEAST_EFFECT = 0.01  # of the original's length
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,12 @@ class Estimate:
         return cls(float(means.mean()), float(means.std(ddof=1) / math.sqrt(len(means))), len(means))
 
     @property
-    def low(self) -> float:
-        return self.mean - _CONFIDENCE * self.error
-
-    @property
     def high(self) -> float:
         return self.mean + _CONFIDENCE * self.error
 
 
 @dataclass(frozen=True)
-class Check:
+class Residual:
     """One real response of the policy, less what the replay expected of it at that time."""
 
     problem_id: str
@@ -67,20 +65,24 @@ class Replay:
             return np.stack([np.concatenate([np.full(width - len(row), padding), row]) for row in rows])
 
         self._odds = table(map(odds_of_stopping, thoughts, log_probs), most, -np.inf)
-        self._worth, correct, lengths = (
+        self._worth, correct, self._all_lengths = (
             table((getattr(each, name) for each in thoughts), most + 1) for name in ("worth", "correct", "lengths")
         )
         original = chances(table((odds_of_stopping(each, each.original) for each in thoughts), most, -np.inf))
-        self._floor, self._usual_length = expected(original, self._worth), expected(original, lengths).mean()
-        self._accuracies, self._lengths = (expected(chances(self._odds), each) for each in (correct, lengths))
+        self._floor, self._usual_length = expected(original, self._worth), expected(original, self._all_lengths).mean()
+        self._lengths = expected(chances(self._odds), self._all_lengths)
+        # A real response is not handed the answer's form, and is taken to lose by that what the original's did.
+        self._accuracies = (
+            expected(chances(self._odds), correct) - correct[:, -1] + [each.was_right for each in thoughts]
+        )
 
     def in_slice(self, name: str) -> "Replay":
         members = [place for place, each in enumerate(self._thoughts) if each.slice == name]
         return Replay([self._thoughts[at] for at in members], [self._log_probs[at] for at in members], self._chances)
 
-    def checks(self, batch: Rollouts, closing: list[int]) -> list[Check]:
+    def residuals(self, batch: Rollouts, closing: list[int]) -> list[Residual]:
         """The batch has one real response to each problem, from the policy that is being replayed."""
-        places, checks = {each.problem_id: place for place, each in enumerate(self._thoughts)}, []
+        places, residuals = {each.problem_id: place for place, each in enumerate(self._thoughts)}, []
         for problem, (response,), (is_right,) in zip(
             batch.problems, batch.responses, batch.correct.tolist(), strict=True
         ):
@@ -88,32 +90,46 @@ class Replay:
                 ids, thought = response.token_ids.tolist(), self._thoughts[place]
                 answer_length = len(ids) - closing_in(ids, closing) or thought.answer_length
                 accuracy, length = float(is_right - self._accuracies[place]), float(len(ids) - self._lengths[place])
-                checks.append(Check(problem.id, thought.slice, accuracy, length, answer_length - thought.answer_length))
-        return checks
+                residuals.append(
+                    Residual(problem.id, thought.slice, accuracy, length, answer_length - thought.answer_length)
+                )
+        return residuals
 
-    def length_ratio(self, checks: Sequence[Check] = ()) -> float:
+    def length_ratio(self, residuals: Sequence[Residual] = ()) -> float:
         """To the original's, corrected by any real responses."""
-        return float((self._lengths.mean() + fmean([each.length for each in checks] or [0])) / self._usual_length)
+        return float((self._lengths.mean() + fmean([each.length for each in residuals] or [0])) / self._usual_length)
 
     def gain(self, price_change: float = 0.0) -> Estimate:
-        """In accuracy, over the original. A change in the log of the price moves every log-odds alike, or nearly."""
-        accuracies = expected(self._chances(self._odds + SHARPNESS * price_change), self._worth)
+        """In accuracy, over the original."""
+        accuracies = expected(self._chances_after(price_change), self._worth)
         return Estimate.of([each.problem_id for each in self._thoughts], accuracies - self._floor)
 
-    def price_change(self, allowance: float) -> float:
+    def price_change(self, allowance: float, independent_share: float = 1.0) -> float:
         """The most by which the log of the price can rise, while the loss in accuracy stays within `allowance`.
 
-        Where stopping can only lose, any price loses a little. So less than one question is let pass.
+        The questions are worth `independent_share` as many independent ones. Where stopping can only lose, any price
+        loses a little, so part of one question is let pass.
         """
-        holds = [(gain := self.gain(each)).low + allowance + 1 / gain.questions >= 0 for each in _TRIED]
-        return float(_TRIED[max([*holds, False].index(False) - 1, 0)])
+
+        def holds(gain: Estimate) -> bool:
+            low = gain.mean - _CONFIDENCE * gain.error / math.sqrt(independent_share)
+            return low + allowance + min(1 / gain.questions, _MOST_LET_PASS) >= 0
+
+        change = float(_TRIED[max([*map(holds, map(self.gain, _TRIED)), False].index(False) - 1, 0)])
+        # A model that has yet to learn to stop holds any price, and would overshoot once it had.
+        saved = (self._lengths - expected(self._chances_after(_TRIED[-1]), self._all_lengths)).mean()
+        return change if saved >= _LEAST_EFFECT * self._usual_length else min(change, 0.0)
+
+    def _chances_after(self, price_change: float) -> np.ndarray:
+        """A change in the log of the price moves every log-odds alike, or nearly."""
+        return self._chances(self._odds + SHARPNESS * price_change)
 
 
-def flattery(checks: Sequence[Check]) -> float:
+def flattery(residuals: Sequence[Residual]) -> float:
     """The accuracy by which the replay is too high, as far as the real responses show that beyond their own luck."""
-    return max(-Estimate.of([each.problem_id for each in checks], (each.accuracy for each in checks)).high, 0.0)
+    return max(-Estimate.of([each.problem_id for each in residuals], (each.accuracy for each in residuals)).high, 0.0)
 
 
-def spill(checks: Sequence[Check]) -> float:
-    """The tokens that the policy has added after its thought. Every early stop is charged for them."""
-    return max(fmean([each.answer_length for each in checks] or [0]), 0)
+def spill(residuals: Sequence[Residual]) -> float:
+    """The mean number of tokens that the policy has added after its thought."""
+    return max(fmean([each.answer_length for each in residuals] or [0]), 0)

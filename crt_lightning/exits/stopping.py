@@ -16,6 +16,7 @@ SHARPNESS = 5.0
 # Every stop is taken to risk this much, so that at the lowest price the model keeps the original's ways.
 _IMAGINED_LOSS = 0.005
 _NEAREST_TO_ZERO = -1e-5  # a log-probability in float32 says nothing nearer to 0
+_HIGHEST_ODDS = 8.0  # to which a stop is pushed. Much beyond it, a wrong one would have no gradient to come back by
 
 
 def log_of_the_rest(log_probs: Tensor) -> Tensor:
@@ -55,10 +56,9 @@ def gains_from_stopping(chances: np.ndarray, rewards: np.ndarray) -> np.ndarray:
 
 def stop_loss(odds: Tensor, gains: Tensor) -> Tensor:
     """A binary loss with each side weighted by its gain. It is least at odds over even just where stopping pays."""
-    scaled = odds / SHARPNESS
-    return SHARPNESS * (
-        gains.clamp(min=0) * softplus(-scaled) + (_IMAGINED_LOSS - gains.clamp(max=0)) * softplus(scaled)
-    )
+    to_stop = gains.clamp(min=0) * softplus(-odds.clamp(max=_HIGHEST_ODDS) / SHARPNESS)
+    to_go_on = (_IMAGINED_LOSS - gains.clamp(max=0)) * softplus(odds / SHARPNESS)
+    return SHARPNESS * (to_stop + to_go_on)
 
 
 def divergence(log_probs: Tensor, original: Tensor) -> Tensor:
@@ -68,11 +68,11 @@ def divergence(log_probs: Tensor, original: Tensor) -> Tensor:
 
 
 def losses(log_probs: Tensor, thoughts: Sequence[Thought], gains: np.ndarray) -> dict[str, Tensor]:
-    """Sums over the thoughts, whose `targets` have these `log_probs`. `loss` is what is minimised."""
-    is_stop, after_boundary = (torch.as_tensor(each, device=log_probs.device) for each in _places(thoughts))
+    """The loss and its KL part, summed over the thoughts. `log_probs` are those of their `targets`."""
+    is_stop, after_boundary = (torch.as_tensor(each, device=log_probs.device) for each in _kinds_of_targets(thoughts))
 
     def given_no_stop(values: Tensor) -> tuple[Tensor, Tensor]:
-        """The response's tokens, and the log of the chance of going on at each boundary."""
+        """The log-probability of each response token if the thought goes on, and that of going on at each boundary."""
         going_on = log_of_the_rest(values[is_stop])
         return values[~is_stop].index_add(0, after_boundary, -going_on).clamp(max=0), going_on
 
@@ -82,10 +82,10 @@ def losses(log_probs: Tensor, thoughts: Sequence[Thought], gains: np.ndarray) ->
     weights = torch.ones_like(tokens).index_copy(0, after_boundary, going_on.detach().exp())
     drift = (weights * divergence(tokens, given_no_stop(original)[0])).sum()
     stopping = stop_loss(log_probs[is_stop] - going_on, log_probs.new_tensor(gains)).sum()
-    return {"kl": drift, "loss": stopping + drift}
+    return {"drift": drift, "loss": stopping + drift}
 
 
-def _places(thoughts: Sequence[Thought]) -> tuple[np.ndarray, np.ndarray]:
+def _kinds_of_targets(thoughts: Sequence[Thought]) -> tuple[np.ndarray, np.ndarray]:
     """Which of the targets are closings at a boundary, and which of the others was drawn in the place of each."""
     is_stop, after_boundary, earlier = [np.zeros(0, bool)], [np.zeros(0, np.int64)], 0
     for each in thoughts:

@@ -20,6 +20,7 @@ class Thought:
     slice: str
     is_for_guard: bool
     is_cut_off: bool
+    was_right: bool  # as it was drawn. Its last `correct` also holds if an answer forced at its own closing is right
     prompt_length: int
     closing: int
     answer_length: int  # the tokens from the closing on
@@ -70,7 +71,7 @@ class Thought:
 
 
 def share_needed(thoughts: Sequence[Thought]) -> float:
-    """Of the right responses' tokens, if each had closed as soon as all its later exits were right."""
+    """The share of their tokens that right responses would use, by closing once all their later exits are right."""
     right = [each for each in thoughts if each.correct[-1]]
     needed = sum(each.lengths[np.flatnonzero(each.correct == 0).max(initial=-1) + 1] for each in right)
     return float(needed / sum(each.lengths[-1] for each in right)) if right else 1.0

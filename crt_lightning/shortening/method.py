@@ -70,8 +70,8 @@ _SIZES = [
 class Method:
     """`name` and `reason` are for the user. `exits` is None where they have no part, and GRPO may follow them."""
 
-    name: str = ""
-    reason: str = ""
+    name: str
+    reason: str
     exits: ExitsSize | None = None
     has_grpo: bool = True
 
@@ -103,6 +103,8 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
         )
     if reason := why_unsuited(model, tokenizer, tags):
         return Method("crt_steady", reason)
+    if not settings.data.guard_fraction:
+        return Method("crt_steady", "exits need rows for the guard, and data.guard_fraction keeps none")
     cost = COST_OF_TRAINING * survey.seconds_a_response / devices
     if min(seconds / cost, most_responses(case.rows // 2)) >= _NEARLY_FULL * FULL_RUN:
         return Method(
@@ -110,6 +112,8 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
         )
     fitting = [each for each in _SIZES if each.thoughts <= case.rows // 2] or _SIZES[-1:]
     size = next((each for each in fitting if each.seconds(survey, devices) <= seconds), fitting[-1])
+    if settings.data.batch_size != AUTO:
+        size = size.with_batches_of(settings.data.batch_size)
     if (seconds - size.seconds(survey, devices)) / cost < _WORTH_FOLLOWING * FULL_RUN:
         reason = f"it learns from a few hundred responses, and there is time for GRPO on only {seconds / cost:,.0f}"
         return Method("crt_exits", reason, size, has_grpo=False)

@@ -89,6 +89,10 @@ def plan_for(
             method = replace(method, exits=(exits := exits.with_batches_of(final.data.batch_size)))
             final = updated(final, {"trainer": {"max_steps": final.trainer.max_steps + exits.steps}})
         estimate += exits.seconds(survey, devices)
+        if request.leaves_method_open and not method.has_grpo:
+            budget.require_about(
+                request.seconds + max(estimate - seconds, 0), request.seconds, survey.seconds_a_response
+            )
     if estimate > _OVERRUN * seconds and (not method.exits or not request.leaves_method_open):
         warn(
             f"the run that you have asked for takes about {budget.in_words(estimate)}, which is more than --time allows"

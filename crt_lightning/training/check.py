@@ -181,7 +181,7 @@ class Preflight(Callback):
         model, full_batch = self._settings.model, self._settings.data.batch_size
         prospects = Prospects.of(batches, full_batch, model.reference_group_size)
         concerns = list(prospects.concerns(self._job.measure, model))
-        concerns += trial_findings(batches)[1]
+        concerns += trial_findings(batches)[1] + reward_callback(trainer).concerns(batches)
         if not reward_callback(trainer).own_steps:  # such a method has a rate of its own
             concerns += too_small_a_run(self._settings, self._steps, self._weights(pl_module))
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:

@@ -65,7 +65,8 @@ def planned(given: RunSettings, case: Circumstances) -> RunSettings:
     # A rate that the user gave is meant for the whole model, and would hardly move adapters.
     rank = USUAL_RANK if case.needs_adapters and given.model.optimizer.lr == AUTO else None
     settings = filled(settings, {"model": {"lora": {"rank": rank}}})
-    rate = learning_rate_for(case.weights, steps or _FULL_STEPS, bool(settings.model.lora.rank))
+    steps_of_grpo = max((steps or 0) - (case.own_steps or 0), 0)
+    rate = learning_rate_for(case.weights, steps_of_grpo or _FULL_STEPS, bool(settings.model.lora.rank))
     return reduce(filled, [{"model": {"optimizer": {"lr": rate}}}, case.usual_settings, _OTHERWISE], settings)
 
 
