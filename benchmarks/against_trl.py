@@ -27,7 +27,7 @@ _SIDES = {
     "lora": ["trl", "steady"],
     "sample": ["ours", "before", "hf", "vllm"],
     "overlap": ["grpo", "stale"],
-    "race": ["trl", "steady"],
+    "race": ["trl", "steady", "exits"],
 }
 _BEFORE = "80a561a"
 _USUAL_SIDES = ["trl", "grpo", "steady"]
@@ -106,10 +106,9 @@ def time_the_race(side, seeds, scratch):
             f"{found['accuracy']:.1%} in {found['tokens']:.1f} "
             f"tokens{'' if found['reached'] else ', short of the result'}"
         )
-        print(
-            f"{'race':8}{side:7}  seed {seed}: {found['seconds']:.0f} s to step {found['steps']}, {outcome}", flush=True
-        )
-    return {"seconds": fmean(each["seconds"] for each in runs), "runs": runs}
+        spent = f"{found['seconds']:.0f} s and {found['sampled']:,} tokens sampled to step {found['steps']}"
+        print(f"{'race':8}{side:7}  seed {seed}: {spent}, {outcome}", flush=True)
+    return {key: fmean(each[key] for each in runs) for key in ("seconds", "sampled")} | {"runs": runs}
 
 
 def targets(results, precision):
@@ -135,9 +134,14 @@ def targets(results, precision):
     for name in (each for each in WORKLOADS if each != "overlap"):
         yield f"Peak memory on ({name}), over TRL's", ratio(name, "peak_gib", "steady", "trl"), 1, False
     race = results.get("race", {})
-    short = [side for side in race if not all(each["reached"] for each in race[side]["runs"])]
-    title = "Time to the result on the race" + (f" ({' and '.join(short)} fell short on a seed)" if short else "")
-    yield title, ratio("race", "seconds", "trl", "steady"), 4, True
+    for title, key, first, second, target in (
+        ("Time to the race's result, crt_exits against TRL", "seconds", "trl", "exits", 4),
+        ("  crt_steady against TRL", "seconds", "trl", "steady", None),
+        ("Tokens sampled for it, TRL's over crt_exits'", "sampled", "trl", "exits", None),
+        ("  crt_steady's over crt_exits'", "sampled", "steady", "exits", 20),
+    ):
+        is_short = any(not each["reached"] for side in {first, second} & race.keys() for each in race[side]["runs"])
+        yield title + " (a seed fell short)" * is_short, ratio("race", key, first, second), target, True
     if {"grpo", "stale"} <= (sides := results.get("overlap", {})).keys():
         slower = max(sides["grpo"][phase] for phase in ("sampling", "update")) / sides["grpo"]["tokens"]
         yield (
@@ -169,7 +173,7 @@ def parse():
     add = parser.add_argument
     every = [*WORKLOADS, "race"]
     add("--workloads", nargs="+", choices=every, default=[name for name in every if name != "gpu"])
-    sides = [*_USUAL_SIDES, "crt", "stale", *_SIDES["sample"]]
+    sides = [*_USUAL_SIDES, "crt", "stale", "exits", *_SIDES["sample"]]
     add("--sides", nargs="+", choices=sides, help="By default those that the targets need.")
     add("--precision", choices=["auto", "bfloat16", "float32"], default="auto")
     add("--steps", type=int, help="The first is not counted, unless it is the only one.")
@@ -190,7 +194,7 @@ def main():
     with TemporaryDirectory() as scratch:
         for name, sides in results.items():
             for side in given.sides or _SIDES.get(name, _USUAL_SIDES):
-                if (name == "sample") != (side in _SIDES["sample"]):
+                if (name == "sample") != (side in _SIDES["sample"]) or (side == "exits" and name != "race"):
                     continue
                 if name != "race":
                     sides[side] = time_steps(name, side, given, precision, rate, scratch)

@@ -1,7 +1,8 @@
 """Times one trainer from its start until its model has the race's result, for against_trl.py.
 
 The result is a third fewer tokens than the base model, within half a point of its accuracy. It must hold at three
-checks in a row, and the clock stops at the first of them. Checking is not timed.
+checks in a row, and the clock stops at the first of them. crt_exits gets no such help: it runs to its own end, and is
+checked once. Checking is not timed.
 """
 
 import json
@@ -24,7 +25,7 @@ class Finish:
     """Accuracy is the exact chance of winning from where each response stopped, at temperature 1."""
 
     def __init__(self):
-        self.untimed, self.streak = 0.0, []
+        self.untimed, self.streak, self.sampled = 0.0, [], 0
         with self._untimed():
             import torch
 
@@ -39,9 +40,9 @@ class Finish:
             self.requests = [Request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
             self.base = self._score()
 
-    def check(self, step, weights):
+    def check(self, step, weights, last=LONGEST):
         """It ends the process at the result, or at the last step."""
-        if step % CHECK_EVERY:
+        if step != last and (step % CHECK_EVERY or given["method"] == "exits"):
             return
         with self._untimed():
             self.sampler.load_weights(weights())
@@ -50,8 +51,9 @@ class Finish:
         seconds = time.time() - psutil.Process().create_time() - self.untimed
         reached = accuracy >= self.base[0] - MARGIN and tokens <= SHARE_OF_TOKENS * self.base[1]
         figures = {"reached": reached, "steps": step, "seconds": seconds, "accuracy": accuracy, "tokens": tokens}
+        figures["sampled"] = self.sampled
         self.streak = [*self.streak, figures] if reached else []
-        if len(self.streak) == IN_A_ROW or step == LONGEST:
+        if len(self.streak) == IN_A_ROW or step == last:
             Path(given["result"]).write_text(json.dumps([*self.streak, figures][0]))
             sys.exit()
 
@@ -80,6 +82,7 @@ def ours():
     from lightning import Callback
 
     from crt_lightning.cli import main
+    from crt_lightning.rollouts import sampled
 
     global Watch  # the command line finds a callback by its module and name
 
@@ -87,10 +90,11 @@ def ours():
         def on_train_start(self, trainer, pl_module):
             self.finish = Finish()
 
-        def on_train_batch_end(self, trainer, pl_module, *_):
-            self.finish.check(trainer.global_step, pl_module.models.weights.merged)
+        def on_train_batch_end(self, trainer, pl_module, _, batch, *__):
+            self.finish.sampled += sampled(batch.metrics, "tokens")
+            self.finish.check(trainer.global_step, pl_module.models.weights.merged, trainer.max_steps)
 
-    flags = [f"--config={name}" for name in ("tiny", "race", "methods/crt_steady")]
+    flags = [f"--config={name}" for name in ("tiny", "race", f"methods/crt_{given['method']}")]
     flags += [
         "--trainer.accelerator=cpu",
         "--data.val_size=0",
@@ -113,6 +117,7 @@ def trl():
 
     def reward(completions, completion_ids, answer, **_):
         texts = finish.source.tokenizer.batch_decode(completion_ids)
+        finish.sampled += sum(map(len, completion_ids))
         price = given["price"] / finish.base[1]
         return [is_right(*each) - price * len(ids) for *each, ids in zip(texts, answer, completion_ids, strict=True)]
 

@@ -1,6 +1,6 @@
 """The typed batch that the module and the callbacks exchange."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -124,3 +124,8 @@ class Rollouts:
 
     def _table(self, read: Callable[[Response], int]) -> Tensor:
         return torch.tensor([[read(response) for response in group] for group in self.responses])
+
+
+def sampled(metrics: Mapping[str, float], unit: str) -> float:
+    """The "tokens" or the "responses" that a step drew for any purpose, votes and forced answers included."""
+    return sum(metrics.get(f"{role}/{unit}", 0) for role in (*ROLES, "standard", "exits"))

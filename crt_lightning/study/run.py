@@ -17,7 +17,7 @@ from crt_lightning.reporting.page import Page
 from crt_lightning.reporting.race import is_race, race_record
 from crt_lightning.reporting.records import Record, subset_records
 from crt_lightning.results.loading import Results, Subset, load_results
-from crt_lightning.rollouts import ROLES
+from crt_lightning.rollouts import sampled
 from crt_lightning.study.plan import Plan
 from crt_lightning.study.report import study_page
 from crt_lightning.study.trials import Runner, Trial
@@ -92,7 +92,7 @@ def trial_record(trial: Trial, was_tuned: bool, by: str | None) -> Record:
     steps = list(read_log(trial.run.metrics))
 
     def total(name: str) -> float:
-        return sum(row.get(f"{role}/{name}", 0) for row in steps for role in (*ROLES, "standard", "exits"))
+        return sum(sampled(row, name) for row in steps)
 
     record: dict[str, Any] = {"steps": len(steps), "base_accuracy": base["accuracy"], "base_length": base["length"]}
     record |= {"measure": str(results.measure)} if results.measure != ACCURACY else {}
