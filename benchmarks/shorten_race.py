@@ -113,9 +113,7 @@ def main():
             for arm in args.arms
         }
     print(f"base: {base.result()['accuracy']:.1%} in {base.result()['tokens']:.1f} tokens")
-    print(
-        "| Data | Change by seed, points | Shorter | Tokens sampled | Verdicts | Seconds |\n|---|---|---|--:|---|--:|"
-    )
+    print("| Arm | Change by seed, points | Shorter | Sampled | Verdicts | Seconds |\n|---|---|---|--:|---|--:|")
     for arm, own in trials.items():
         print(row_of(arm, [each.result() for each in own], base.result()))
 

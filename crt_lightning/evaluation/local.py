@@ -25,6 +25,7 @@ from crt_lightning.sampling.memory_budget import plan_memory
 
 # A batch's last long responses leave a GPU nearly idle, so its batches are large. A CPU takes long over even a few.
 _RESPONSES_BETWEEN_SAVES = {"cuda": 4096, "cpu": 256}
+_FOR_A_LARGE_MODEL_ON_A_CPU, _WEIGHTS_OF_A_LARGE_MODEL = 64, 10**9  # 256 of its responses can take hours
 
 
 class LocalSource(ReplySource):
@@ -61,8 +62,10 @@ class LocalSource(ReplySource):
             longest = max(task.longest_prompt + task.sampling.max_tokens for task in tasks)
             plan_memory(model, self._dtype, self._device, [self._sampler], longest)
             self._has_planned = True
-        weights = fingerprint(model.load_compact(self._dtype))
-        return Identity(weights, model.name, self.provenance["dtype"], model.context_length)
+        loaded = model.load_compact(self._dtype)
+        is_slow = self._device.type == "cpu" and loaded.num_parameters() >= _WEIGHTS_OF_A_LARGE_MODEL
+        self._responses_a_save = _FOR_A_LARGE_MODEL_ON_A_CPU if is_slow else _RESPONSES_BETWEEN_SAVES[self._device.type]
+        return Identity(fingerprint(loaded), model.name, self.provenance["dtype"], model.context_length)
 
     def prepare(self, subject: Subject, identity: Identity, is_complete: bool) -> None:
         self._cache = None
@@ -77,7 +80,7 @@ class LocalSource(ReplySource):
             self._cache = SampleCache.for_setting(self._cache_setting, self._model, origin, self._sampler, self._device)
 
     def draw(self, subject: Subject, task: Task, done: int, save: Save) -> int:
-        size = max(_RESPONSES_BETWEEN_SAVES[self._device.type] // task.samples, 1) * world_size()
+        size = max(self._responses_a_save // task.samples, 1) * world_size()
         responder = Responder(self._sampler, self._model.tokenizer, task.grader)
         reasoning = reasoning_by_source(self._model.tokenizer, task.reasoning_tags)
         drawn_anew: set[int] = set()

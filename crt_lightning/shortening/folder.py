@@ -4,7 +4,7 @@ shorten.json is in format version 1. It holds the fields of `Record`.
 """
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import yaml
@@ -32,7 +32,8 @@ _HEADING = "# The plan of `shorten`. To run it again, or with your own edits: cr
 class Record:
     """`asked` is a hash of the whole request, and `lasting` of the part that a resume cannot change.
 
-    What is None has not been done. `plan_file` is the checksum of plan.yaml as it was written.
+    What is None has not been done. `plan_file` is the checksum of plan.yaml as it was written. `timed` has the
+    seconds of the finished draws of a survey that is under way.
     """
 
     asked: str
@@ -44,6 +45,7 @@ class Record:
     survey: Survey | None = None
     plan: Plan | None = None
     plan_file: str | None = None
+    timed: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def new(cls, settings: RunSettings, rows: Rows, seconds: float | None) -> "Record":

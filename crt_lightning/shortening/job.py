@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.console import quieten_libraries, say, warn
-from crt_lightning.base.errors import require
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.files import locked_folder
 from crt_lightning.compare.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Rule, margin_for
 from crt_lightning.compare.selection import select
@@ -114,17 +114,28 @@ class _Job:
         if survey := self._record.survey:
             self._use_grader(self._record.grader)
         else:
-            self._folder.discard(self._folder.survey)
-            surveyor = Surveyor(self._request, self._rows, self._folder.survey, self._spent)
-            probed = surveyor.probe(self._settings)
-            self._use_grader(grader := self._kind and suited_to(self._kind, probed.finished))
-            survey = surveyor.survey(self._settings, probed)
-            # One that declines is not kept, since the remedy may be an edit of the verifier or of the model's files.
-            require_something_to_learn(survey, self._measure)
-            self._note(grader=grader, survey=survey)
+            survey = self._new_survey()
         cap = self._request.settings.model.sampling.max_tokens or survey.usual_cap
         self._settings = updated(self._settings, {"model": {"sampling": {"max_tokens": cap}}})
         say(survey_in_words(survey, self._measure, str(self._settings.model.served_decoding)))
+        return survey
+
+    def _new_survey(self) -> Survey:
+        def note(name: str, seconds: float) -> None:
+            self._note(timed=self._record.timed | {name: seconds})
+
+        if not self._record.timed:
+            self._folder.discard(self._folder.survey)
+        surveyor = Surveyor(self._request, self._rows, self._folder.survey, self._spent, self._record.timed, note)
+        try:
+            probed = surveyor.probe(self._settings)
+            self._use_grader(grader := self._kind and suited_to(self._kind, probed.finished))
+            survey = surveyor.survey(self._settings, probed)
+            require_something_to_learn(survey, self._measure)
+        except (Declined, CRTError):  # nothing is kept, since the remedy may be an edit of the verifier or of the model
+            self._note(timed={})
+            raise
+        self._note(grader=grader, survey=survey, timed={})
         return survey
 
     def _use_grader(self, name: str | None) -> None:

@@ -1,7 +1,7 @@
 """Measures the original model before any training: how it answers, how well and how fast, and the free settings."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +9,9 @@ from statistics import fmean
 import numpy as np
 
 from crt_lightning.base.errors import require
+from crt_lightning.base.files import remove_folder
 from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
+from crt_lightning.evaluation.evaluate import Session
 from crt_lightning.evaluation.source import Subject
 from crt_lightning.evaluation.tasks import HELD_OUT
 from crt_lightning.grading import Attempt
@@ -46,12 +48,17 @@ class Probe:
 
 @dataclass(frozen=True)
 class Surveyor:
-    """`spent` gives the seconds that the job has taken so far."""
+    """`spent` gives the seconds that the job has taken so far.
+
+    `timed` has the seconds of each draw that an earlier try finished, by its folder's name, and `note` keeps another.
+    """
 
     request: Request
     rows: Rows
     folder: Path
     spent: Callable[[], float]
+    timed: Mapping[str, float]
+    note: Callable[[str, float], None]
 
     def probe(self, settings: RunSettings) -> Probe:
         """The cap grows until most responses end, for as long as the time could be enough."""
@@ -70,9 +77,9 @@ class Surveyor:
         votes = max((each.panel_size for each in comparing_graders(grader)), default=0)
         count = budget.questions_to_survey(self.request.seconds, probed.seconds_a_response, probed.has_reasoning, votes)
         asked = [row for row, _ in self.rows.survey[:count]]
-        with asking(self.request, settings, asked, self.folder / "results", SAMPLES, cap, cache=False) as session:
+        with asking(self.request, settings, asked, self._folder_for("results"), SAMPLES, cap, cache=False) as session:
             session.scores()
-            seconds, base, (task,) = session.evaluator.source.seconds_drawing, _outcomes(session.base), session.tasks
+            seconds, base, (task,) = self._seconds_of("results", session), _outcomes(session.base), session.tasks
             session.scores_of(free := session.free_baselines())
         attempts = (attempt_at(task.problems[row.question], row.reply.text) for row in base.folder.responses())
         answers = (self.request.source.tokenizer.tokenize(grader.extract(each) or "") for each in attempts)
@@ -100,13 +107,23 @@ class Surveyor:
     def _probe_at(self, settings: RunSettings, cap: int) -> Probe:
         """Nothing is graded, since the grader is yet to be chosen."""
         asked, problems = zip(*self.rows.survey[:_PROBED], strict=True)
-        with asking(self.request, settings, asked, self.folder / f"cap-{cap}", 1, cap, cache=False) as session:
+        with asking(self.request, settings, asked, self._folder_for(f"cap-{cap}"), 1, cap, cache=False) as session:
             session.evaluator.draw_ungraded(session.base, *session.tasks)
         drawn = list(session.base.folder.benchmark(HELD_OUT).responses())
         finished = [attempt_at(problems[row.question], row.reply.text) for row in drawn if not row.reply.truncated]
-        seconds = session.evaluator.source.seconds_drawing
+        seconds = self._seconds_of(f"cap-{cap}", session)
         each = budget.in_full_batches(seconds / _PROBED, self.request.device.type)
         return Probe(cap, seconds, each, finished, any(row.reply.reasoning_tokens for row in drawn))
+
+    def _folder_for(self, name: str) -> Path:
+        """A draw that was cut short is begun again, since its time is lost."""
+        if name not in self.timed and (self.folder / name).exists():
+            remove_folder(self.folder / name)
+        return self.folder / name
+
+    def _seconds_of(self, name: str, session: Session) -> float:
+        self.note(name, seconds := self.timed.get(name, session.evaluator.source.seconds_drawing))
+        return seconds
 
     def _highest_cap(self, settings: RunSettings) -> int:
         highest = highest_cap(self.request, settings, self.rows)

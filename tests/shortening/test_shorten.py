@@ -11,7 +11,9 @@ import yaml
 import toys
 from crt_lightning import CRTError, shorten
 from crt_lightning.callbacks import Checkpoints
+from crt_lightning.collect.responder import Responder
 from crt_lightning.shortening import budget, findings, job
+from crt_lightning.shortening.plan import plan_for
 from crt_lightning.shortening.survey import Surveyor
 from crt_lightning.testbed.digit_sums import DIGIT_SUMS
 
@@ -55,7 +57,15 @@ def test_the_job_goes_on_after_a_stop_at_each_stage_and_its_plan_reruns(command,
     args.append("--checkpoints.every_n_steps=5")
     interrupt_once(monkeypatch, Surveyor, "probe")
     command(*args, status=130)
-    planned = command(*args, "--dry_run")
+    interrupt_once(monkeypatch, Surveyor, "survey")
+    command(*args, status=130)
+    timed = json.loads(Path("job/shorten.json").read_text())["timed"]
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "plan_for", lambda *_: patch.undo() or plan_for(*_))
+        patch.setattr(Responder, "draw", None)  # the survey goes on from what it has stored
+        planned = command(*args, "--dry_run")
+    survey = json.loads(Path("job/shorten.json").read_text())["survey"]
+    assert survey["seconds_a_response"] == timed["results"] / (2 * survey["questions"])
     assert "MathGrader" in planned and "200 for the verdict" in planned and not Path("job/run").exists()
     interrupt_once(monkeypatch, Checkpoints, "_save", lambda _, trainer: trainer.global_step == 10)
     monkeypatch.setattr(job, "Surveyor", None)
@@ -83,6 +93,13 @@ def test_the_job_goes_on_after_a_stop_at_each_stage_and_its_plan_reruns(command,
     assert "results and model of a run that is gone" in command(*args, status=1)
     Path("job/plan.yaml").write_text("# my notes\n")
     assert "has been edited" in command(*args, status=1)
+
+
+def test_with_little_time_it_trains_by_exits_and_says_why(command, no_free_setting, monkeypatch):
+    monkeypatch.setattr(budget, "time_for_training", lambda *_: 0.0)
+    output = command("shorten", MODEL, "rows.jsonl", "--out=job", "--time=1h", "--data.batch_size=16", status=3)
+    assert "crt_exits, since it learns from a few hundred responses" in output and "4 passes over 32 thoughts" in output
+    assert [row["policy/responses"] for row in toys.metrics(Path("job/run"))] == [32] * 2 + [16] * 8
 
 
 def test_a_free_setting_that_is_as_good_ends_the_job_with_no_training():

@@ -1,12 +1,13 @@
 """The choices that `shorten` makes: columns, the grader, the cap, and the shares of the time."""
 
-from dataclasses import replace
+from dataclasses import asdict, astuple, replace
 from datetime import timedelta
 
 import pytest
 
 import toys
 from crt_lightning import CRTError
+from crt_lightning.callbacks import EarlyExits
 from crt_lightning.compare.gate import Rule
 from crt_lightning.core.measure import ACCURACY
 from crt_lightning.grading import Attempt
@@ -15,8 +16,11 @@ from crt_lightning.settings.shortening import ShortenSettings
 from crt_lightning.shortening import budget, findings
 from crt_lightning.shortening.findings import Declined, FreeSetting, Survey
 from crt_lightning.shortening.graders import suited_to
+from crt_lightning.shortening.method import Method, method_for
+from crt_lightning.shortening.request import Request
 from crt_lightning.shortening.rows import Columns, kind_of_answers
 from crt_lightning.shortening.survey import usual_cap
+from crt_lightning.training.planner import Circumstances
 
 SURVEY = Survey(
     64, 0.9, 0.06, 100.0, 98.0, 0.0, 0.0, 0.0, 512, 256, seconds_a_response=1.0, seconds_a_batch=10, seconds_taken=0
@@ -125,3 +129,47 @@ def test_a_free_setting_must_save_much_and_seem_to_lose_little():
     lossy, slight, good = (FreeSetting({}, *figures) for figures in [(-0.02, 0.9), (0.01, 0.2), (-0.005, 0.5)])
     assert findings.good_free_setting(replace(SURVEY, free=[lossy, slight]), 0.01) is None
     assert findings.good_free_setting(replace(SURVEY, free=[lossy, slight, good]), 0.01) is good
+
+
+@pytest.fixture(scope="module")
+def choose(tmp_path_factory):
+    folder = toys.save(tmp_path_factory.mktemp("model"), words=toys.byte_tokenizer(toys.TEMPLATE))
+
+    def choose(seconds, *flags, rows=2000, thinking=80):
+        request = Request.of(ShortenSettings(folder, "rows.jsonl", "out"), flags, {})
+        survey = replace(SURVEY, thinking=thinking)
+        return method_for(request, request.settings, survey, Circumstances(rows, 10**6), seconds)
+
+    return choose
+
+
+def test_the_method_follows_the_time_and_the_rows(choose):
+    assert choose(10**6).name == "crt_steady"
+    assert choose(10**6, rows=400).name == choose(50_000).name == "crt_exits and then crt_steady"
+    assert choose(10**6, rows=400).exits.thoughts == 200
+    default = EarlyExits()
+    assert astuple(choose(10_000).exits) == (32, default.reading_steps, default.learning_steps, default.passes)
+    for seconds in (600, 1500, 4000, 10_000):
+        method = choose(seconds, "--trainer.callbacks.AccuracyGuard.epsilon=0.01")
+        assert method.name == "crt_exits" and 0.5 * seconds < method.exits.seconds(SURVEY, 1) <= seconds
+        assert Method.from_stored(asdict(method)) == method
+
+
+@pytest.mark.parametrize(
+    ("flags", "thinking", "reason"),
+    [
+        ([], 10, "10% of a response is thought"),
+        (["--model.grader=Verifier", "--model.grader.function=math.isfinite"], 80, "Verifier reads none"),
+        (["--data.guard_fraction=0"], 80, "exits need rows for the guard"),
+        (["--config=methods/crt_steady"], 80, "you have named it"),
+        (["--trainer.max_steps=9"], 80, "given settings for it"),
+    ],
+)
+def test_exits_are_passed_over_with_the_reason(choose, flags, thinking, reason):
+    method = choose(5000, *flags, thinking=thinking)
+    assert not method.exits and reason in method.reason
+
+
+def test_exits_that_the_user_named_keep_their_size(choose):
+    method = choose(600, "--config=methods/crt_exits", "--trainer.callbacks.EarlyExits.passes=2")
+    assert astuple(method.exits) == (32, 10, 12, 2) and not method.has_grpo

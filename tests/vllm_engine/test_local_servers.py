@@ -74,10 +74,18 @@ def test_a_lora_run_starts_its_servers_restarts_one_and_leaves_none_when_it_is_k
     assert [row["check/live"] for row in rows] == [2, 1, 1, 2, 2, 2]
 
 
-def test_an_only_server_that_dies_between_steps_is_waited_for_and_close_stops_it(folder):
+def assert_only_its_user_can_reach(server):
+    assert not server.net_connections("inet")
+    family = [server, *server.children(recursive=True)]
+    sockets = {Path(each.laddr) for process in family for each in process.net_connections("unix") if each.laddr}
+    assert len(sockets) > 1 and not any(each.stat().st_mode & 0o077 for each in sockets)
+
+
+def test_an_only_server_is_private_is_waited_for_if_it_dies_and_is_stopped_by_close(folder):
     with closing(LocalVLLMServers([0], server_args=SMALL)) as sampler:
         sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
         (first,) = servers_of(psutil.Process())
+        assert_only_its_user_can_reach(first)
         first.kill()
         os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)  # it looks like a zombie before its last thread ends
         sampler.load_weights(engines.model(seed=1).named_parameters())
@@ -99,16 +107,6 @@ def test_a_server_that_a_failed_transfer_leaves_stuck_is_started_again(folder):
         sampler.load_weights(engines.model(seed=1).named_parameters())
         engines.assert_holds(sampler, engines.model(seed=1), engines.model())
         assert not first.is_running()
-
-
-def test_only_its_user_can_reach_a_server(folder):
-    with closing(LocalVLLMServers([0], server_args=SMALL)) as sampler:
-        sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
-        (server,) = servers_of(psutil.Process())
-        assert not server.net_connections("inet")
-        family = [server, *server.children(recursive=True)]
-        sockets = {Path(each.laddr) for process in family for each in process.net_connections("unix") if each.laddr}
-        assert len(sockets) > 1 and not any(each.stat().st_mode & 0o077 for each in sockets)
 
 
 def test_a_server_that_cannot_start_is_quoted(folder):
