@@ -26,6 +26,7 @@ _MOST_TRIALS = 2
 _CLOSE_ENOUGH = 1.3  # the ratio between the responses a step that were timed and those that are now planned
 _COST_OF_GUARD_ROWS = 1.3
 _OVERRUN = 1.25  # of the time for training, after which the run is stopped
+_OVERRUN_OF_EXITS = 2.0  # their estimate is rougher, and a model that is stopped early has not settled
 _SECONDS_BETWEEN_SAVES = 120
 _SHORTEST_PLATEAU = 20
 
@@ -97,7 +98,8 @@ def plan_for(
         warn(
             f"the run that you have asked for takes about {budget.in_words(estimate)}, which is more than --time allows"
         )
-    most = round(_OVERRUN * max(seconds, estimate)) if math.isfinite(seconds) else None
+    overrun = _OVERRUN if method.has_grpo else _OVERRUN_OF_EXITS
+    most = round(overrun * max(seconds, estimate)) if math.isfinite(seconds) else None
     steps = last_step(final, _trained(rows, final)) or 0
     return Plan(choices(RunSettings(model=ModelSettings("")), final), steps, estimate, most, verdict, method)
 

@@ -95,9 +95,12 @@ def test_the_job_goes_on_after_a_stop_at_each_stage_and_its_plan_reruns(command,
     assert "has been edited" in command(*args, status=1)
 
 
-def test_with_little_time_it_trains_by_exits_and_says_why(command, no_free_setting, monkeypatch):
+def test_with_little_time_it_trains_by_exits_and_says_why(capsys, no_free_setting, monkeypatch):
     monkeypatch.setattr(budget, "time_for_training", lambda *_: 0.0)
-    output = command("shorten", MODEL, "rows.jsonl", "--out=job", "--time=1h", "--data.batch_size=16", status=3)
+    monkeypatch.setattr(budget, "_MOST_SAMPLES", 1)
+    changes = {"data": {"batch_size": 16}, "trainer": {"max_time": {"hours": 1}}}
+    assert shorten(MODEL, "rows.jsonl", "job", time="1h", changes=changes).report.is_file()
+    output = capsys.readouterr().out
     assert "crt_exits, since it learns from a few hundred responses" in output and "4 passes over 32 thoughts" in output
     assert [row["policy/responses"] for row in toys.metrics(Path("job/run"))] == [32] * 2 + [16] * 8
 
