@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO ?= runs/demo
 
-.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench study-shorten lint
+.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench study-shorten study-tools lint
 
 install: .venv/.installed
 
@@ -50,8 +50,10 @@ soak: install
 study-shorten: install
 	$(BIN)/python benchmarks/shorten_race.py runs/study-shorten $(ARGS)
 
+study-tools: install
+	$(BIN)/python benchmarks/tool_race.py runs/study-tools $(ARGS)
+
 bench: .venv-vllm/.installed
-	.venv-vllm/bin/pip install --quiet --constraint constraints.txt trl==1.20.0
 	.venv-vllm/bin/python benchmarks/against_trl.py $(ARGS)
 
 lint: install

@@ -93,7 +93,7 @@ def time_steps(name, side, given, precision, rate, scratch):
     # For each weight and response token of the policy: 2 FLOP to sample it, and 6 to train on it, or 4 if it is frozen.
     flop = 2 if name == "sample" else 6 if workload.lora_rank else 8
     figures["share_of_matmul"] = flop * multiplied_weights(model) * figures["tokens_per_second"] / rate
-    print(f"{name:8}{side:7}" + "".join(f"{figures[key]:>11{form}}" for key, (_, form) in _COLUMNS.items()), flush=True)
+    print(f"{name:9}{side:6}" + "".join(f"{figures[key]:>11{form}}" for key, (_, form) in _COLUMNS.items()), flush=True)
     return figures
 
 
@@ -130,6 +130,7 @@ def targets(results, precision):
     yield "  once the prompts have been read", ratio("sample", "decoding_rate", "ours", "before"), 4, True
     for side, peer in (("hf", "Transformers' continuous batching"), ("vllm", "vLLM")):
         yield f"(sample), against {peer}", ratio("sample", "tokens_per_second", "ours", side), 1, True
+    yield "(episodes), a step of the tool race", speedup("episodes"), 2, True
     yield "(gpu), the paper's model", speedup("gpu"), None, True
     for name in (each for each in WORKLOADS if each != "overlap"):
         yield f"Peak memory on ({name}), over TRL's", ratio(name, "peak_gib", "steady", "trl"), 1, False

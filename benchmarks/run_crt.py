@@ -83,6 +83,9 @@ if __name__ == "__main__":
     }
     if workload.user_prompt:
         flags |= {"data.system_prompt": None, "data.user_prompt": workload.user_prompt}
+    if workload.has_tools:
+        flags |= {"model.tools": "crt_lightning.testbed.tool_race.Race", "model.grader": "MathGrader"}
+        flags |= {"data.datasets": ["tool_race"], "data.system_prompt": None, "data.user_prompt": "{question}"}
     if given["method"] == "crt":  # with this margin its controller picks the coin, which varies in nearly every group
         flags["trainer.callbacks.RectificationController.tau"] = -2
     texts = {

@@ -2,12 +2,13 @@
 
 import json
 import time
+from itertools import islice
 from pathlib import Path
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from workloads import LEARNING_RATE, TEMPERATURE, chats, coin, job, peak_gib
@@ -25,6 +26,13 @@ def now():
 def reward(completions, completion_ids, **_):
     steps[-1] |= {"sampling": now() - steps[-1]["began"], "tokens": sum(map(len, completion_ids))}
     return [float(coin(completion[0]["content"])) for completion in completions]
+
+
+def reward_of_episodes(completions, completion_ids, answer, **_):
+    results = sum(turn["role"] == "tool" for completion in completions for turn in completion)
+    tokens = sum(map(len, completion_ids)) - 2 * results  # a result is two tokens, which the model did not write
+    steps[-1] |= {"sampling": now() - steps[-1]["began"], "tokens": tokens}
+    return [float(f"{{{gold}}}" in turns[-1]["content"]) for turns, gold in zip(completions, answer, strict=True)]
 
 
 class Clock(TrainerCallback):
@@ -74,5 +82,13 @@ if workload.vllm:
 problems = Dataset.from_dict({"prompt": chats(workload.problems * given["steps"], workload.user_prompt)})
 config = GRPOConfig(given["folder"], **settings | workload.trl)
 lora = LoraConfig(r=workload.lora_rank, lora_alpha=32, target_modules="all-linear") if workload.lora_rank else None
-GRPOTrainer(given["model"], reward, config, problems, callbacks=[Clock()], peft_config=lora).train()
+further = {}
+if workload.has_tools:
+    from crt_lightning.testbed.tool_race import RESPONSE_TEMPLATE, TOOL_RACE, Race
+
+    rows = islice(TOOL_RACE.rows("train"), len(problems))
+    problems = Dataset.from_list([row | {"prompt": [{"role": "user", "content": row["question"]}]} for row in rows])
+    tokenizer = AutoTokenizer.from_pretrained(given["model"], response_template=RESPONSE_TEMPLATE, padding_side="left")
+    further, reward = {"environment_factory": Race, "processing_class": tokenizer}, reward_of_episodes
+GRPOTrainer(given["model"], reward, config, problems, callbacks=[Clock()], peft_config=lora, **further).train()
 Path(given["result"]).write_text(json.dumps(steps))

@@ -1,6 +1,6 @@
 """`make study-shorten`: does the promise hold on a few rows? It resumes, and prints the table of docs/results.md.
 
-python benchmarks/shorten_race.py FOLDER [--jobs 2] [--arms 600 3000 exits ...] [--first_seed 201] [--seeds N]
+python benchmarks/shorten_race.py FOLDER [--jobs 2] [--arms 600 3000 exits ...] [--first_seed 301] [--seeds N]
 
 For `shorten`, each seed has a file of its own, drawn anew. The other arms are `fit` on the generated rows. The last
 export is then scored on the race's test problems, which are in no file, whatever the verdict was.
@@ -100,7 +100,7 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("--jobs", type=int, default=2)
     parser.add_argument("--arms", nargs="+", default=list(SEEDS), choices=list(SEEDS))
-    parser.add_argument("--first_seed", type=int, default=201)
+    parser.add_argument("--first_seed", type=int, default=301)
     parser.add_argument("--seeds", type=int, help="for every arm, in place of its own number")
     args = parser.parse_args()
     (folder := args.folder / "base").mkdir(parents=True, exist_ok=True)

@@ -41,6 +41,7 @@ class Workload:
     ours: dict[str, Any] = field(default_factory=dict)
     lora_rank: int | None = None
     steps: int = 3
+    has_tools: bool = False  # those of the tool race, with its rows and its answers in place of the coin
     # The peers' settings, where they only sample.
     continuous_batching: dict[str, Any] = field(default_factory=dict)
     engine: dict[str, Any] = field(default_factory=dict)
@@ -87,6 +88,9 @@ WORKLOADS = {
         continuous_batching={"page_size": 32, "num_blocks": 512, "max_batch_tokens": 256, "max_requests_per_batch": 48},
         engine={"block_size": 32},
     ),
+    "episodes": Workload(
+        "testbed:tool_race", 64, 2048, {"per_device_train_batch_size": 128}, problems=32, steps=9, has_tools=True
+    ),
     "overlap": Workload(_SMOL, 64, 1280, ours=_ONE_SERVER, a_core_each=True),
     "gpu": Workload(
         _shape("qwen2", 151936, 1536, 8960, 28, 12, 2),
@@ -122,7 +126,9 @@ def coin(response: str) -> bool:
 
 def model_name(workload: Workload, scratch: Path) -> str:
     if isinstance(workload.model, str):
-        return workload.model
+        from crt_lightning.models.source import ModelSource
+
+        return ModelSource(workload.model).location_with_weights() if workload.has_tools else workload.model
     if not (folder := scratch / f"model-{zlib.crc32(repr(workload.model).encode())}").exists():
         _write_random_model(workload, folder)
     return str(folder)

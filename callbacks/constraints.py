@@ -71,7 +71,11 @@ class Constraints(Remembered, Callback):
 
 def _scores(function: UserFunction, rollouts: Rollouts, patience: Patience) -> Tensor:
     groups = zip(rollouts.problems, rollouts.responses, strict=True)
-    attempts = [attempt_at(problem, each.text, each.token_ids.numpy()) for problem, group in groups for each in group]
+    attempts = [
+        attempt_at(problem, each.text, each.token_ids.numpy(), each.transcript)
+        for problem, group in groups
+        for each in group
+    ]
 
     def score(share: Sequence[Attempt]) -> list[float | None]:
         scores = function.scores(share)

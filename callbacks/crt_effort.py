@@ -59,6 +59,8 @@ class EffortLevels(SteeringGuard, TokenPrice):
         cold_start_rate: The learning rate in those steps, as a multiple of model.optimizer.lr.
     """
 
+    suits_episodes = False
+
     def __init__(
         self,
         levels: list[dict[str, str | float]] = _LEVELS,

@@ -50,6 +50,8 @@ class EarlyExits(TokenPrice):
         lr: The peak rate in those steps. null is higher for a smaller model and for adapters.
     """
 
+    suits_episodes = False
+
     def __init__(
         self,
         price: float = 0.2,
@@ -194,7 +196,7 @@ class EarlyExits(TokenPrice):
 
         def with_rewards(thought: Thought) -> tuple[Thought, np.ndarray]:
             tokens = torch.as_tensor(np.append(thought.lengths[:-1] + added, thought.lengths[-1]))
-            usage = Usage(tokens, torch.full_like(tokens, thought.prompt_length), torch.ones_like(tokens))
+            usage = Usage(tokens, torch.full_like(tokens, thought.prompt_length), torch.zeros_like(tokens))
             costs = self.cost.value(usage).numpy() / self._first_cost
             return thought, thought.worth - prices.get(thought.slice, 0.0) * costs
 

@@ -37,6 +37,7 @@ class TokenPrice(RewardCallback):
     """1 for a correct response, less a price for its tokens. With no AccuracyGuard beside it, the price is fixed.
 
     Advantages are centred in each group but not scaled, so that a token costs the same on every problem.
+    An episode with tools pays its whole bill, at the prices of `model.episodes`.
 
     Args:
         price: The cost, in right answers, of a response of the first step's mean length. A guard starts from it, and
@@ -47,14 +48,24 @@ class TokenPrice(RewardCallback):
         require(0 < price < math.inf, "TokenPrice: price must be above 0")
         self.price = price
         self._first_cost: float | None = None
+        self._bill = Cost()
         # What a response costs. The price is for one of the first step's mean cost.
-        self.cost: Slot[Callable[[Usage], Tensor]] = Slot("cost", Cost())
+        self.cost: Slot[Callable[[Usage], Tensor]] = Slot("cost", lambda usage: self._bill(usage))
         # Gives each problem's price.
         self.prices: Slot[Callable[[Rollouts], Tensor]] = Slot(
             "prices", lambda batch: torch.full((len(batch.problems),), price, dtype=torch.float64)
         )
         # Is given the step's reward function, and gives the responses that the policy is to imitate, if any.
         self.rehearsed: Slot[Callable[[Rollouts, Rewards], Rollouts | None]] = Slot("rehearsed", lambda *_: None)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        model = job_of(trainer).settings.model
+        self._bill = model.episodes.cost if model.has_tools else Cost()
+
+    def cost_ratio(self, policy: Rollouts, problems: Tensor | slice = slice(None)) -> float:
+        """Of the policy's mean cost to the reference's."""
+        own, theirs = (self.cost.value(each.usage)[problems].double().mean() for each in (policy, policy.reference))
+        return (own / theirs).item()
 
     def rewards(self, batch: Rollouts) -> Tensor:
         if self._first_cost is None:
@@ -175,7 +186,7 @@ class AccuracyGuard(SteeringGuard, Callback):
         policy = batch.unseen
         if not members.any():
             return self._steering[name].price(self.damping) if name in self._steering else 0.0
-        ratio = (policy.lengths[members].double().mean() / policy.reference.lengths[members].double().mean()).item()
+        ratio = self._reward.cost_ratio(policy, members)
         earlier = self._steering.setdefault(name, Steering.starting(self._reward.price, ratio))
         # Where neither model is right, the tie is no evidence that accuracy holds, so they are free there too.
         if not has_evidence(policy, members):

@@ -8,7 +8,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
-from crt_lightning.callbacks.crt_steady import AccuracyGuard
+from crt_lightning.callbacks.crt_steady import AccuracyGuard, TokenPrice
 from crt_lightning.callbacks.reward import needed_by
 from crt_lightning.callbacks.steering import HIGHEST_PRICE, LOWEST_PRICE
 from crt_lightning.rollouts import Rollouts
@@ -30,10 +30,11 @@ class Plateau(Callback):
         require(window >= 4, "Plateau: window must be at least 4")
         self.window = window
         self._prices: list[float] = []
-        self._ratios: list[float] = []  # of the policy's length to the reference's
+        self._ratios: list[float] = []  # of the policy's cost to the reference's
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         needed_by(self, trainer, AccuracyGuard)
+        self._reward = needed_by(self, trainer, TokenPrice)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The run may have been killed between its last checkpoint and its end."""
@@ -44,9 +45,8 @@ class Plateau(Callback):
     ) -> None:
         if batch.updates:  # a phase before GRPO
             return
-        ratio = batch.unseen.lengths.mean() / batch.unseen.reference.lengths.mean()
         self._prices = [*self._prices, batch.metrics["steady/price"]][-self.window :]
-        self._ratios = [*self._ratios, ratio.item()][-self.window :]
+        self._ratios = [*self._ratios, self._reward.cost_ratio(batch.unseen)][-self.window :]
         self._end_if_due(trainer)
 
     def state_dict(self) -> dict[str, Any]:

@@ -36,6 +36,8 @@ class Promise:
 class RewardCallback(Remembered, Callback, ABC):
     """A training method. Define `rewards`; GRPO then moves the policy towards each group's better responses."""
 
+    suits_episodes: ClassVar[bool] = True
+
     @property
     def own_steps(self) -> int | None:
         """For a method that learns from stored responses: the run's length if that is auto. It gets guard rows too."""
@@ -60,7 +62,8 @@ class RewardCallback(Remembered, Callback, ABC):
             reference = f" (ref {metrics[f'reference/{name}']:{form}})" if f"reference/{name}" in metrics else ""
             return f"{metrics[f'policy/{name}']:{form}}{reference}"
 
-        return [f"{measure} {with_reference('accuracy', '6.1%')}", f"length {with_reference('length', '5.1f')}"]
+        words = [f"{measure} {with_reference('accuracy', '6.1%')}", f"length {with_reference('length', '5.1f')}"]
+        return words + ([f"calls {with_reference('calls', '4.1f')}"] if "policy/calls" in metrics else [])
 
     def charts(self, measure: Measure) -> Page:
         """The method's page in TensorBoard. A chart is left out if the run logs none of its metrics."""
@@ -71,6 +74,8 @@ class RewardCallback(Remembered, Callback, ABC):
                 f"{measure.capitalize()} on the guard's rows": ["guard_policy/accuracy", "guard_reference/accuracy"],
                 "Length in tokens": ["policy/length", "reference/length"],
                 "Share cut off at the cap": ["policy/truncated", "reference/truncated"],
+                "Tool calls in an episode": ["policy/calls", "reference/calls", "policy/failed_calls"],
+                "Input tokens over all turns": ["policy/input_tokens", "reference/input_tokens"],
             }
         }
 

@@ -74,13 +74,14 @@ class GRPOModule(LightningModule):
         self.close()
         job, data = job_of(self.trainer), cast(Any, self.trainer).datamodule
         self._settings, self._regimen, batches = job.settings.model, job.regimen, data.train_dataloader()
+        environment = job.environment()
         longest_prompt = data.longest_prompt + job.regimen.added_tokens(batches.batch(0)[0])
         device, mesh = self.trainer.strategy.root_device, cast(DeviceMesh, self.device_mesh)["data_parallel"]
         self.models = Models(self._settings, job.source, mesh, device, longest_prompt)
         self.policy = self.models.weights.model
         problems = batches.of_step, guard.of_step if (guard := data.guard_batches()) else None
         self.collector = Collector(
-            self._settings, job.regimen, self.models, *problems, lambda: self._last_step, data.held_out
+            self._settings, job.regimen, self.models, *problems, lambda: self._last_step, data.held_out, environment
         )
         kl_model = self.models.kl_weights.model if self.models.kl_weights else None
         temperature = self._settings.training_decoding.temperature

@@ -3,12 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from crt_lightning.base.errors import CRTError
 from crt_lightning.core.problem import Problem
+from crt_lightning.core.transcript import Transcript
 from crt_lightning.core.usage import Usage
 from crt_lightning.grading import Verdict
 
@@ -20,14 +23,38 @@ Update = Callable[[Callable[[Tensor], None], str], dict[str, float]]
 
 
 @dataclass(frozen=True)
+class Played:
+    """An episode as the model met it. `token_ids` begin with its prompt, and `is_sampled` marks the model's own."""
+
+    transcript: Transcript
+    token_ids: np.ndarray
+    is_sampled: np.ndarray
+
+    @classmethod
+    def from_stored(cls, transcript: dict[str, Any], token_ids: Tensor, is_sampled: Tensor) -> "Played":
+        return cls(Transcript.from_stored(transcript), token_ids.numpy(), is_sampled.numpy())
+
+    def to_stored(self) -> tuple[dict[str, Any], Tensor, Tensor]:
+        return self.transcript.to_stored(), torch.tensor(self.token_ids), torch.tensor(self.is_sampled)
+
+
+@dataclass(frozen=True)
 class Response:
-    """One graded response. `token_ids` include the end token; `log_probs` are the sampler's, one for each."""
+    """One graded response. `token_ids` include the end token; `log_probs` are the sampler's, one for each.
+
+    Of an `episode` they are the model's own in all its turns, and `text` is its answer.
+    """
 
     token_ids: Tensor
     log_probs: Tensor
     text: str
     truncated: bool
     verdict: Verdict
+    episode: Played | None = None
+
+    @property
+    def transcript(self) -> Transcript | None:
+        return self.episode.transcript if self.episode else None
 
 
 @dataclass
@@ -97,8 +124,14 @@ class Rollouts:
     @cached_property
     def usage(self) -> Usage:
         """What each response used, for a `Cost` to price."""
-        prompts = torch.tensor([len(problem.prompt_ids) for problem in self.problems]).float()
-        return Usage(self.lengths, prompts[:, None].expand_as(self.lengths), torch.ones_like(self.lengths))
+        counts = [
+            [
+                (*vars(each.transcript.usage).values(),) if each.transcript else (len(each.token_ids), prompt, 0)
+                for each in group
+            ]
+            for prompt, group in zip((len(each.prompt_ids) for each in self.problems), self.responses, strict=True)
+        ]
+        return Usage(*torch.tensor(counts).float().unbind(2))
 
     @cached_property
     def correct(self) -> Tensor:

@@ -44,6 +44,16 @@ SLASH_SWITCH = (
     "{{ rules | replace('/no_think', '') | replace('/think', '') }} {{ messages[-1].content }}"
     "{{ '<think></think>' if '/no_think' in rules or ('/think' not in rules and enable_thinking is false) }}"
 )
+# As Qwen3's: calls are JSON in tags, a turn's results share one message, and earlier reasoning is dropped.
+WITH_TOOLS = (
+    "{% if tools %}<|im_start|>system\n{{ tools | map(attribute='function.name') | join(' ') }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}{% if m.role == 'tool' %}"
+    "{{ '<|im_start|>user' if loop.previtem.role != 'tool' }}{{ '\n<tool_response>' ~ m.content ~ '</tool_response>' }}"
+    "{{ '<|im_end|>\n' if loop.last or loop.nextitem.role != 'tool' }}"
+    "{% else %}<|im_start|>{{ m.role }}\n{{ (m.content or '').split('</think>')[-1] }}{% for c in m.tool_calls or [] %}"
+    "<tool_call>{{ {'name': c.function.name, 'arguments': c.function.arguments} | tojson }}</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endif %}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
 PLAIN = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
 
 

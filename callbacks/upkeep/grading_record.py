@@ -10,6 +10,7 @@ from crt_lightning.base.ranks import on_first_rank
 from crt_lightning.callbacks.constraints import Constraints
 from crt_lightning.callbacks.crt_steady import AccuracyGuard
 from crt_lightning.callbacks.reward import attached
+from crt_lightning.core.transcript import Transcript
 from crt_lightning.grading import Attempt, Verifier
 from crt_lightning.grading.by_source import graders_within
 from crt_lightning.grading.fingerprint import Fingerprints, edited, grading_fingerprints
@@ -33,7 +34,7 @@ class GradingRecord(Callback):
         scores = (each.functions.values() for each in attached(self, Constraints))
         guarded = [each.guard_by.partition(".")[0] for each in attached(self, AccuracyGuard) if each.guard_by]
         self._verifiers = [each for each in graders_within(grader) if isinstance(each, Verifier)]
-        judges = [grader, *chain.from_iterable(scores)]
+        judges = [grader, *chain.from_iterable(scores), *job_of(trainer).tools.code_with(grader)]
         self._fingerprints = on_first_rank(lambda: grading_fingerprints(judges, trainer.datamodule.columns(), guarded))
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,8 +52,13 @@ class GradingRecord(Callback):
         )
         on_first_rank(lambda: require(not changes, problem))
         for verifier, known in zip(self._verifiers, [] if self._regrade else state_dict["known"], strict=False):
-            verifier.restore_known((Attempt(**fields), right) for fields, right in known)
+            verifier.restore_known((_from_plain(**fields), right) for fields, right in known)
 
 
 def _as_plain(attempt: Attempt) -> dict[str, Any]:
-    return vars(attempt) | {"token_ids": list(map(int, attempt.token_ids))}
+    transcript = attempt.transcript and attempt.transcript.to_stored()
+    return vars(attempt) | {"token_ids": list(map(int, attempt.token_ids)), "transcript": transcript}
+
+
+def _from_plain(transcript: dict[str, Any] | None = None, **fields: Any) -> Attempt:
+    return Attempt(**fields, transcript=Transcript.from_stored(transcript) if transcript else None)

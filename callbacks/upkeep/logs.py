@@ -202,6 +202,7 @@ def _rows(batch: Rollouts, index: int, step: int) -> list[dict[str, Any]]:
             "truncated": response.truncated,
             "reward": reward,
         }
+        | ({"transcript": response.transcript.in_words()} if response.transcript else {})
         for response, reward in zip(batch.responses[index], batch.rewards[index].tolist(), strict=True)
     ]
 
@@ -212,5 +213,5 @@ def _markdown(group: list[dict[str, Any]]) -> str:
     for title, row in (("Shortest", ordered[0]), ("Longest", ordered[-1])):
         cut = ", cut off" if row["truncated"] else ""
         parts.append(f"**{title}**: {row['length']} tokens{cut}, {row['verdict'].replace('_', ' ')}")
-        parts.append(verbatim(row["response"]))
+        parts.append(verbatim(row.get("transcript", row["response"])))
     return "\n\n".join(parts)

@@ -147,7 +147,7 @@ class ModelFiles(Upkeep):
             TRAINED_FILE: (trained | trained_questions_in(*earlier)).as_text().encode(),
             PRODUCTION_FILE: production.as_file(job.production, is_own=True),
         }
-        self._additions = job.regimen.additions.with_files(files)
+        self._additions = job.additions.with_files(files)
 
 
 class WarmStarting(Upkeep):

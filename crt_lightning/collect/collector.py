@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import Any
 
 from crt_lightning.base.console import timed
@@ -16,6 +17,8 @@ from crt_lightning.collect.responder import Groups, Responder
 from crt_lightning.collect.scheduler import Draw, Scheduler
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
+from crt_lightning.core.transcript import Ending
+from crt_lightning.episodes.environment import Environment
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.outages import Patience
 from crt_lightning.rollouts import Rollouts
@@ -61,11 +64,14 @@ class Collector:
         guard_problems_of: ProblemsOf | None,
         last_step: Callable[[], float],
         held_out: Sequence[Problem],
+        environment: Environment,
     ) -> None:
         self._settings, self._regimen, self._models, self._held_out = settings, regimen, models, held_out
         self._problems_of, self._guard_problems_of, self._last_step = problems_of, guard_problems_of, last_step
         self._patience = Patience(settings.grader_patience)
-        self._responder = Responder(models.sampler, models.source.tokenizer, settings.grader, self._patience)
+        self._responder = Responder(
+            models.sampler, models.source.tokenizer, settings.grader, self._patience, environment
+        )
         self._scheduler = Scheduler(models, self._responder)
         self._labeller = Labeller(settings, self._scheduler, models.source.tokenizer, bool(guard_problems_of))
         self._labelled: _Step | None = None
@@ -134,6 +140,7 @@ class Collector:
 
     def cancel(self) -> None:
         self._scheduler.cancel()
+        self._responder.environment.close()
 
     def state_dict(self, steps_done: int) -> dict[str, Any]:
         # A step that has failed may have read the reference too.
@@ -285,4 +292,13 @@ def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
         "grader_errors": verdicts.count(Verdict.ERROR),
         "entropy": -sum(response.log_probs.sum().item() for response in responses) / tokens,
     }
+    if transcripts := [each.transcript for each in responses if each.transcript]:
+        values |= {
+            "turns": fmean(len(each.turns) for each in transcripts),
+            "calls": fmean(len(each.uses) for each in transcripts),
+            "failed_calls": fmean(sum(use.has_failed for use in each.uses) for each in transcripts),
+            "input_tokens": fmean(each.usage.input_tokens for each in transcripts),
+            "malformed": fmean(each.ending is Ending.MALFORMED for each in transcripts),
+            "out_of_turns": fmean(each.ending is Ending.OUT_OF_TURNS for each in transcripts),
+        }
     return {f"{role}/{name}": value for name, value in values.items()}

@@ -8,7 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, cast
 
@@ -25,6 +25,7 @@ from crt_lightning.base.ranks import (
     world_size,
 )
 from crt_lightning.core.problem import Problem
+from crt_lightning.episodes.environment import Environment, OneTurn
 from crt_lightning.grading import Attempt, Grader, Verdict
 from crt_lightning.grading.interface import attempt_at
 from crt_lightning.grading.outages import Grading, Patience
@@ -48,6 +49,7 @@ class Responder:
     tokenizer: PreTrainedTokenizerBase
     grader: Grader
     patience: Patience = field(default_factory=Patience)
+    environment: Environment = field(default_factory=OneTurn)
 
     def draw(
         self,
@@ -58,11 +60,11 @@ class Responder:
         cache: SampleCache | None = None,
     ) -> tuple[Groups, bool]:
         """The responses, and whether they came from the cache. If they do, `load_weights` is not called."""
-        if cached := _read(cache, requests, decoding):
+        if cached := _read(cache := cache if self.environment.is_repeatable else None, requests, decoding):
             return cached, True
         load_weights()
         progress = _status_line(requests, decoding, title)
-        groups = in_shares(lambda share: _sampled(self.sampler, share, decoding, progress), requests)
+        groups = in_shares(lambda share: self._played(share, decoding, progress), requests)
         _write(cache, requests, decoding, groups)
         return groups, False
 
@@ -75,11 +77,11 @@ class Responder:
         cache: SampleCache | None = None,
     ) -> "Submitted":
         """As `draw`, but this rank's share is sampled in a thread. The sampler must be left alone until it is done."""
-        if cached := _read(cache, requests, decoding):
+        if cached := _read(cache := cache if self.environment.is_repeatable else None, requests, decoding):
             return Submitted.finished(cached, was_cached=True)
         load_weights()
         submitted = Submitted(requests, decoding, cache)
-        submitted.start(self.sampler, _status_line(requests, decoding, title))
+        submitted.start(self._played, _status_line(requests, decoding, title))
         return submitted
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
@@ -93,15 +95,36 @@ class Responder:
     def graded(self, problems: Sequence[Problem], groups: Groups) -> Rollouts:
         def grade(share: Sequence[tuple[Problem, Completion]]) -> list[tuple[str, Verdict]]:
             texts = decoded(self.tokenizer, [drawn for _, drawn in share])
-            attempts = [attempt_at(problem, next(texts), drawn.token_ids.numpy()) for problem, drawn in share]
+            attempts = [
+                attempt_at(problem, next(texts), drawn.token_ids.numpy(), drawn.transcript) for problem, drawn in share
+            ]
             return list(zip((attempt.response for attempt in attempts), self.verdicts(attempts), strict=True))
 
         pairs = [(problem, completion) for problem, group in zip(problems, groups, strict=True) for completion in group]
         responses = (
-            Response(completion.token_ids, completion.log_probs, text, completion.truncated, verdict)
+            Response(
+                completion.token_ids, completion.log_probs, text, completion.truncated, verdict, completion.episode
+            )
             for (_, completion), (text, verdict) in zip(pairs, in_shares(grade, pairs), strict=True)
         )
         return Rollouts(list(problems), [list(islice(responses, len(group))) for group in groups])
+
+    def _played(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> Groups:
+        """One batch for each decoding. Caps are too varied for that, so a batch has its highest, and is then cut."""
+        play = partial(self.environment.play, self.sampler)
+        if not any(request.decoding for request in requests):
+            return play(requests, decoding, progress)
+        own = [request.decoding or decoding for request in requests]
+        caps = [min(each.max_tokens, decoding.max_tokens) for each in own]
+        batches: dict[Decoding, list[int]] = {}
+        for place, each in enumerate(own):
+            batches.setdefault(replace(each, max_tokens=1), []).append(place)
+        groups: dict[int, list[Completion]] = {}
+        for shared, places in batches.items():
+            self.sampler.require_decoding(shared := replace(shared, max_tokens=max(caps[place] for place in places)))
+            for place, group in zip(places, play([requests[at] for at in places], shared, progress), strict=True):
+                groups[place] = [each.cut_at(caps[place]) for each in group]
+        return [groups[place] for place in range(len(requests))]
 
 
 class Submitted:
@@ -125,7 +148,7 @@ class Submitted:
     def finished(cls, groups: Groups, was_cached: bool = False) -> "Submitted":
         return cls([], Decoding(), None, groups, was_cached)
 
-    def start(self, sampler: Sampler, show: Progress) -> None:
+    def start(self, play: Callable[[Sequence[Request], Decoding, Progress], Groups], show: Progress) -> None:
         def progress(finished: int, tokens: int) -> None:
             require(not self._is_cancelled, "it was stopped")
             show(finished, tokens)
@@ -133,7 +156,7 @@ class Submitted:
         def work() -> None:
             began = time.perf_counter()
             try:
-                self._share = _sampled(sampler, self._requests[rank() :: world_size()], self._decoding, progress)
+                self._share = play(self._requests[rank() :: world_size()], self._decoding, progress)
             except Exception as error:
                 self._share = str(error) or type(error).__name__
             self.seconds = time.perf_counter() - began
@@ -167,24 +190,7 @@ class Submitted:
 def request_for(problem: Problem, count: int, seed: int, decoding: Decoding) -> Request:
     """With the row's own decoding, where that departs from the batch's."""
     own = decoding.for_request(problem.request) if problem.request else decoding
-    return Request(problem.prompt_ids, count, seed, None if own == decoding else own)
-
-
-def _sampled(sampler: Sampler, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> Groups:
-    """One batch for each decoding. Caps are too varied for that, so a batch has its highest and is cut afterwards."""
-    if not any(request.decoding for request in requests):
-        return sampler.sample(requests, decoding, progress)
-    own = [request.decoding or decoding for request in requests]
-    caps = [min(each.max_tokens, decoding.max_tokens) for each in own]
-    batches: dict[Decoding, list[int]] = {}
-    for place, each in enumerate(own):
-        batches.setdefault(replace(each, max_tokens=1), []).append(place)
-    groups: dict[int, list[Completion]] = {}
-    for shared, places in batches.items():
-        sampler.require_decoding(shared := replace(shared, max_tokens=max(caps[place] for place in places)))
-        for place, group in zip(places, sampler.sample([requests[at] for at in places], shared, progress), strict=True):
-            groups[place] = [each.cut_at(caps[place]) for each in group]
-    return [groups[place] for place in range(len(requests))]
+    return Request(problem.prompt_ids, count, seed, None if own == decoding else own, problem)
 
 
 def _read(cache: SampleCache | None, requests: Sequence[Request], decoding: Decoding) -> Groups | None:
@@ -221,6 +227,9 @@ def tokens_left(total: int, finished: int, tokens: int, cap: int) -> float:
 
 def decoded(tokenizer: PreTrainedTokenizerBase, completions: Sequence[Completion]) -> Iterator[str]:
     """Only the end token goes: some models mark `</think>` as special, and the grader must see it."""
+    if transcripts := [each.transcript for each in completions if each.transcript]:
+        yield from (each.answer for each in transcripts)
+        return
     for start in range(0, len(completions), _DECODED_AT_ONCE):
         chunk = completions[start : start + _DECODED_AT_ONCE]
         ids = [(each.token_ids if each.truncated else each.token_ids[:-1]).tolist() for each in chunk]

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import Any
 
 from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.collect.models import Model, Models
 from crt_lightning.collect.responder import Groups, Responder, Submitted, request_for
 from crt_lightning.core.problem import Problem
+from crt_lightning.rollouts import Played
 from crt_lightning.sampling.interface import BaseRequest, Completion, Request
 from crt_lightning.settings.decoding import Decoding
 
@@ -129,10 +130,15 @@ class Scheduler:
         if not ((ahead := self._prefetched.get((purpose, step))) and (groups := ahead.result())):
             return None
         rows = [[(each.token_ids.int(), each.log_probs, each.truncated) for each in group] for group in groups]
-        return {"step": step, "key": ahead.key, "groups": rows}
+        episodes = [each.episode.to_stored() for group in groups for each in group if each.episode]
+        return {"step": step, "key": ahead.key, "groups": rows, "episodes": episodes}
 
     def restore(self, purpose: str, saved: dict[str, Any]) -> None:
-        groups = [[Completion(ids.long(), scores, cut) for ids, scores, cut in group] for group in saved["groups"]]
+        episodes = starmap(Played.from_stored, saved.get("episodes", []))
+        groups = [
+            [Completion(ids.long(), scores, cut, next(episodes, None)) for ids, scores, cut in group]
+            for group in saved["groups"]
+        ]
         self._prefetched[purpose, saved["step"]] = _Prefetched(
             Model.POLICY, Submitted.finished(groups), saved["key"], 0, slice(None)
         )

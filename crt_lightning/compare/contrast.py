@@ -46,18 +46,22 @@ class Pair:
 
     @cached_property
     def at_best(self) -> np.ndarray:
-        return self.measured + self.new.failed.mean(1) + self.rise("ungraded").clip(min=0)
+        return (
+            self.measured
+            + self.new.failed.mean(1)
+            + (self.rise("ungraded").clip(min=0) + self.rise("troubled").clip(min=0))
+        )
 
     @cached_property
     def at_worst(self) -> np.ndarray:
-        """A question that both models were refused, or on which the grader failed for both, is a tie."""
-        unfair = (-self.rise("refused")).clip(min=0) + (-self.rise("ungraded")).clip(min=0)
+        """A question that both models were refused, or on which the grader or a tool failed for both, is a tie."""
+        unfair = sum((-self.rise(table)).clip(min=0) for table in ("refused", "ungraded", "troubled"))
         return self.measured - unfair - (self.old.failed | self.capped).mean(1)
 
     @cached_property
     def capped(self) -> np.ndarray:
         """[questions, samples]: the base's responses that production would have let go on."""
-        has_room = self.old.lengths < self._production_caps[:, None]
+        has_room = self.old.spans < self._production_caps[:, None]
         return self.old.truncated & ~self.old.correct & ~self.old.looped & has_room
 
     @cached_property
@@ -93,7 +97,15 @@ class Pair:
             [getattr(new, kind) for kind in unknown], [*unknown.values()], new.lengths * self.undercount
         )
         new_output = (outputs + new.retried_lengths).mean(1)
-        return Usage(old_output, old_input), Usage(new_output, new_input)
+        (old_later, new_later), (old_calls, new_calls) = map(self._of_episodes, ("later_inputs", "calls"))
+        return Usage(old_output, old_input + old_later, old_calls), Usage(new_output, new_input + new_later, new_calls)
+
+    def _of_episodes(self, table: str) -> tuple[np.ndarray, np.ndarray]:
+        """An episode with no credible count is nothing for the base, and for the candidate the dearest of any."""
+        old, new = (np.nan_to_num(getattr(each, table)) for each in self._both)
+        return np.where(self.old.has_count, old, 0).mean(1), np.where(
+            self.new.has_count, new, max(old.max(), new.max())
+        ).mean(1)
 
     @cached_property
     def undercount(self) -> float:
@@ -150,6 +162,7 @@ class Contrast:
             return Usage(
                 output_tokens=self.mean(subset, lambda pair: pair.usages[side].output_tokens),
                 input_tokens=self.mean(subset, lambda pair: pair.usages[side].input_tokens),
+                calls=self.mean(subset, lambda pair: pair.usages[side].calls),
             )
 
         return mean_usage(0), mean_usage(1)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from crt_lightning.compare.gate import CANNOT_TELL_YET, DO_NOT_SHIP, SHIP, Bound, Rule, in_points
 from crt_lightning.compare.slices import TOO_SMALL, Slice, how_to_guard, worse_slices
 from crt_lightning.core.measure import Measure
@@ -38,6 +40,12 @@ class Standing:
     doubts: list[str]
 
     @property
+    def gain(self) -> str:
+        """In an episode the input and the calls may cost more than the output."""
+        has_episodes = any(np.isfinite(each.turns).any() for each in self.model.outcomes.values())
+        return f"{self.bill_saving:.0%} cheaper" if has_episodes else f"{self.saving:.0%} shorter"
+
+    @property
     def status_in_words(self) -> str:
         return self.model.measure.worse if self.status == LESS_ACCURATE else self.status
 
@@ -51,7 +59,7 @@ def decide(
     if passing := [each for each in by_cost if each.status == PASSES]:
         chosen = min(passing, key=_looks_worse)
         claim = f"within {margin} of the base's {measure} at {rule.confidence * 100:g}% confidence"
-        sentences = [f"{_named(chosen)} is {chosen.saving:.0%} shorter, and {claim}.", _on_the_bill(chosen, rule)]
+        sentences = [f"{_named(chosen)} is {chosen.gain}, and {claim}.", _on_the_bill(chosen, rule)]
         sentences += [
             *_on_shipping(chosen, by_cost),
             *_on_harmed_slices(chosen, measure),
@@ -59,7 +67,7 @@ def decide(
         ]
         return SHIP, chosen, sentences
     if subject := next((each for each in in_order if each.status in (UNDECIDED, NOT_REACHED)), None):
-        measured = f"measures {subject.saving:.0%} shorter and {subject.bound.change * 100:+z.1f} points in {measure}"
+        measured = f"measures {subject.gain} and {subject.bound.change * 100:+z.1f} points in {measure}"
         doubt = f"these questions cannot show whether it is cheaper and within {margin} of the base's"
         if subject.status == NOT_REACHED:
             doubt = "the test ended at another candidate before its turn"
@@ -122,9 +130,7 @@ def _on_shipping(chosen: Standing, by_cost: list[Standing]) -> list[str]:
     trained, sentences = [each for each in by_cost if not each.model.is_free], []
     if passed_over := [each for each in cheaper if each.is_within_margin and _looks_worse(each)]:
         hurt = [part for part in passed_over[0].slices if part.looks_worse]
-        sentences.append(
-            f"{_named(passed_over[0])} is {passed_over[0].saving:.0%} shorter, but loses on {_listed(hurt)}."
-        )
+        sentences.append(f"{_named(passed_over[0])} is {passed_over[0].gain}, but loses on {_listed(hurt)}.")
     if chosen.model.condition:
         if not chosen.model.is_free:
             lead = "It was measured with this setting"
@@ -136,9 +142,7 @@ def _on_shipping(chosen: Standing, by_cost: list[Standing]) -> list[str]:
             lead = f"No trained model passes and is {NEGLIGIBLE_SAVING:.0%} cheaper still, so {_USE_IT}"
         sentences.append(f"{lead}: {chosen.model.condition.how_to_use}.")
     if hopefuls and (other := max(hopefuls, key=lambda each: each.bound.change)).saving > chosen.saving + 0.01:
-        sentences.append(
-            f"{_named(other)} measures {other.saving:.0%} shorter, but is not shown to be within the margin."
-        )
+        sentences.append(f"{_named(other)} measures {other.gain}, but is not shown to be within the margin.")
     return sentences
 
 

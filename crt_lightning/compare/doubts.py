@@ -30,7 +30,7 @@ def how_it_gives_up(contrast: Contrast, subset: Subset) -> str:
 def doubts_of_accuracy(contrast: Contrast, subset: Subset) -> Iterator[str]:
     if share := contrast.mean(subset, lambda pair: pair.capped.mean(1)):
         pairs = [pair for pair in contrast.pairs.values() if pair.capped.any()]
-        cap = min(int(pair.old.lengths[pair.capped].min()) for pair in pairs)
+        cap = min(int(pair.old.spans[pair.capped].min()) for pair in pairs)
         enough = max(_cap_that_settles(pair, _SHARE_OF_MARGIN * contrast.rule.margin) for pair in pairs)
         yield (
             f"A cap of {cap:,} tokens cut off {share:.1%} of the base's responses, which might have been right. "
@@ -41,6 +41,7 @@ def doubts_of_accuracy(contrast: Contrast, subset: Subset) -> Iterator[str]:
         ("failed", "The server failed on", _ASK_AGAIN),
         ("refused", "The server refused", "Leave out those questions, or use a server that takes them."),
         ("ungraded", "The grader failed on", "Mend it, and evaluate again with --regrade."),
+        ("troubled", "A tool was out of reach in", "Evaluate both again, into a new folder, while it is steady."),
     ):
         old, new = _shares(contrast, subset, table)
         if old or (new and table != "refused"):
@@ -73,8 +74,8 @@ def _shares(contrast: Contrast, subset: Subset, table: str) -> tuple[float, floa
 
 def _cap_that_settles(pair: Pair, share: float) -> int:
     """Each doubling is taken to let as large a part of the longest responses end as the last doubling did."""
-    cap, cut_off = pair.old.lengths[pair.capped].max(), pair.capped.mean()
-    going_on = cut_off / np.mean(pair.old.lengths >= pair.old.lengths[pair.capped].min() / 2)
+    cap, cut_off = pair.old.spans[pair.capped].max(), pair.capped.mean()
+    going_on = cut_off / np.mean(pair.old.spans >= pair.old.spans[pair.capped].min() / 2)
     if going_on == 1 or not share:
         return pair.most_tokens
     doublings = max(math.ceil(math.log(share / cut_off) / math.log(going_on)), 1)

@@ -20,7 +20,6 @@ _POWER = 0.8
 
 # The cap of `evaluate` where none is given. A response that needs more is taken never to end.
 DEFAULT_MAX_TOKENS = 32_768
-ASSUMED_INPUT_PRICE = 0.25  # as a share of the price of output
 DEFAULT_MARGIN = 0.02
 # No finite sample can show that a loss is exactly 0, so a promise is never tested at a margin under this.
 LEAST_MARGIN = 0.01
@@ -56,13 +55,12 @@ class Rule:
     price_in: float | None = None
     price_out: float | None = None
     margin_origin: str = ""
+    price_call: float | None = None
 
     @property
     def cost(self) -> Cost:
         """Its unit is the price of an output token."""
-        if self.price_in is None or not self.price_out:
-            return Cost(input_token=ASSUMED_INPUT_PRICE)
-        return Cost(input_token=self.price_in / self.price_out)
+        return Cost.in_output_tokens(self.price_in, self.price_out, self.price_call)
 
     @property
     def error_rate(self) -> float:

@@ -17,6 +17,7 @@ def rule_for(settings: SelectSettings, results: Results) -> Rule:
         production_cap=settings.production_cap or max(caps, default=DEFAULT_MAX_TOKENS),
         price_in=settings.price_in,
         price_out=settings.price_out,
+        price_call=settings.price_call,
         margin_origin=_margin_origin(settings.margin, promised),
     )
 

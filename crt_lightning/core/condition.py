@@ -8,6 +8,7 @@ from typing import Any
 from crt_lightning.core.effort import API_NAMES, VARIABLE
 
 CONCISE_PROMPT = "Be concise: reason in as few words as you can, and do not check your work again."
+LAST_RESULT = "\n\nYou can call no more tools. Give your final answer now."
 _USUAL_SWITCH = ("enable_thinking", False)
 RECHECK = re.compile(
     r"\s*\b(?:but )?(?:wait|hmm+|alternatively|let(?: me|'s) (?:double.check|re.?check|check|verify))\b", re.IGNORECASE
@@ -16,9 +17,11 @@ RECHECK = re.compile(
 
 @dataclass(frozen=True)
 class Condition:
-    """At most one of the first five is set. `thinking_end` is the text that is forced, if not the closing tag alone.
+    """At most one of the first five and `max_turns` is set.
 
+    `thinking_end` is the text that is forced, if not the closing tag alone.
     `switch` is the template's variable and value that switch thinking off, if not enable_thinking false.
+    Under `max_turns`, the result before an episode's last turn ends with `LAST_RESULT`.
     """
 
     instruction: str | None = None
@@ -28,6 +31,7 @@ class Condition:
     effort: str | None = None
     thinking_end: str | None = None
     switch: tuple[str, bool | int] | None = None
+    max_turns: int | None = None
 
     @classmethod
     def no_thinking(cls, switch: tuple[str, bool | int] | None) -> "Condition":
@@ -38,7 +42,8 @@ class Condition:
         return cls(**{**stored, "switch": tuple(stored.get("switch") or ()) or None})
 
     def to_stored(self) -> dict[str, Any]:
-        return asdict(self) | {"switch": self.switch and list(self.switch)} if self else {}
+        stored = {name: value for name, value in asdict(self).items() if name != "max_turns" or value}
+        return stored | {"switch": self.switch and list(self.switch)} if self else {}
 
     def __bool__(self) -> bool:
         return self != Condition()
@@ -76,6 +81,8 @@ class Condition:
             return "concise instruction"
         if self.effort:
             return f"effort {self.effort}"
+        if self.max_turns:
+            return f"at most {self.max_turns} turns"
         if self.stops_at_recheck:
             return "stop at first re-check"
         return f"thinking budget {self.thinking_budget}" if self.thinking_budget else "no thinking"
@@ -90,6 +97,8 @@ class Condition:
             return f'end each user message with "{self.instruction}"'
         if self.effort:
             return f"send {VARIABLE} {self.effort}" + " in chat_template_kwargs" * (self.effort not in API_NAMES)
+        if self.max_turns:
+            return f'allow {self.max_turns} turns, and end the result before the last with "{LAST_RESULT.strip()}"'
         if self.switches_thinking_off:
             name, off = self.switch or _USUAL_SWITCH
             return f"send chat_template_kwargs with {name} {str(off).lower()}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from crt_lightning.core.calls import ResponseTemplate
 from crt_lightning.core.condition import Condition
 
 
@@ -13,7 +14,7 @@ class Problem:
     The prompt was rendered from `messages` and `tools`, under `condition`. `request` has the fields that a logged
     request set for itself, such as its temperature, which win over production's. Where `gold` is a pseudo-label,
     `has_no_majority` says that the original model's answers did not agree on it. `reasoning_tags` are those of the
-    model that the prompt is for.
+    model that the prompt is for, and its `response_template` reads its calls to `tools`.
     """
 
     id: str
@@ -29,6 +30,7 @@ class Problem:
     has_no_majority: bool = False
     reasoning_tags: tuple[str, str] | None = None
     request: dict[str, Any] = field(default_factory=dict)
+    response_template: ResponseTemplate | None = field(default=None, repr=False)
 
     @property
     def chat(self) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from crt_lightning.core.problem import Problem
 
 _CHUNK_ROWS = 1024
 _SAMPLED_ROWS = 2048
-_JSON_FIELDS = ("columns", "messages", "tools", "reasoning_tags", "request")
+_JSON_FIELDS = ("columns", "messages", "tools", "reasoning_tags", "request", "response_template")
 _TEXT_FIELDS = ("id", "source", "question", "gold", "prompt", *_JSON_FIELDS)
 _SCHEMA = pa.schema([*((name, pa.string()) for name in _TEXT_FIELDS), ("prompt_ids", pa.list_(pa.int32()))])
 

@@ -3,7 +3,7 @@
 import datetime
 import inspect
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
@@ -44,6 +44,7 @@ class PromptFormat:
     """A template that prints the date prints `date`, or today's if that is None.
 
     One that `adapts` puts tool calls into the form that the template shows, and lets `suited_to` reword the default.
+    `offered` gives the schemas of the tools that will be run for a row, from its columns.
     """
 
     system_prompt: str | None
@@ -51,6 +52,7 @@ class PromptFormat:
     chat_template_kwargs: Mapping[str, Any]
     date: datetime.date | None = None
     adapts: bool = True
+    offered: Callable[[Mapping[str, Any]], list[dict[str, Any]]] | None = None
 
     @classmethod
     def of(cls, production: Production) -> "PromptFormat":

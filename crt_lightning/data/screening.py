@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from tempfile import TemporaryFile
 
@@ -53,8 +54,8 @@ class Screening:
 
     def problems(self, rows: Iterable[Row]) -> Iterator[Problem]:
         remaining, refused, taken = iter(rows), 0, 0
-        tags = self._prompts.conventions(self._tokenizer).reasoning_tags if self._tokenizer else None
-        while chunk := list(islice(remaining, _CHUNK_ROWS)):
+        conventions = self._prompts.conventions(self._tokenizer) if self._tokenizer else None
+        while chunk := [self._with_tools(row) for row in islice(remaining, _CHUNK_ROWS)]:
             status(f"reading {chunk[-1].where}")
             chats = self._prompts.chats(chunk, self._tokenizer)
             prompts = self._rendered(chunk, chats)
@@ -99,14 +100,20 @@ class Screening:
                         row.columns,
                         messages,
                         tools=row.tools,
-                        reasoning_tags=tags,
+                        reasoning_tags=conventions.reasoning_tags if conventions else None,
                         request=row.request,
+                        response_template=conventions.response_template if conventions and row.tools else None,
                     )
         require(
             not are_many(refused, taken),
             f"{self._refusal}\nIt refuses {refused:,} of {refused + taken:,} logged chats, so the rest would not stand "
             "for the whole. Take those rows out if that is intended, or give another chat_template",
         )
+
+    def _with_tools(self, row: Row) -> Row:
+        """The tools that will be run take the place of any that the row lists."""
+        offered = self._prompts.offered
+        return replace(row, tools=offered(row.columns)) if offered and row.question else row
 
     def _rendered(self, rows: list[Row], chats: list[Messages]) -> list[tuple[str, list[int]]]:
         """A log may hold a few chats that this model's template refuses. Their prompts come back empty."""

@@ -22,6 +22,7 @@ from crt_lightning.testbed import word_problems
 from crt_lightning.testbed.chains import CHAINS
 from crt_lightning.testbed.digit_sums import DIGIT_SUMS
 from crt_lightning.testbed.race import RACE
+from crt_lightning.testbed.tool_race import TOOL_RACE
 
 # Each name's Hub id and config.
 HUB_DATASETS = {"gsm8k": ("openai/gsm8k", "main"), "math": ("DigitalLearningGmbH/MATH-lighteval", "default")}
@@ -30,6 +31,7 @@ GENERATED_DATASETS: dict[str, Callable[[str], Iterable[Record]]] = {
     "digit_sums": DIGIT_SUMS.rows,
     "chains": CHAINS.rows,
     "race": RACE.rows,
+    "tool_race": TOOL_RACE.rows,
 }
 
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from itertools import chain, product
 from typing import Any
 
@@ -19,9 +20,11 @@ from crt_lightning.base.seeds import derive_seed, digest
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.data.readers.own_fields import TEMPLATE_ARGUMENTS, template_arguments
+from crt_lightning.episodes.environment import WithTools
 from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.evaluation.graded import Drawn
 from crt_lightning.evaluation.served import Body, ServedModel
+from crt_lightning.evaluation.served_episode import converse
 from crt_lightning.evaluation.server_fields import warn_of_ignored_fields, warn_of_ignored_switch
 from crt_lightning.evaluation.source import Identity, ReplySource, Save, Subject
 from crt_lightning.evaluation.tasks import Task
@@ -153,12 +156,20 @@ class EndpointSource(ReplySource):
     def _controls(self, task: Task, condition: Condition = _AS_IT_IS) -> list[Body]:
         """Short requests, of which a working server should answer one."""
         task = replace(task, problems=task.problems[:_CONTROLS]).under(condition)
-        bodies = (self._body(task, condition, (question, 0)) for question in range(len(task.problems)))
+        bodies = (self._body(task, condition, each, (question, 0)) for question, each in enumerate(task.problems))
         return [with_cap_of_at_most(_TRIAL_TOKENS, body) for body in bodies]
 
     def _reply(self, task: Task, condition: Condition, place: Place) -> Reply:
-        body, tags = self._body(task, condition, place), task.tags_of(place[0])
-        return replace(self._served.reply(body, tags, lambda: self._controls(task)), concurrency=self._concurrency)
+        def ask(problem: Problem, turn: int = 0, used: int = 0) -> Reply:
+            body = self._body(task, condition, problem, (*place, turn) if turn else place)
+            body = with_cap_of_at_most(cap - used, body) if cap and used else body
+            return replace(self._served.reply(body, tags, lambda: self._controls(task)), concurrency=self._concurrency)
+
+        problem, tags = task.problems[place[0]], task.tags_of(place[0])
+        cap = min(filter(None, [task.decoding["max_tokens"], problem.request.get("max_tokens")]), default=None)
+        if isinstance(task.environment, WithTools):
+            return task.environment.play_by(problem, partial(converse, ask, cap, tags))
+        return ask(problem)
 
     def _require_fair_refusals(self, subject: Subject, task: Task, replies: Mapping[Place, Reply]) -> None:
         """A refusal is stored for good, so check that the server still answers a request that it answered before."""
@@ -169,9 +180,8 @@ class EndpointSource(ReplySource):
         if control is None or self._reply(task, subject.condition, control).is_refused:
             raise _refused(refusals[0])
 
-    def _body(self, task: Task, condition: Condition, place: Place) -> Body:
+    def _body(self, task: Task, condition: Condition, problem: Problem, place: tuple[int, ...]) -> Body:
         """The seed has 31 bits, which every server takes."""
-        problem = task.problems[place[0]]
         body: dict[str, Any] = {
             "model": self._model,
             "messages": [*map(with_arguments_as_text, problem.chat)],

@@ -18,6 +18,7 @@ from crt_lightning.base.http import JsonClient, key_from
 from crt_lightning.base.ranks import on_every_rank, on_first_rank, world_size
 from crt_lightning.collect.pseudo_labels import check_graders, paid_calls
 from crt_lightning.data.readers.table import Row
+from crt_lightning.episodes.toolset import ToolSet
 from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.evaluation.endpoint import EndpointSource
 from crt_lightning.evaluation.evaluator import Evaluator, Score
@@ -28,7 +29,7 @@ from crt_lightning.evaluation.original_answers import OriginalAnswers
 from crt_lightning.evaluation.source import ReplySource, Subject
 from crt_lightning.evaluation.subjects import subjects_of
 from crt_lightning.evaluation.tasks import Task, TaskReader
-from crt_lightning.grading import Grader, MathGrader
+from crt_lightning.grading import EnvironmentGrader, Grader, MathGrader
 from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import as_grader
 from crt_lightning.models.source import ModelSource
@@ -105,7 +106,7 @@ class Session:
 
     def free_baselines(self) -> list[Subject]:
         settings, source = self.settings, self.evaluator.source
-        ways = settings.concise_prompt, settings.budgets, settings.thinking_end
+        ways = settings.concise_prompt, settings.budgets, settings.thinking_end, settings.turn_caps
         return on_first_rank(partial(free_baselines_of, self.base, source, self.tasks, settings.folder, *ways))
 
 
@@ -130,7 +131,7 @@ def opened(
     if not (origin.described_in or described) and (folder := model or _served_folder(settings)):
         production = replace(production, decoding=folder.own_decoding)
     decoding = EvaluationDecoding.of(settings, production, stored)
-    reader = TaskReader(settings, production, decoding, origin.run, origin.data(settings), model, stored)
+    reader = TaskReader(settings, production, decoding, origin.run, origin.data(settings), model, stored, patience)
     rows = rows or reader.rows()
     with ExitStack() as stack:
         stack.enter_context(seeded(settings.seed))
@@ -145,6 +146,9 @@ def opened(
         stack.enter_context(closing(production.grader))
         tasks: list[Task] = []
         on_every_rank(lambda: tasks.extend(reader.task(name, rows[name]) for name in rows))
+        for task in tasks:
+            stack.enter_context(closing(task.environment))
+        require(tasks[0].has_episodes or not settings.turn_caps, "--turn_cap needs --tools or --environment_factory")
         if model:
             tasks[0].prompts.describe_conventions(model.tokenizer)
         if origin.described_in and not origin.run:
@@ -160,12 +164,14 @@ def opened(
 
 def _production(settings: EvaluationSettings, origin: Origin) -> Production:
     """With the user's departures, and with its grader built."""
+    production = origin.asked_as(settings)
     if settings.grader is not ...:
         grader = as_grader(settings.grader)
     else:
         entry = origin.grader_entry(settings.trust_run)
-        grader = plugin_from(entry, Grader, "grader") if entry else MathGrader()
-    return replace(origin.asked_as(settings), grader=grader)
+        has_rewards = ToolSet.of(production.tools, production.environment_factory).has_rewards
+        grader = plugin_from(entry, Grader, "grader") if entry else (EnvironmentGrader if has_rewards else MathGrader)()
+    return replace(production, grader=grader)
 
 
 def _served_folder(settings: EvaluationSettings) -> ModelSource | None:

@@ -12,7 +12,7 @@ from crt_lightning.evaluation.source import ReplySource, Subject
 from crt_lightning.evaluation.tasks import Task
 from crt_lightning.results.store import FORMAT_VERSION, FREE_BASELINES, ModelFolder, read_json, write_json
 
-# The budgets keep about these shares of the base model's reasoning tokens.
+# The budgets keep about these shares of the base model's reasoning tokens, and the caps of its episodes whole.
 _SHARES_KEPT = (0.25, 0.5, 0.75, 0.9)
 
 
@@ -24,6 +24,7 @@ def free_baselines_of(
     instruction: str,
     budgets: Sequence[int],
     thinking_end: str | None,
+    turn_caps: Sequence[int] = (),
 ) -> list[Subject]:
     """The base under each condition that could change its responses, which must be saved already."""
     lengths, rechecks = _reasoning_of(base, tasks)
@@ -33,6 +34,9 @@ def free_baselines_of(
         conditions += _limits_on_thinking(source, tasks[0], budgets, rechecks, thinking_end)
     else:
         say(f"No response has reasoning between {' and '.join(tasks[0].tags_of(0))}, so none can be cut short.")
+    if tasks[0].has_episodes:
+        turn_caps = turn_caps or _typical_turn_caps(base, tasks, out / FREE_BASELINES / "turn_caps.json")
+        conditions += [Condition(max_turns=cap) for cap in sorted(set(turn_caps))]
     return [free_baseline(base, each, out) for each in conditions]
 
 
@@ -85,3 +89,13 @@ def _typical_budgets(reasoning_lengths: Iterable[int], record: Path) -> list[int
         budgets = set(nearest) - {lengths[-1]} or {max(int(lengths[-1] * share), 1) for share in _SHARES_KEPT}
         write_json(record, {"format_version": FORMAT_VERSION, "budgets": sorted(budgets)})
     return read_json(record)["budgets"]
+
+
+def _typical_turn_caps(base: Subject, tasks: Sequence[Task], record: Path) -> list[int]:
+    """They are kept as the budgets are."""
+    if not record.exists():
+        replies = (row.reply for task in tasks for row in base.folder.benchmark(task.name).responses())
+        turns = [len(reply.transcript.turns) for reply in replies if reply.transcript] or [1]
+        usual = np.quantile(turns, _SHARES_KEPT, method="inverted_cdf").clip(2, max(turns) - 1)
+        write_json(record, {"format_version": FORMAT_VERSION, "caps": sorted({int(cap) for cap in usual if cap >= 2})})
+    return read_json(record)["caps"]

@@ -26,7 +26,7 @@ def graded_rows(task: Task, grading: Grading | None, drawn: Sequence[Drawn]) -> 
     With no `grading` the others get NO_ANSWER. That is for the responses that pseudo-labels are made from.
     """
     attempts = [
-        attempt_at(task.problems[each.question], each.reply.text, each.token_ids)
+        attempt_at(task.problems[each.question], each.reply.text, each.token_ids, each.reply.transcript)
         for each in drawn
         if each.reply.is_answered
     ]
@@ -43,7 +43,7 @@ def _row(task: Task, drawn: Drawn, verdict: Verdict) -> ResponseRow:
         correct=verdict is Verdict.CORRECT,
         verdict=verdict,
         only_reasons=text.rstrip().endswith(task.tags_of(drawn.question)[1]),
-        gzip_ratio=gzip_ratio(text),
+        gzip_ratio=gzip_ratio(drawn.reply.own_text),
         answer=problem.gold,
         extracted=task.extracted(problem, text),
     )

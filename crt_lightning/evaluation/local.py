@@ -45,6 +45,8 @@ class LocalSource(ReplySource):
         self._trust_remote_code, self._has_planned, self._has_started = trust_remote_code, False, False
 
     def obstacle_to(self, condition: Condition, task: Task) -> str | None:
+        if condition.cuts_thinking and task.has_episodes:
+            return "only a server can cut the thinking in each turn of an episode"
         is_ignored = condition.switches_thinking_off and all(
             old.prompt == new.prompt for old, new in zip(task.problems, task.under(condition).problems, strict=True)
         )
@@ -81,7 +83,7 @@ class LocalSource(ReplySource):
 
     def draw(self, subject: Subject, task: Task, done: int, save: Save) -> int:
         size = max(self._responses_a_save // task.samples, 1) * world_size()
-        responder = Responder(self._sampler, self._model.tokenizer, task.grader)
+        responder = Responder(self._sampler, self._model.tokenizer, task.grader, environment=task.environment)
         reasoning = reasoning_by_source(self._model.tokenizer, task.reasoning_tags)
         drawn_anew: set[int] = set()
 
@@ -121,12 +123,21 @@ class LocalSource(ReplySource):
 
 def _reply(response: Steered, text: str, reasoning: Reasoning) -> Reply:
     """Discarded tokens count, since a server would have generated them too."""
+    completion, prompt, transcript = response.completion, response.problem.prompt, response.completion.transcript
     return Reply(
         text=text,
-        length=len(response.completion.token_ids) + response.discarded,
-        truncated=response.completion.truncated,
-        prompt_tokens=len(response.problem.prompt_ids),
-        reasoning_tokens=reasoning.length(response.problem.prompt, response.completion) + response.discarded,
+        length=len(completion.token_ids) + response.discarded,
+        truncated=completion.truncated,
+        transcript=transcript,
+        prompt_tokens=transcript.turns[0].input_tokens if transcript else len(response.problem.prompt_ids),
+        reasoning_tokens=sum(reasoning.length(prompt, turn) for turn in _turns_of(completion)) + response.discarded,
         forced_tokens=response.forced or None,
         discarded_tokens=response.discarded if response.forced else None,
     )
+
+
+def _turns_of(completion: Completion) -> list[Completion]:
+    if not (transcript := completion.transcript):
+        return [completion]
+    turns = completion.token_ids.split([turn.output_tokens for turn in transcript.turns])
+    return [Completion(ids, torch.zeros(0), completion.truncated and ids is turns[-1]) for ids in turns]

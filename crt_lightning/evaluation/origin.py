@@ -57,11 +57,22 @@ class Origin:
     def asked_as(self, settings: EvaluationSettings) -> Production:
         """With the user's departures, but for the decoding."""
         production = settings.applied_to(self.production)
+        if not (self.is_own or settings.replaces_tools):
+            self._require_trusted_tools(settings.trust_run)
         require(
             not is_redacted(str(production.chat_template_kwargs)),
             f"{self.described_in} leaves out a part of its chat_template_kwargs. Give them as --chat_template_kwargs",
         )
         return production
+
+    def _require_trusted_tools(self, trust_run: bool) -> None:
+        named = {"tools": self.production.tools, "environment_factory": self.production.environment_factory}
+        if self.described_in and any(named.values()):
+            require(
+                run_at(self.described_in),
+                f"{self.described_in} was made elsewhere, and does not carry the code of its tools. Give --tools",
+            )
+            require_trusted(self.described_in, None if trust_run else {"model": named})
 
     def grader_entry(self, trust_run: bool) -> dict[str, Any] | None:
         """None is the default grader."""

@@ -1,12 +1,12 @@
 """Reads what a chat endpoint sent as one of four kinds of reply: answered, cut off, refused or failed."""
 
-import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from crt_lightning.base.chat import text_of
 from crt_lightning.base.redaction import redacted
+from crt_lightning.core.calls import tagged, with_arguments_decoded
 from crt_lightning.results.rows import Reply
 
 _LOOPED = "repetition"
@@ -41,7 +41,8 @@ def read_reply(completion: Any, tags: tuple[str, str]) -> Reply:
     if finish not in _ENDED | _CUT_OFF:
         return failed(f"finish_reason {finish}", length=counts["length"])
     served_by = redacted(str(completion["model"])) if completion.get("model") else None
-    reply = Reply(text=text, truncated=finish in _CUT_OFF, looped=finish == _LOOPED, served_by=served_by, **counts)
+    ending = {"truncated": finish in _CUT_OFF, "looped": finish == _LOOPED}
+    reply = Reply(text=text, served_by=served_by, message=message, **ending, **counts)
     before, closed, _ = text.rpartition(tags[1])
     thought = before.split(tags[0], 1)[-1] if closed else text.partition(tags[0])[2]
     if thought and not reply.reasoning_tokens:
@@ -67,7 +68,7 @@ def _counts(usage: Mapping[str, Any]) -> dict[str, Any]:
 def _text(message: Mapping[str, Any], tags: tuple[str, str]) -> str:
     content = message.get("content")
     calls = (call.get("function") or call[call["type"]] for call in message.get("tool_calls") or [])
-    answer = "\n".join(filter(None, [text_of(content), *(json.dumps(call, ensure_ascii=False) for call in calls)]))
+    answer = "\n".join(filter(None, [text_of(content), *(tagged(with_arguments_decoded(call)) for call in calls)]))
     parts = [part for part in content if part["type"] in _THOUGHT_PARTS] if isinstance(content, list) else []
     # A server may give the same thought in several fields.
     thoughts = ("".join(_strings(each)) for each in (*map(message.get, _THOUGHT_FIELDS), parts))

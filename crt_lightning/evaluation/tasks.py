@@ -5,13 +5,15 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from crt_lightning.base.arguments import config_entry
 from crt_lightning.base.console import say
 from crt_lightning.base.errors import require
+from crt_lightning.base.seeds import digest
 from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.measure import ACCURACY, Measure
@@ -30,6 +32,8 @@ from crt_lightning.data.sources import GENERATED_DATASETS, entries_of, named_row
 from crt_lightning.data.splits import Splits
 from crt_lightning.data.trained import TrainedQuestions
 from crt_lightning.data.units import Outline, Units
+from crt_lightning.episodes.environment import Environment, OneTurn, WithTools, environment_for
+from crt_lightning.episodes.toolset import ToolSet
 from crt_lightning.evaluation.benchmarks import BENCHMARKS, DEFAULT_SAMPLES, USER_PROMPTS, benchmark_rows, limited
 from crt_lightning.evaluation.decoding import EvaluationDecoding
 from crt_lightning.grading import ChoiceGrader, CodeGrader, Grader
@@ -38,10 +42,11 @@ from crt_lightning.grading.comparing import Comparing
 from crt_lightning.grading.fingerprint import grading_fingerprints
 from crt_lightning.grading.functions import without_pickle_files
 from crt_lightning.grading.interface import THINK_TAGS, attempt_at, chosen_tags
+from crt_lightning.grading.outages import Patience
 from crt_lightning.models.source import ModelSource
 from crt_lightning.models.tool_calls import ToolForm
 from crt_lightning.results.rows import QuestionRow
-from crt_lightning.results.store import FINGERPRINTS
+from crt_lightning.results.store import FINGERPRINTS, TAGGED_CALLS
 from crt_lightning.run.checkpoint import newest_sound, read_metadata
 from crt_lightning.run.config import read_settings
 from crt_lightning.run.folder import RunFolder
@@ -64,6 +69,7 @@ _UNSTATED = {"PairwiseJudge": {"judge_temperature": 0}}
 _READING_SETTINGS = ("allow_unclosed_reasoning", "reasoning_tags")
 # In the settings of a benchmark whose prompts have tool calls in a form that is suited to the template.
 _ADAPTED_TOOL_CALLS = "adapted_tool_calls"
+_LASTING_LIMITS = ("max_turns", "max_result_length")  # those of an episode that determine its results
 
 
 @dataclass(frozen=True)
@@ -84,6 +90,11 @@ class Task:
     recipe: dict[str, Any]
     reasoning_tags: dict[str, tuple[str, str]]
     columns: Sequence[str] = ()
+    environment: Environment = field(default_factory=OneTurn)
+
+    @property
+    def has_episodes(self) -> bool:
+        return isinstance(self.environment, WithTools)
 
     @property
     def longest_prompt(self) -> int:
@@ -161,10 +172,15 @@ class TaskReader:
     run_data: DataSettings | None
     model: ModelSource | None
     stored: dict[str, dict[str, Any]]
+    patience: Patience
+
+    @cached_property
+    def tools(self) -> ToolSet:
+        return ToolSet.of(self.production.tools, self.production.environment_factory)
 
     @property
     def prompts(self) -> PromptFormat:
-        return PromptFormat.of(self.production)
+        return replace(PromptFormat.of(self.production), offered=self.tools.offered)
 
     @property
     def grader(self) -> Grader:
@@ -205,7 +221,15 @@ class TaskReader:
         measure = Measure.of_all(measure_of(grader.for_source(source)) for source in {each.source for each in problems})
         described |= {"measure": str(measure)} if measure != ACCURACY else {}
         recipe = vars(prompts) | {"grader": described, "date": str(prompts.date)}
-        del recipe["adapts"]
+        del recipe["adapts"], recipe["offered"]
+        limits = self.production.episodes
+        if self.tools:  # grading again could not make up for a change in these
+            code = grading_fingerprints(self.tools.code_with(grader), (problem.columns for problem in problems))
+            recipe["tools"] = {"code": digest(*code.values())} | {
+                name: getattr(limits, name) for name in _LASTING_LIMITS
+            }
+        if not model and any(each.tools for each in problems):
+            recipe[TAGGED_CALLS] = True
         if model and prompts.tool_form((each.messages for each in problems), model.tokenizer) != ToolForm():
             recipe[_ADAPTED_TOOL_CALLS] = True
         # Results are added to only under equal settings, and those of the first reading may have neither of these keys.
@@ -225,7 +249,8 @@ class TaskReader:
             problem = f"--thinking_end must hold {closing}, which closes the reasoning"
             require(closing in (self.settings.thinking_end or closing), problem)
         columns = as_list(self.settings.columns)
-        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags, columns)
+        environment = environment_for(self.tools, limits, grader, self.patience, model, prompts)
+        return Task(name, problems, prompts, model, int(samples), decoding, grader, recipe, tags, columns, environment)
 
     def _usable_problems(
         self, name: str, rows: list[Row], prompts: PromptFormat, grader: Grader

@@ -22,6 +22,8 @@ def tags_of(grader: Grader, of_model: tuple[str, str] | None) -> tuple[str, str]
 
 def why_unsuited(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase, tags: tuple[str, str]) -> str | None:
     """Why exits cannot be read in this run, if they cannot."""
+    if settings.has_tools:
+        return "exits end one thought, and an episode with tools has several"
     if settings.warm_start:
         return "exits are read from the original model, and the run has a model.warm_start"
     for each in graders_within(settings.grader):

@@ -108,4 +108,10 @@ def _prompts(settings: RunSettings, has_own_template: bool) -> list[str]:
         texts["Send these as chat_template_kwargs"] = json.dumps(shareable(arguments), ensure_ascii=False)
     for title, text in texts.items():
         parts += [f"{plain(title)}:", verbatim(text)] if text else [f"{title}: none."]
+    if settings.model.has_tools:
+        names = json.dumps(shareable([*filter(None, [production.tools, production.environment_factory])]))
+        parts += [
+            f"It was trained with these tools, in episodes of up to {production.episodes.max_turns} turns:",
+            verbatim(names),
+        ]
     return parts

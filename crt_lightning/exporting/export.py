@@ -69,8 +69,10 @@ def _write(request: ExportRequest) -> Exported:
             settings, production = settings_in(folder), stored.of_checkpoint(folder)
             (_write_adapter if request.adapter else _write_merged)(partial, folder, settings.model, request)
         # Someone else's checkpoint may have been put into the user's own run.
-        has_own_grader = is_own(run.path) and production.grader == read_settings(run).model.grader
-        (partial / PRODUCTION_FILE).write_bytes(stored.as_file(production, has_own_grader))
+        is_own_code = is_own(run.path) and all(
+            getattr(production, name) == getattr(read_settings(run).model, name) for name in stored.NAMING_CODE
+        )
+        (partial / PRODUCTION_FILE).write_bytes(stored.as_file(production, is_own_code))
         evaluated = None
         if verdict:
             saved = run.export(step) if run.export(step).is_dir() else partial
@@ -137,5 +139,7 @@ def _write_adapter(out: Path, folder: Path, model: ModelSettings, request: Expor
         write_side_files(out, {TRAINED_FILE: source.export_side_files[TRAINED_FILE]})
     if source.has_file(LEVELS_FILE):  # the base model's own template cannot read a level
         write_side_files(out, {name: source.export_side_files[name] for name in (LEVELS_FILE, "chat_template.jinja")})
+    if model.has_tools and (template := source.export_side_files.get("chat_template.jinja")):  # it may keep calls
+        write_side_files(out, {"chat_template.jinja": template})
     save_adapter(out, state, model.lora, "", getattr(torch, request.dtype))
     name_base(out, original.location)

@@ -4,10 +4,12 @@ from crt_lightning.grading.by_source import BySource
 from crt_lightning.grading.choice import ChoiceGrader
 from crt_lightning.grading.code.grader import CodeGrader
 from crt_lightning.grading.comparing import ReferenceVote
+from crt_lightning.grading.environment import EnvironmentGrader
 from crt_lightning.grading.exact import ExactGrader
 from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict
 from crt_lightning.grading.math.grader import MathGrader
 from crt_lightning.grading.pairwise import PairwiseJudge
+from crt_lightning.grading.structured import JsonGrader
 from crt_lightning.grading.verifier import Verifier
 
 __all__ = [
@@ -15,9 +17,11 @@ __all__ = [
     "BySource",
     "ChoiceGrader",
     "CodeGrader",
+    "EnvironmentGrader",
     "ExactGrader",
     "GoldStatus",
     "Grader",
+    "JsonGrader",
     "MathGrader",
     "PairwiseJudge",
     "ReferenceVote",

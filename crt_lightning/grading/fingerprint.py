@@ -12,7 +12,7 @@ from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from crt_lightning.base.arguments import with_strings
 from crt_lightning.base.redaction import redacted
@@ -24,10 +24,18 @@ from crt_lightning.grading.verifier import Verifier
 Fingerprints = dict[str, str]  # by the words that name each part to the user
 
 
+class Part(NamedTuple):
+    """A piece of the user's code, and the columns that it reads, or None for any."""
+
+    name: str
+    code: Any
+    columns: set[str] | None
+
+
 def grading_fingerprints(
     judges: Iterable[Any], rows: Iterable[Mapping[str, Any]], further_columns: Iterable[str] = ()
 ) -> Fingerprints:
-    """`judges` are graders and `UserFunction`s, and `rows` the problems' columns. Our own graders give nothing."""
+    """`judges` are graders, `UserFunction`s and `Part`s, and `rows` the problems' columns. Our graders give none."""
     found: Fingerprints = {}
     columns: set[str] = set(further_columns)
     reads_any = False
@@ -56,14 +64,13 @@ def shareable(settings: Any) -> Any:
     return redacted(without_folders(settings))
 
 
-def _parts(judge: Any) -> Iterator[tuple[str, Any, set[str] | None]]:
-    """Each piece of the user's code: its name, itself, and the columns that it reads, or None for any."""
-    if isinstance(judge, UserFunction):
-        yield judge.name, judge.function, judge.columns_read
+def _parts(judge: Any) -> Iterator[Part]:
+    if isinstance(judge, Part | UserFunction):
+        yield judge if isinstance(judge, Part) else Part(judge.name, judge.function, judge.columns_read)
         return
     for grader in graders_within(judge):
         if not type(grader).__module__.startswith("crt_lightning."):
-            yield type(grader).__name__, type(grader), None
+            yield Part(type(grader).__name__, type(grader), None)
         if isinstance(grader, Verifier):
             yield from _parts(UserFunction(grader.function))
 

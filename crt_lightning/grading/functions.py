@@ -46,7 +46,7 @@ _VERL_RESPONSE_NAMES = ("solution_str", "predict_str", "model_output")
 _CONTEXT_NAMES = ("question", "prompt", "source", "data_source", "extra_info", "columns")
 # What verl passes, in its order. Its batch manager passes lists, under these names with an "s".
 _VERL_NAMES = ("data_source", "solution_str", "ground_truth", "extra_info")
-_TRL_NAMES = ("prompts", "completions", "completion_ids")
+_TRL_NAMES = ("prompts", "completions", "completion_ids", "environments")
 _LISTS_OF_COLUMNS = ("prompts", "extra_infos")
 _PICKLED = ".pkl"
 # Pickled bytecode runs only on the version of Python that wrote it.
@@ -118,10 +118,11 @@ class UserFunction:
     """One that takes TRL's or verl's lists gets lists. Any other gets one response at a time.
 
     `chat` says whether TRL's completions are messages. By default they are, unless the row's `prompt` is text.
+    `environments` are those of the attempts that it will be given.
     """
 
-    def __init__(self, function: Function, chat: bool | None = None) -> None:
-        self.name, self._chat = _label(function), chat
+    def __init__(self, function: Function, chat: bool | None = None, environments: Sequence[Any] = ()) -> None:
+        self.name, self._chat, self._environments = _label(function), chat, list(environments)
         try:
             self.function: Callable[..., Any] = resolve(function) if isinstance(function, str) else function
             parameters = inspect.signature(self.function).parameters.values()
@@ -136,6 +137,10 @@ class UserFunction:
     @property
     def needs_gold(self) -> bool:
         return any(name in _GOLD_NAMES or name == "ground_truths" for name in self._required)
+
+    @property
+    def needs_environments(self) -> bool:
+        return "environments" in self._named
 
     @property
     def columns_read(self) -> set[str] | None:
@@ -180,6 +185,7 @@ class UserFunction:
             rows = [_trl_arguments(attempt, self._chat) for attempt in attempts]
         lists = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}}
         offered = lists if "solution_strs" in self._named else lists | _trl_trainer()
+        offered |= {"environments": self._environments} if self._environments else {}
         aliases = (name for name in self._required if name in _OTHER_GOLD_NAMES)
         offered = {name: [attempt.gold for attempt in attempts] for name in aliases} | offered
         return self._call(offered, offered)
@@ -238,7 +244,13 @@ _event_loop = cache(asyncio.new_event_loop)
 
 
 def finished(result: Any) -> Any:
-    return _event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
+    if not inspect.iscoroutine(result):
+        return result
+    task = _event_loop().create_task(result)
+    try:
+        return _event_loop().run_until_complete(task)
+    finally:
+        task.cancel()  # one that a signal has interrupted must not go on during the next call
 
 
 def _trl_trainer() -> dict[str, Any]:
@@ -266,9 +278,10 @@ def _trl_arguments(attempt: Attempt, chat: bool | None) -> dict[str, Any]:
     if chat is None:
         chat = not isinstance(prompt, str)
     messages = prompt if isinstance(prompt, list) else [{"role": "user", "content": attempt.question}]
+    turns = attempt.transcript.messages if attempt.transcript else [{"role": "assistant", "content": attempt.response}]
     own = {
         "prompts": messages if chat else attempt.question,
-        "completions": [{"role": "assistant", "content": attempt.response}] if chat else attempt.response,
+        "completions": turns if chat else attempt.response,
         "completion_ids": list(map(int, attempt.token_ids)),
     }
     return dict.fromkeys(_GOLD_NAMES, attempt.gold) | attempt.columns | own

@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
+from crt_lightning.core.calls import ResponseTemplate
 from crt_lightning.core.problem import Problem
+from crt_lightning.core.transcript import Transcript
 
 THINK_TAGS = ("<think>", "</think>")
 # A grader's share of failures is taken over at least this many responses.
@@ -20,7 +22,8 @@ class Attempt:
     """One response to be judged. `prompt` is the rendered prompt, whose end may open the reasoning.
 
     `columns` is the problem's data row, and `messages` are the chat that the response continues.
-    `reasoning_tags` are the model's own, where its chat template shows them.
+    `reasoning_tags` are the model's own, where its chat template shows them, and its `response_template` reads its
+    calls to `tools`. In an episode, `response` is the last turn of the `transcript`.
     """
 
     gold: str
@@ -32,12 +35,18 @@ class Attempt:
     token_ids: Iterable[int] = ()
     messages: Sequence[dict[str, Any]] = ()
     reasoning_tags: tuple[str, str] | None = None
+    tools: Sequence[dict[str, Any]] = ()
+    response_template: ResponseTemplate | None = None
+    transcript: Transcript | None = None
 
 
-def attempt_at(problem: Problem, response: str, token_ids: Iterable[int] = ()) -> Attempt:
+def attempt_at(
+    problem: Problem, response: str, token_ids: Iterable[int] = (), transcript: Transcript | None = None
+) -> Attempt:
     """An endpoint gives no token ids."""
     texts = problem.gold, response, problem.prompt, problem.question, problem.source
-    return Attempt(*texts, problem.columns, token_ids, problem.messages, problem.reasoning_tags)
+    of_tools = problem.tools, problem.response_template, transcript
+    return Attempt(*texts, problem.columns, token_ids, problem.messages, problem.reasoning_tags, *of_tools)
 
 
 class Verdict(StrEnum):
@@ -62,12 +71,12 @@ class Grader(Remembered, ABC):
     """Judges responses against gold answers. Results come in the order of the input.
 
     `gold_form` says what it wants of a row's answer column: the final_answer of what may be a worked solution, the
-    text as it stands, or any value or none.
+    text as it stands, a json value, or any value or none.
 
     A batch is not used if `grade` raises, or if over `max_error_share` of its verdicts are among `failures`.
     """
 
-    gold_form: Literal["final_answer", "text", "any"] = "final_answer"
+    gold_form: Literal["final_answer", "text", "json", "any"] = "final_answer"
     failures: tuple[Verdict, ...] = (Verdict.TIMEOUT, Verdict.ERROR)
     max_error_share: float = 0.25
 

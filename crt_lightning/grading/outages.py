@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from statistics import fmean
 from typing import TypeVar
@@ -26,9 +26,14 @@ class Patience:
     seconds: float = 300.0
     setting: str = "model.grader_patience"
     has_worked: bool = False
+    activity: str = "grading"
+    results: str = "verdicts"
 
     def __post_init__(self) -> None:
         require(self.seconds >= 0, f"{self.setting} must be 0 or more")
+
+    def of_tools(self) -> "Patience":
+        return replace(self, activity="tool use", results="episodes")
 
     def note_success(self) -> None:
         """From now on an outage gets the whole wait."""
@@ -45,18 +50,18 @@ class Patience:
                     deadline = time.monotonic() + allowed
                     if allowed:
                         warn_on_any_rank(
-                            f"{outage}\nThose verdicts will not be used. Trying again for {allowed:g} seconds"
+                            f"{outage}\nThose {self.results} will not be used. Trying again for {allowed:g} seconds"
                         )
                 if stop_signal():
                     raise
                 if time.monotonic() >= deadline:
                     limit = f" ({self.setting})" if allowed == self.seconds else ""
-                    raise Outage(f"grading still fails after {allowed:g} seconds{limit}. {outage}") from outage
+                    raise Outage(f"{self.activity} still fails after {allowed:g} seconds{limit}. {outage}") from outage
                 _sleep_until(min(time.monotonic() + pause, deadline))
                 pause = min(2 * pause, _LONGEST_PAUSE)
             else:
                 if deadline is not None:
-                    warn_on_any_rank("grading works again")
+                    warn_on_any_rank(f"{self.activity} works again")
                 self.note_success()
                 return result
 
@@ -70,7 +75,10 @@ class Grading:
 
     def verdicts(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         """It waits out an outage, or raises. It never gives the verdicts of a batch on which too many failed."""
-        return self._patience.run(lambda: self._tried_once(attempts))
+        is_forfeit = [bool(each.transcript and each.transcript.is_forfeit) for each in attempts]
+        graded = [each for each, is_lost in zip(attempts, is_forfeit, strict=True) if not is_lost]
+        verdicts = iter(self._patience.run(lambda: self._tried_once(graded)))
+        return [Verdict.WRONG if is_lost else next(verdicts) for is_lost in is_forfeit]
 
     def _tried_once(self, attempts: Sequence[Attempt]) -> list[Verdict]:
         def grade(own: Grader, some: list[Attempt]) -> list[Verdict]:

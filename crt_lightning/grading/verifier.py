@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from crt_lightning.base.errors import CRTError, Outage, located, require
 from crt_lightning.base.text import warn_on_any_rank
+from crt_lightning.grading.environment import EnvironmentGrader
 from crt_lightning.grading.functions import Function, UserFunction, finished, name_for_workers
 from crt_lightning.grading.interface import Attempt, GoldStatus, Grader, Verdict, exceeds_share, recent_failures
 from crt_lightning.grading.workers.pool import Failure, WorkerPool, require_limits
@@ -51,6 +52,7 @@ class Verifier(Grader):
         require(0 <= max_error_share <= 1, "max_error_share must be from 0 to 1")
         require(concurrency >= 1, "concurrency must be at least 1")
         loaded = UserFunction(function)
+        require(not loaded.needs_environments, f"{loaded.name} takes environments, so give it to EnvironmentGrader")
         self._at_once = concurrency if loaded.is_async else 1
         self._name, self._needs_gold = loaded.name, loaded.needs_gold
         self.function = name_for_workers(function)
@@ -204,7 +206,7 @@ def as_grader(given: GraderOrFunction) -> Grader:
         return cast(Grader, given)
     is_function = callable(given) and not isinstance(given, type)
     require(is_function, f"the grader must be a Grader, such as MathGrader(), or a function, not {given!r:.80}")
-    return Verifier(given)
+    return EnvironmentGrader(given) if UserFunction(given).needs_environments else Verifier(given)
 
 
 _loaded = cache(UserFunction)

@@ -27,14 +27,14 @@ class Example:
     def sampled(cls, prompt_ids: np.ndarray, response: Response, advantage: float) -> "Example":
         token_ids, is_response = _joined(prompt_ids, response)
         log_probs, advantages, imitation = np.zeros((3, len(token_ids)), np.float32)
-        log_probs[len(prompt_ids) :], advantages[len(prompt_ids) :] = response.log_probs.numpy(), advantage
+        log_probs[is_response], advantages[is_response] = response.log_probs.numpy(), advantage
         return cls(token_ids, is_response, log_probs, advantages, imitation)
 
     @classmethod
     def imitated(cls, prompt_ids: np.ndarray, response: Response, weight: float) -> "Example":
         token_ids, is_response = _joined(prompt_ids, response)
         log_probs, advantages, imitation = np.zeros((3, len(token_ids)), np.float32)
-        imitation[len(prompt_ids) :] = weight
+        imitation[is_response] = weight
         return cls(token_ids, np.zeros_like(is_response), log_probs, advantages, imitation)
 
     @property
@@ -87,5 +87,7 @@ def examples_of(rollouts: Rollouts, advantages: Tensor) -> list[list[Example]]:
 
 
 def _joined(prompt_ids: np.ndarray, response: Response) -> tuple[np.ndarray, np.ndarray]:
+    if response.episode:
+        return response.episode.token_ids, response.episode.is_sampled
     token_ids = np.concatenate([prompt_ids, response.token_ids.numpy()])
     return token_ids, np.arange(len(token_ids)) >= len(prompt_ids)

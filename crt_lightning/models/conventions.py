@@ -11,8 +11,10 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from crt_lightning.core.calls import ResponseTemplate
 from crt_lightning.models.template import ANSWER, ANSWERED, ASKED, QUESTION, THOUGHT, Template
 from crt_lightning.models.tool_calls import CALL, ToolForm
+from crt_lightning.models.turns import response_template
 
 _THINKING = re.compile("think|thought|reason", re.IGNORECASE)
 _NEGATED = re.compile("(?:no|non|disable|skip)_", re.IGNORECASE)
@@ -65,6 +67,11 @@ class Conventions:
     @cached_property
     def tool_form(self) -> ToolForm:
         return ToolForm.of(self.template)
+
+    @cached_property
+    def response_template(self) -> ResponseTemplate | None:
+        """What reads its tool calls, or None if their form is not known."""
+        return response_template(self.template, self.tool_form, self.reasoning_tags or ("<think>", "</think>"))
 
     def heeds_switch(self, chat: Sequence[Mapping[str, Any]]) -> bool:
         """A word in the chat, such as /think in its system message, may override the variable."""

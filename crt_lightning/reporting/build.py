@@ -12,6 +12,7 @@ from crt_lightning.compare.rule import rule_for
 from crt_lightning.compare.selection import Selection, select_among
 from crt_lightning.reporting import figures, tables
 from crt_lightning.reporting.cost import money_section, usage_record, usage_table
+from crt_lightning.reporting.episodes import episode_record, episodes_section
 from crt_lightning.reporting.files import ReportFiles
 from crt_lightning.reporting.labelled import with_labels
 from crt_lightning.reporting.levels import levels_section
@@ -71,7 +72,8 @@ def _page(results: Results, selection: Selection | None, rule: Rule, settings: R
     records, first = build_records(results), results.benchmarks[0]
     for name in results.benchmarks:
         for model, record in zip(results.models, records[name], strict=True):
-            record |= usage_record(model, {name: results.every_question[name]})
+            subset = {name: results.every_question[name]}
+            record |= usage_record(model, subset) | episode_record(model, subset, rule)
     runs = [list(models) for _, models in groupby(_checkpoints(results), lambda model: model.series)]
     opening, examples, comparison = [Section("Notes", results.notes)], [], _comparison(results, records)
     if selection:
@@ -87,6 +89,7 @@ def _page(results: Results, selection: Selection | None, rule: Rule, settings: R
     sections = [
         *opening,
         comparison,
+        episodes_section(results, rule),
         *(_race(results, name, records[name]) for name in results.benchmarks if is_race(results.base.outcomes[name])),
         Section("Checkpoints", pictures=[figures.heat_map(results.base, run, first) for run in runs]),
         Section("Responses", examples=[*examples, _example(results, settings.question)]),

@@ -86,7 +86,7 @@ def money_section(results: Results, selection: Selection, rule: Rule, settings: 
     models = [results.base, *([rival] if rival else []), model]
     base_usage, own_usage = Contrast(results.base, model, rule).usages(subset)
     rival_usage = [Contrast(results.base, rival, rule).usages(subset)[1]] if rival else []
-    in_money = Cost(output_token=price_out / 1e6, input_token=price_in / 1e6)
+    in_money = Cost(output_token=price_out / 1e6, input_token=price_in / 1e6, call=rule.price_call or 0)
     costs, daily = [*map(in_money, (base_usage, *rival_usage, own_usage))], settings.requests_per_day
     accuracies = [mean(each, subset, "correct") for each in models]
     rows = {
@@ -112,6 +112,7 @@ def money_section(results: Results, selection: Selection, rule: Rule, settings: 
     if all(mean(each, subset, "prompt_lengths") is None for each in models):
         sentences.append("Input is left out, because these results do not record the prompts' tokens.")
     note = f"At {price_in:g} a million input tokens and {price_out:g} a million output tokens, in your currency."
+    note += f" A tool call costs {rule.price_call:g}." if rule.price_call else ""
     table = Table("Cost", ["", *(each.label for each in models)], [[name, *row] for name, row in rows.items()], note)
     return Section("Money", [" ".join(sentences)], [table])
 

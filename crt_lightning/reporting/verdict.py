@@ -109,7 +109,8 @@ def _typical_response(label: str, outcomes: Outcomes, index: int, right: bool) -
     row, measure = next(outcomes.folder.responses(start=index * len(correct) + sample)), outcomes.measure
     words = {Verdict.CORRECT: measure.passing, Verdict.WRONG: measure.failing, Verdict.NO_ANSWER: "no answer"}
     facts = f"{row.reply.length:,} tokens, {'cut off' if row.reply.truncated else words.get(row.verdict, row.verdict)}"
-    return f"{label}: {facts} ({correct.sum()} of {len(correct)} {measure.passing})", _clipped(row.reply.text)
+    text = row.reply.transcript.in_words() if row.reply.transcript else row.reply.text
+    return f"{label}: {facts} ({correct.sum()} of {len(correct)} {measure.passing})", _clipped(text)
 
 
 def _median(places: np.ndarray, values: np.ndarray) -> int:

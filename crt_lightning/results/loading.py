@@ -22,6 +22,7 @@ from crt_lightning.results.store import (
     FREE_BASELINES,
     PSEUDO_LABELS,
     RUN,
+    TAGGED_CALLS,
     BenchmarkFolder,
     ModelFolder,
     differences,
@@ -188,6 +189,8 @@ def _check_comparable(base: BenchmarkFolder, other: BenchmarkFolder, allow_diffe
     changes = differences(as_sent(base.settings), as_sent(other.settings))
     if not all("dtype" in each.settings for each in (base, other)):  # a server does not say which it uses
         changes.pop("dtype", None)
+    if not (base.was_served and other.was_served):
+        changes.pop(TAGGED_CALLS, None)
     if changes.pop(FINGERPRINTS, None) and all(FINGERPRINTS in each.settings for each in (base, other)):
         parts = " and ".join(edited(base.settings[FINGERPRINTS], other.settings[FINGERPRINTS]))
         require(

@@ -8,11 +8,18 @@ from typing import Any
 import numpy as np
 
 from crt_lightning.core.measure import Measure
+from crt_lightning.core.transcript import Transcript
+from crt_lightning.core.usage import Usage
 from crt_lightning.grading.interface import Verdict
 from crt_lightning.results.request_fields import as_sent
 from crt_lightning.results.rows import QuestionRow, ResponseRow
 from crt_lightning.results.statistics import Scores
 from crt_lightning.results.store import BenchmarkFolder
+
+
+def _of_episode(read: Callable[[Transcript], int]) -> Callable[[ResponseRow], int | None]:
+    return lambda row: read(row.reply.transcript) if row.reply.transcript else None
+
 
 _FLAGS: dict[str, Callable[[ResponseRow], bool]] = {
     "correct": lambda row: row.correct,
@@ -22,18 +29,24 @@ _FLAGS: dict[str, Callable[[ResponseRow], bool]] = {
     "refused": lambda row: row.reply.is_refused,
     "failed": lambda row: row.reply.has_failed,
     "ungraded": lambda row: row.verdict is Verdict.ERROR and row.reply.is_answered,
+    "troubled": lambda row: row.reply.transcript is not None and row.reply.transcript.is_troubled and not row.correct,
     "uncounted": lambda row: row.reply.is_uncounted,
     "reasoning_is_estimated": lambda row: row.reply.reasoning_is_estimated,
 }
 _FIGURES: dict[str, Callable[[ResponseRow], float | None]] = {
     "lengths": lambda row: row.reply.length,
     "retried_lengths": lambda row: row.reply.retried_tokens or 0,
-    "text_bytes": lambda row: len(row.reply.text.encode(errors="replace")),
+    "text_bytes": lambda row: len(row.reply.own_text.encode(errors="replace")),
     "gzip_ratios": lambda row: row.gzip_ratio,
     "prompt_lengths": lambda row: row.reply.prompt_tokens or None,
     "reasoning_lengths": lambda row: row.reply.reasoning_tokens,
     "seconds": lambda row: row.reply.seconds,
     "concurrency": lambda row: row.reply.concurrency,
+    "turns": _of_episode(lambda episode: len(episode.turns)),
+    "calls": _of_episode(lambda episode: len(episode.uses)),
+    "failed_calls": _of_episode(lambda episode: sum(use.has_failed for use in episode.uses)),
+    "later_inputs": _of_episode(lambda episode: sum(turn.input_tokens for turn in episode.turns[1:])),
+    "spans": lambda row: row.reply.transcript.span if row.reply.transcript else row.reply.length,
 }
 _BYTES_A_TOKEN = 4
 
@@ -60,6 +73,8 @@ class Outcomes:
     """The arrays are [questions, samples], with NaN for what was not recorded.
 
     A response that was refused, failed or has no credible count is no saving, so its length is an estimate.
+    A cap limits `spans`, which are the lengths plus any tools' results. `later_inputs` are what an episode read after
+    its first turn. A `troubled` one went wrong after a tool was out of reach.
     """
 
     folder: BenchmarkFolder
@@ -71,6 +86,7 @@ class Outcomes:
     refused: np.ndarray
     failed: np.ndarray
     ungraded: np.ndarray
+    troubled: np.ndarray
     uncounted: np.ndarray
     reasoning_is_estimated: np.ndarray
     lengths: np.ndarray
@@ -81,6 +97,11 @@ class Outcomes:
     reasoning_lengths: np.ndarray
     seconds: np.ndarray
     concurrency: np.ndarray
+    turns: np.ndarray
+    calls: np.ndarray
+    failed_calls: np.ndarray
+    later_inputs: np.ndarray
+    spans: np.ndarray
 
     @classmethod
     def load(cls, folder: BenchmarkFolder, questions: Questions | None = None) -> "Outcomes":
@@ -98,6 +119,8 @@ class Outcomes:
         loaded = cls(folder, questions or Questions.of(folder.questions), **named)
         usual = loaded.lengths[loaded.has_count].mean() if loaded.has_count.any() else 0
         np.copyto(loaded.lengths, np.maximum(loaded.text_bytes / _BYTES_A_TOKEN, usual), where=~loaded.has_count)
+        if cap := loaded.settings["max_tokens"]:  # an episode's span leaves out the result that did not fit
+            np.copyto(loaded.spans, cap, where=loaded.truncated & np.isfinite(loaded.turns))
         return loaded
 
     @cached_property
@@ -107,6 +130,11 @@ class Outcomes:
     @cached_property
     def has_count(self) -> np.ndarray:
         return ~(self.refused | self.failed | self.uncounted)
+
+    @property
+    def usage(self) -> Usage:
+        prompts, later, calls = map(np.nan_to_num, (self.prompt_lengths, self.later_inputs, self.calls))
+        return Usage(self.lengths, prompts + later, calls)
 
     @property
     def measure(self) -> Measure:

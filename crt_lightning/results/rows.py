@@ -6,10 +6,12 @@ A field that has its default is left out of the JSON, so a record is stored as i
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.effort import Level
+from crt_lightning.core.transcript import Transcript, Turn
 from crt_lightning.grading.interface import Verdict
 
 Stored = Mapping[str, Any]
@@ -60,7 +62,10 @@ class Reply:
 
     The fields from `looped` on are a server's. A `refusal` is its decision about the request. A `failure` says nothing
     about the model, and comes with an HTTP `status` unless the server was silent. Each of the two holds its cause.
-    `retried_tokens` were spent on earlier tries, and a request that had such tries has no `seconds`.
+    `retried_tokens` were spent on earlier tries, and a request that had such tries has no `seconds`. Its own
+    `message` is not stored.
+
+    An episode has a `transcript`. `text` is then its answer, and `prompt_tokens` are those of its first turn.
     """
 
     text: str = field(repr=False)
@@ -79,6 +84,8 @@ class Reply:
     retried_tokens: int | None = None
     seconds: float | None = None
     concurrency: int | None = None
+    message: Mapping[str, Any] | None = field(default=None, repr=False, compare=False)
+    transcript: Transcript | None = field(default=None, repr=False)
 
     @property
     def is_refused(self) -> bool:
@@ -94,17 +101,30 @@ class Reply:
         return not (self.is_refused or self.has_failed)
 
     @property
+    def own_text(self) -> str:
+        """All that the model wrote, which in an episode is more than its answer."""
+        return "\n".join(turn.text for turn in self.transcript.turns) if self.transcript else self.text
+
+    @property
     def is_uncounted(self) -> bool:
-        """Whether the count of its tokens is too low to believe. No tokenizer has two words to a token."""
-        return self.is_answered and self.length < max(len(self.text.split()) / 2, 1)
+        """Whether the count of its tokens is too low to believe. No tokenizer has two words to a token.
+
+        Each turn of an episode must read more than the one before.
+        """
+        turns = self.transcript.turns if self.transcript else [Turn(self.text, 0, self.length)]
+        is_low = any(each.output_tokens < max(len(each.text.split()) / 2, 1) for each in turns)
+        return self.is_answered and (is_low or any(a.input_tokens >= b.input_tokens for a, b in pairwise(turns)))
 
     @classmethod
     def from_stored(cls, stored: Stored) -> "Reply":
-        return cls(**_fields_in(cls, stored))
+        transcript = Transcript.from_stored(stored["transcript"]) if "transcript" in stored else None
+        return cls(**_fields_in(cls, stored) | {"transcript": transcript})
 
     def to_stored(self) -> dict[str, Any]:
         """Every reply of a server has `seconds`, even if that is null."""
-        return _stated(self) | ({"seconds": self.seconds} if self.concurrency else {})
+        stored = {name: value for name, value in _stated(self).items() if name != "message"}
+        stored |= {"transcript": self.transcript.to_stored()} if self.transcript else {}
+        return stored | ({"seconds": self.seconds} if self.concurrency else {})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,7 +160,7 @@ class ResponseRow:
         own: dict[str, Any] = _fields_in(cls, stored) | {"verdict": Verdict(stored["verdict"])}
         if "extracted" in own:
             own["extracted"] = own["extracted"] or ""
-        return cls(**own, reply=Reply(text=stored["response"], **_fields_in(Reply, stored)))
+        return cls(**own, reply=Reply.from_stored({**stored, "text": stored["response"]}))
 
     def to_stored(self) -> dict[str, Any]:
         reply = self.reply.to_stored()

@@ -59,6 +59,8 @@ ENDPOINT = "endpoint"
 FINGERPRINTS = "grading_fingerprints"
 # Among those, the key for the hash of the pseudo-labels.
 PSEUDO_LABELS = "the original model's answers"
+# In the settings of a server's results that may have tool calls. Earlier releases stored those in another form.
+TAGGED_CALLS = "calls_are_tagged"
 # The settings that hold arguments of the user's own choosing.
 _FREE_FORM = ("grader", "request", "chat_template_kwargs")
 # The keys of a response that hold the text of an error.

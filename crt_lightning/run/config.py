@@ -49,7 +49,12 @@ class RunConfig:
         settings["trainer"]["default_root_dir"] = str(folder.path)
         for group, key in (each.name.split(".") for each in declarations(RunSettings) if each.rules.is_path):
             settings[group][key] = with_strings(settings[group][key], _absolute)
-        for group, key in (("model", "grader"), ("trainer", "callbacks")):
+        for group, key in (
+            ("model", "grader"),
+            ("model", "tools"),
+            ("model", "environment_factory"),
+            ("trainer", "callbacks"),
+        ):
             settings[group][key] = with_strings(settings[group][key], _with_absolute_file)
         return cls(settings, folder, copies)
 

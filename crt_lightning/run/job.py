@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,11 @@ from crt_lightning.collect.regimen import Regimen
 from crt_lightning.core.measure import Measure
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.data.readers.versions import NEWEST_READING
+from crt_lightning.episodes.environment import Environment, environment_for
+from crt_lightning.episodes.toolset import ToolSet
 from crt_lightning.grading.by_source import measure_of
-from crt_lightning.models.source import ModelSource
+from crt_lightning.grading.outages import Patience
+from crt_lightning.models.source import Additions, ModelSource
 from crt_lightning.run.config import RunConfig
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.run.resume import Resumption
@@ -39,6 +42,7 @@ class Job:
     regimen: Regimen
     max_loss: float
     warm_start: WarmStart | None
+    tools: ToolSet = field(default_factory=ToolSet)
     resumption: Resumption | None = None
     regrade: bool = False
 
@@ -49,6 +53,19 @@ class Job:
     @cached_property
     def measure(self) -> Measure:
         return measure_of(self.settings.model.grader)
+
+    def environment(self) -> Environment:
+        model, has_run = self.settings.model, self.resumption is not None
+        patience = Patience(model.grader_patience, has_worked=has_run)
+        return environment_for(self.tools, model.episodes, model.grader, patience, self.source, self.prompts)
+
+    @property
+    def additions(self) -> Additions:
+        """A served model must see its earlier calls as it did in training, even if its own template drops them."""
+        additions, conventions = self.regimen.additions, self.prompts.conventions(self.source.tokenizer)
+        if not (self.tools and conventions.tool_form.rewrites_turns):
+            return additions
+        return replace(additions, chat_template=conventions.tool_form.prelude() + conventions.template.text)
 
     @property
     def production(self) -> Production:

@@ -25,7 +25,8 @@ from crt_lightning.settings.production import PRODUCTION_FILE, Production
 from crt_lightning.settings.run import RunSettings
 
 _FORMAT_VERSION = 1
-_PRIVATE = ("grader", "chat_template_kwargs")
+NAMING_CODE = ("grader", "tools", "environment_factory")
+_PRIVATE = (*NAMING_CODE, "chat_template_kwargs")
 
 
 def as_file(production: Production, is_own: bool) -> bytes:

@@ -27,7 +27,7 @@ OWN_MARK = ".crt-own"
 _MOST_SHOWN = 8
 # These load none of the user's code and ask no server, whatever numbers they are given.
 _HARMLESS_CLASS = re.compile(
-    r"crt_lightning\.grading\.(MathGrader|ExactGrader|ChoiceGrader|BySource|ReferenceVote)"
+    r"crt_lightning\.grading\.(MathGrader|ExactGrader|JsonGrader|EnvironmentGrader|ChoiceGrader|BySource|ReferenceVote)"
     r"|crt_lightning\.sampling\.(TorchSampler|VLLMSampler|LocalVLLMServers)"
     r"|crt_lightning\.callbacks\.(baselines\.)?(?!Constraints$)[A-Z]\w*"
     r"|lightning\.pytorch\.callbacks\.EarlyStopping"

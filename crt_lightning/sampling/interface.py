@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from crt_lightning.base.arguments import Remembered
 from crt_lightning.base.errors import require
+from crt_lightning.core.problem import Problem
+from crt_lightning.core.transcript import Transcript
 from crt_lightning.models.architecture import untied_state
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
+from crt_lightning.rollouts import Played
 from crt_lightning.settings.decoding import Decoding
 
 CPU_CACHE_BYTES = 2 * 2**30
@@ -27,12 +31,14 @@ class Request:
     """`count` independent responses to one prompt. Their randomness comes from `seed` and nothing else.
 
     `decoding` is for a row that has its own. The caller sorts such requests into batches, so a sampler ignores it.
+    It ignores `problem` too, which an environment needs.
     """
 
     prompt_ids: Sequence[int]
     count: int
     seed: int
     decoding: Decoding | None = None
+    problem: Problem | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
         """The sample cache and checkpoints store hashes of this text, so its form must not change."""
@@ -46,11 +52,19 @@ class BaseRequest(Request):
 
 @dataclass(frozen=True)
 class Completion:
-    """Tokens, with the end token if one came, and their log-probabilities after temperature."""
+    """Tokens, with the end token if one came, and their log-probabilities after temperature.
+
+    Of an `episode` they are the model's own in all its turns.
+    """
 
     token_ids: Tensor
     log_probs: Tensor
     truncated: bool
+    episode: Played | None = None
+
+    @property
+    def transcript(self) -> Transcript | None:
+        return self.episode.transcript if self.episode else None
 
     def followed_by(self, more: "Completion") -> "Completion":
         ids, log_probs = torch.cat([self.token_ids, more.token_ids]), torch.cat([self.log_probs, more.log_probs])
@@ -60,6 +74,34 @@ class Completion:
         if len(self.token_ids) <= cap:
             return self
         return Completion(self.token_ids[:cap].clone(), self.log_probs[:cap].clone(), truncated=True)
+
+
+@dataclass(frozen=True)
+class NextTurn:
+    """An episode's request for one response, of at most `room` tokens. It begins with the episode's earlier turns."""
+
+    episode: int
+    request: Request
+    room: int
+
+
+class Turns(ABC):
+    """Episodes, which ask for one turn after another. None of these `count` grows beyond `longest` tokens."""
+
+    count: int
+    longest: int
+
+    @property
+    @abstractmethod
+    def is_over(self) -> bool: ...
+
+    @abstractmethod
+    def take(self, most: int, under_way: int) -> list[NextTurn]:
+        """Those that are ready. If the sampler has none `under_way`, this waits for one, or for the end."""
+
+    @abstractmethod
+    def give(self, turn: NextTurn, completion: Completion) -> bool:
+        """Whether the episode may ask again. A completion that was given less than its room is asked to go on."""
 
 
 class Sampler(Remembered, ABC):
@@ -118,6 +160,18 @@ class Sampler(Remembered, ABC):
     @abstractmethod
     def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]: ...
 
+    def take_turns(self, turns: Turns, decoding: Decoding, progress: Progress) -> None:
+        """This one samples in rounds, each of the turns that are ready by then. `progress` counts turns."""
+        finished = tokens = 0
+        while ready := turns.take(turns.count, under_way=0):
+            shared = replace(decoding, max_tokens=min(each.room for each in ready))
+            before = partial(_progress_after, finished, tokens, progress)
+            for turn, (drawn,) in zip(
+                ready, self.sample([each.request for each in ready], shared, before), strict=True
+            ):
+                turns.give(turn, drawn)
+                finished, tokens = finished + 1, tokens + len(drawn.token_ids)
+
     @abstractmethod
     def sleep(self) -> None:
         """Free memory for the update. Weights or an adapter are loaded before the next `sample`."""
@@ -128,6 +182,10 @@ class Sampler(Remembered, ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+def _progress_after(finished: int, tokens: int, progress: Progress, more_finished: int, more_tokens: int) -> None:
+    progress(finished + more_finished, tokens + more_tokens)
 
 
 class LocalSampler(Sampler):

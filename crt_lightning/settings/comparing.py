@@ -50,6 +50,7 @@ class SelectSettings:
         None, "The price of a million input tokens. By default a quarter of that of output."
     )
     price_out: float | None = setting(None, "The price of a million output tokens.")
+    price_call: float | None = setting(None, "The price of one tool call. By default none.")
     allow_different_settings: bool = setting(False, "Compare results whose caps, prompts or graders differ.")
 
     def __post_init__(self) -> None:
@@ -60,6 +61,7 @@ class SelectSettings:
         require(self.production_cap is None or self.production_cap >= 1, "--production_cap must be at least 1")
         self._check_amount("price_in", needs="price_out")
         self._check_amount("price_out", needs="price_in")
+        self._check_amount("price_call", needs="price_out")
         require(self.price_out != 0, "--price_out must be above 0")
 
     def _check_amount(self, name: str, needs: str) -> None:

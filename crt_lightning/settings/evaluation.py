@@ -9,10 +9,12 @@ from typing import Any, ClassVar, Literal
 from crt_lightning.base.errors import require
 from crt_lightning.core.condition import CONCISE_PROMPT, Condition
 from crt_lightning.settings.decoding import ServingSettings
-from crt_lightning.settings.fields import Location, Plugin, Sources, as_list, required, setting
+from crt_lightning.settings.episodes import Factories, Tools
+from crt_lightning.settings.fields import Location, Plugin, Sources, as_list, required, setting, updated
 from crt_lightning.settings.production import QUESTION, Production
 from crt_lightning.settings.run import require_rank_timeout
 
+_OF_TOOLS = ("tools", "environment_factory")
 _REPLACEABLE = ("system_prompt", "user_prompt", "chat_template_kwargs", "grader", "question_column", "answer_column")
 
 
@@ -52,7 +54,7 @@ class Subjects:
     allow_code_execution: bool = setting(False, "Run the code in the responses, which mbpp needs.")
     trust_remote_code: bool = setting(False, "Run the Python that comes with the model.")
     trust_run: bool = setting(False, "Run the code, and ask the servers, that someone else's run names.")
-    grader_patience: float = setting(300.0, "Seconds to wait for a grader that has stopped working.")
+    grader_patience: float = setting(300.0, "Seconds to wait for a grader or a tool that is down.")
     base_model: Location | None = setting(None, "Where a run's original model is, if it has moved.")
     train_files: Sources | None = setting(None, "Likewise its training files.", takes_several=True)
     val_files: Sources | None = setting(None, "Likewise its held-out files.", takes_several=True)
@@ -76,6 +78,11 @@ class Departures:
     grader: Plugin = setting(..., "For all but multiple choice and code.")
     question_column: str | EllipsisType | None = setting(..., "As data.question_column.")
     answer_column: str | EllipsisType | None = setting(..., "As data.answer_column.")
+    tools: Tools | EllipsisType | None = setting(
+        ..., "As model.tools. This or the next replaces both of production's.", takes_several=True
+    )
+    environment_factory: Factories | EllipsisType | None = setting(..., "As model.environment_factory.")
+    episodes: dict[str, Any] | None = setting(None, 'Limits of model.episodes, as in {"timeout": 60}.')
     temperature: float | None = setting(None, "As model.serving.temperature, and so are the next six.")
     top_p: float | None = setting(None, "Top-p.")
     top_k: int | None = setting(None, "Top-k.")
@@ -91,9 +98,15 @@ class Departures:
     def applied_to(self, production: Production) -> Production:
         """The decoding is left as it is, since a flag may set a cap that production does not have."""
         given = {name: value for name in _REPLACEABLE if (value := getattr(self, name)) is not ...}
-        changed = replace(production, **given)
+        if self.replaces_tools:
+            given |= {name: None if (value := getattr(self, name)) is ... else value for name in _OF_TOOLS}
+        changed = replace(production, **given, episodes=updated(production.episodes, self.episodes or {}))
         require(QUESTION in changed.user_prompt, f"--user_prompt must hold {QUESTION}, where the question goes")
         return changed
+
+    @property
+    def replaces_tools(self) -> bool:
+        return any(getattr(self, name) is not ... for name in _OF_TOOLS)
 
     @property
     def decoding(self) -> ServingSettings:
@@ -112,13 +125,22 @@ class Conditions:
         None, "These values of reasoning_effort, or all the levels that crt_effort trained.", takes_several=True
     )
     free_baselines: bool = setting(
-        False, "Also try the base with a concise instruction, no thinking, thinking budgets, and no re-checks."
+        False, "Also try the base with brevity asked for, no thinking, thinking budgets, no re-checks, and turn caps."
     )
     concise_prompt: str = setting(CONCISE_PROMPT, "That instruction. It goes at the end of the last user message.")
     thinking_budget: int | Sequence[int] | None = setting(
         None, "End the reasoning after this many tokens. With free_baselines, the budgets to try.", takes_several=True
     )
     thinking_end: str | None = setting(None, "The text that is forced to end it. null is the closing tag alone.")
+    turn_cap: int | Sequence[int] | None = setting(
+        None,
+        "Tell the model to answer in this turn of an episode. With free_baselines, those to try.",
+        takes_several=True,
+    )
+
+    @property
+    def turn_caps(self) -> list[int]:
+        return as_list(self.turn_cap)
 
     @property
     def budgets(self) -> list[int]:
@@ -126,10 +148,10 @@ class Conditions:
 
     @property
     def condition(self) -> Condition:
-        """That of the models themselves. With free baselines, the budgets are theirs."""
+        """That of the models themselves. With free baselines, the budgets and the caps are theirs."""
         if self.budgets and not self.free_baselines:
             return Condition(thinking_budget=self.budgets[0], thinking_end=self.thinking_end)
-        return Condition()
+        return Condition(max_turns=self.turn_caps[0] if self.turn_caps and not self.free_baselines else None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,4 +205,9 @@ class EvaluationSettings(Hardware, Endpoint, Conditions, Departures, Subjects):
         require(
             is_sweep or budgets or not self.thinking_end, "--thinking_end needs --thinking_budget or --free_baselines"
         )
-        require(not (self.effort and self.condition), "give --effort or --thinking_budget, and not both")
+        require(all(isinstance(each, int) and each >= 2 for each in self.turn_caps), "--turn_cap is 2 or more")
+        require(
+            is_sweep or not self.turn_caps or len(self.turn_caps + budgets) == 1,
+            "--turn_cap takes several, or a --thinking_budget beside it, only with --free_baselines",
+        )
+        require(not (self.effort and self.condition), "give --effort without --thinking_budget or --turn_cap")

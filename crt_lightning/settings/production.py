@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from crt_lightning.settings.decoding import ServingSettings
+from crt_lightning.settings.episodes import EpisodeSettings, Factories, Tools
 from crt_lightning.settings.fields import Plugin
 
 PRODUCTION_FILE = "production.json"
@@ -38,3 +39,6 @@ class Production:
     answer_column: str | None = None
     max_loss: float | None = None
     training_cap: int | None = None
+    tools: Tools | None = None
+    environment_factory: Factories | None = None
+    episodes: EpisodeSettings = EpisodeSettings()

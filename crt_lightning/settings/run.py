@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from crt_lightning.base.errors import require
 from crt_lightning.settings.decoding import Decoding, SamplingSettings, ServingSettings
+from crt_lightning.settings.episodes import EpisodeSettings, Factories, Tools
 from crt_lightning.settings.fields import AUTO, Location, Planned, Plugin, Sources, planned, required, setting
 from crt_lightning.settings.production import DEFAULT_SYSTEM_PROMPT, DEFAULT_USER_PROMPT, QUESTION, Production
 from crt_lightning.settings.update import LoraSettings, LossSettings, OptimizerSettings, UpdateSettings
@@ -58,8 +59,8 @@ class ModelSettings:
     )
     grader: Plugin = setting(
         None,
-        "MathGrader, which is the default, ChoiceGrader, ExactGrader, CodeGrader, Verifier or BySource; or with no "
-        "gold answers, ReferenceVote or PairwiseJudge.",
+        "MathGrader, which is the default, ChoiceGrader, ExactGrader, JsonGrader, CodeGrader, Verifier, "
+        "EnvironmentGrader or BySource; or with no gold answers, ReferenceVote or PairwiseJudge.",
     )
     trust_remote_code: bool = setting(False, "Run the Python that comes with the model.", changeable=True)
     warm_start: Location | None = setting(
@@ -67,7 +68,7 @@ class ModelSettings:
     )
     serving: ServingSettings = ServingSettings()
     grader_patience: float = setting(
-        300.0, "Seconds to wait for a grader that has stopped working. The run then saves and stops.", changeable=True
+        300.0, "Seconds to wait for a grader or a tool that is down. The run then saves and stops.", changeable=True
     )
     staleness: int = setting(0, "With 1, each step is sampled during the update of the one before.", changeable=True)
     reference_steps: Planned[int] = planned(
@@ -75,6 +76,13 @@ class ModelSettings:
         "price, and else 1.",
         changeable=True,
     )
+    tools: Tools | None = setting(
+        None, "Functions that the model may call, as FILE.py:NAME or dotted paths. FILE.py is all of its public ones."
+    )
+    environment_factory: Factories | None = setting(
+        None, "A class whose methods are tools, as TRL defines it, or one for each value of the column `environment`."
+    )
+    episodes: EpisodeSettings = EpisodeSettings()
 
     def __post_init__(self) -> None:
         drawn, corrects = self.reference_samples, self.loss.importance_cap
@@ -97,6 +105,10 @@ class ModelSettings:
         require(self.reference_steps == AUTO or self.reference_steps >= 1, "model.reference_steps must be at least 1")
         require(self.staleness in (0, 1), "model.staleness must be 0 or 1")
         require(corrects or not self.staleness, "model.staleness needs model.loss.importance_cap to correct for it")
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools or self.environment_factory)
 
     @property
     def reference_group_size(self) -> int:
@@ -134,7 +146,8 @@ class DataSettings:
     """The key `data`, and the arguments of `ProblemDataModule`."""
 
     datasets: list[str] = setting(
-        ["gsm8k", "math"], "Any of gsm8k, math, word_problems, digit_sums, chains and race. Test splits are held out."
+        ["gsm8k", "math"],
+        "Any of gsm8k, math, word_problems, digit_sums, chains, race and tool_race. Test splits are held out.",
     )
     root: str | None = setting(
         None, "Read gsm8k and math from ROOT/NAME/SPLIT.jsonl in place of the Hub.", changeable=True, is_path=True
@@ -318,6 +331,9 @@ class RunSettings:
             question_column=data.question_column,
             answer_column=data.answer_column,
             training_cap=sampling.max_tokens,
+            tools=self.model.tools,
+            environment_factory=self.model.environment_factory,
+            episodes=self.model.episodes,
         )
 
 

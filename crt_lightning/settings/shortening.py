@@ -8,11 +8,12 @@ from typing import Any
 
 from crt_lightning.base.errors import require
 from crt_lightning.settings.comparing import ReportSettings
+from crt_lightning.settings.episodes import Tools
 from crt_lightning.settings.fields import Location, Sources, required, setting
 
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 _PART = r"(\d+(?:\.\d+)?) ?(d(?:ays?)?|h(?:(?:ou)?rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?) ?"
-_OF_THE_REPORT = ("margin", "by", "price_in", "price_out", "requests_per_day", "price_gpu_hour")
+_OF_THE_REPORT = ("margin", "by", "price_in", "price_out", "price_call", "requests_per_day", "price_gpu_hour")
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,18 @@ class ShortenSettings:
         None, "About how long the whole job may take, such as 45m, 2h or 1h30m. null is as long as a full run needs."
     )
     epsilon: float | None = setting(None, "The accuracy that may be given up: 0.02 is two points. null is none.")
+    tools: Tools | None = setting(
+        None,
+        "Tools that the model may call: FILE.py, FILE.py:NAME or dotted paths. A class is an environment.",
+        takes_several=True,
+    )
     dry_run: bool = setting(False, "Measure the model and write the plan, but do not train.")
     train_anyway: bool = setting(False, "Train even if a free setting looks as good, or if the model is always right.")
     margin: float | None = setting(None, "The verdict's margin. By default epsilon, but at least 0.01.")
     by: str | Sequence[str] = setting((), "Data columns for the report to slice by.", takes_several=True)
     price_in: float | None = setting(None, "The price of a million input tokens.")
     price_out: float | None = setting(None, "The price of a million output tokens.")
+    price_call: float | None = setting(None, "The price of one tool call.")
     requests_per_day: float | None = setting(None, "Gives the saving in a month.")
     price_gpu_hour: float | None = setting(None, "Gives the days until training has paid for itself.")
 

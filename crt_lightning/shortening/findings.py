@@ -33,7 +33,7 @@ class Survey:
     """The base on `questions` rows. `variance` is that of being right, among the responses to one question.
 
     `beyond_answer` is the mean tokens that are not the answer, and `thinking` those between the reasoning tags.
-    `usual_cap` fits nearly every useful response.
+    `usual_cap` fits nearly every useful response. `calls` are those of a mean episode, and None without tools.
     `seconds_a_response` includes its share of any vote, and `seconds_a_batch` is the least that a batch takes.
     `seconds_taken` is the job's time up to the end of the survey.
     """
@@ -53,6 +53,7 @@ class Survey:
     seconds_taken: float
     free: list[FreeSetting] = field(default_factory=list)
     thinking: float = 0.0
+    calls: float | None = None
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Survey":
@@ -73,7 +74,7 @@ def require_something_to_learn(survey: Survey, measure: Measure) -> None:
             f"could find. It needs {_LOWEST_ACCURACY:.0%}: add easier questions, ask for the answer's form with "
             "--data.user_prompt, or give --model.grader."
         )
-    if survey.beyond_answer < _FEWEST_TOKENS_TO_CUT:
+    if survey.beyond_answer < _FEWEST_TOKENS_TO_CUT and not survey.calls:
         raise Declined(
             f"there is no thinking to cut. A response has {survey.length:.1f} tokens, and only "
             f"{survey.beyond_answer:.1f} of them are not the answer. It needs {_FEWEST_TOKENS_TO_CUT} or more. If the "
@@ -97,11 +98,15 @@ def good_free_setting(survey: Survey, margin: float) -> FreeSetting | None:
 
 
 def survey_in_words(survey: Survey, measure: Measure, decoding: str) -> str:
+    calls, words = (
+        ("", ("shorter", "longer")) if survey.calls is None else (f"{survey.calls:.1f} calls, ", ("cheaper", "dearer"))
+    )
     lines = [
         f"The original, on {survey.questions:,} of the training questions at {decoding}:",
-        f"  {'as it is':26}{measure} {survey.accuracy:.1%}, {survey.length:,.1f} tokens, {survey.cut_off:.0%} cut off",
+        f"  {'as it is':26}{measure} {survey.accuracy:.1%}, {survey.length:,.1f} tokens, "
+        f"{calls}{survey.cut_off:.0%} cut off",
     ]
     for each in survey.free:
-        length = f"{abs(each.saving):.0%} {'shorter' if each.saving >= 0 else 'longer'}"
+        length = f"{abs(each.saving):.0%} {words[each.saving < 0]}"
         lines.append(f"  {each.condition.name:26}{100 * each.change:+z.1f} points, {length}")
     return "\n".join(lines)

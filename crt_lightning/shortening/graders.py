@@ -4,10 +4,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from crt_lightning.grading import Attempt, ChoiceGrader, ExactGrader, Grader, MathGrader, ReferenceVote
+from crt_lightning.grading import (
+    Attempt,
+    ChoiceGrader,
+    EnvironmentGrader,
+    ExactGrader,
+    Grader,
+    JsonGrader,
+    MathGrader,
+    ReferenceVote,
+)
 from crt_lightning.shortening.findings import Declined
 
-_NEARLY_ALL, _MOST = 0.9, 0.75
+_NEARLY_ALL, _MOST, _MANY = 0.9, 0.75, 0.4
 _LONGEST_ANSWER = 8  # in words
 _ENDING = 80  # in characters
 
@@ -27,16 +36,19 @@ def _any_case() -> ExactGrader:
 
 
 _BY_VOTE = "ReferenceVote, the original model's majority answer, since the data has no answers. It compares"
-# A job's record stores these names. The first four are also the kinds of answers that data may have.
+# A job's record stores these names. The first six are also the kinds of answers that data may have.
 GRADERS = {
     "maths": GraderChoice(MathGrader, "MathGrader, since the answers are maths and the model marks its own"),
     "letters": GraderChoice(ChoiceGrader, "ChoiceGrader, since the answers are the letters of options"),
     "text": GraderChoice(_any_case, "ExactGrader, ignoring case, since the answers are text"),
+    "json": GraderChoice(JsonGrader, "JsonGrader, since the answers are JSON or tool calls"),
+    "rewards": GraderChoice(EnvironmentGrader, "EnvironmentGrader, which takes a get_reward of 1 or more as correct"),
     "none": GraderChoice(ReferenceVote, f"{_BY_VOTE} the answers that the model marks, with MathGrader"),
     "last number": GraderChoice(
         _last_number, "MathGrader on each response's last number, since the model does not always mark its answer"
     ),
     "vote on last number": GraderChoice(lambda: ReferenceVote(_last_number()), f"{_BY_VOTE} the closing numbers"),
+    "vote on json": GraderChoice(lambda: ReferenceVote(JsonGrader()), f"{_BY_VOTE} tool calls and JSON by their value"),
     "vote on text": GraderChoice(lambda: ReferenceVote(_any_case()), f"{_BY_VOTE} the short answers as text"),
 }
 
@@ -47,6 +59,9 @@ def suited_to(kind: str, finished: Sequence[Attempt]) -> str:
     def share(has_answer: Callable[[Attempt], object]) -> float:
         return fmean(bool(has_answer(each)) for each in finished)
 
+    # Many turns of an agent's log are free text. Those have no majority, and are left out.
+    if kind == "none" and finished and share(JsonGrader().is_structured) >= _MANY:
+        return "vote on json"
     if kind not in ("maths", "none") or not finished or share(MathGrader().extract) >= _NEARLY_ALL:
         return kind
     if kind == "maths":

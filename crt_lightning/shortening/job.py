@@ -250,7 +250,13 @@ class _Job:
 
     @property
     def _for_report(self) -> dict[str, Any]:
-        return self._options.for_report | {"confidence": self._rule.confidence}
+        """The verdict is at the prices that training had."""
+        prices = {
+            name: value for name, value in vars(self._settings.model.episodes).items() if name.startswith("price")
+        }
+        return (
+            self._options.for_report | {"confidence": self._rule.confidence} | (prices if prices["price_out"] else {})
+        )
 
 
 def _fit_apart(flags: list[str]) -> None:

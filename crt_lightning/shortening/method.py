@@ -17,7 +17,7 @@ from crt_lightning.training.planner import FULL_RUN, Circumstances, most_respons
 _LEAST_THINKING = 0.3  # of a response's tokens
 _NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.1  # shares of a full run of GRPO
 # In responses that are only sampled: a thought with its exits, training on it once, and replaying it once.
-_COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 1.8, 1.25, 0.4
+_COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 2.0, 1.3, 0.5
 
 
 @dataclass(frozen=True)
@@ -97,6 +97,8 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
         return _as_given(settings)
     devices, model, tokenizer = max(case.gpus, 1), settings.model, request.source.tokenizer
     tags = tags_of(model.grader, PromptFormat.of(settings.production).conventions(tokenizer).reasoning_tags)
+    if request.tools:
+        return Method("crt_steady", "it can put a price on an episode's calls and input, as well as on its output")
     if survey.thinking < _LEAST_THINKING * survey.length:
         return Method(
             "crt_steady", f"{survey.thinking / survey.length:.0%} of a response is thought, too little for exits"

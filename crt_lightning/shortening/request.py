@@ -18,7 +18,9 @@ from crt_lightning.base.devices import chosen_accelerator
 from crt_lightning.base.errors import require
 from crt_lightning.callbacks.default import missing_from_method
 from crt_lightning.collect.models import with_plugins
+from crt_lightning.core.usage import Cost
 from crt_lightning.data.sources import GENERATED_DATASETS, HUB_DATASETS, entries_of
+from crt_lightning.episodes.toolset import ToolSet
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.job import source_of
 from crt_lightning.run.shipped import with_shipped_configs
@@ -69,6 +71,10 @@ class Request:
             )
             ours.append(f"--trainer.callbacks.AccuracyGuard.epsilon={options.epsilon:.12f}")
         given = updated(parse([*_DEFAULTS, *flags, *ours], "shorten")[0], changes)
+        prices = {name: getattr(options, name) for name in ("price_in", "price_out", "price_call")}
+        given = updated(given, {"model": {"tools": options.tools or given.model.tools}})
+        if given.model.has_tools and options.price_out:
+            given = updated(given, {"model": {"episodes": prices}})
         method = as_list(given.trainer.callbacks)
         method = [*(kind() for kind in missing_from_method(map(type, method))), *method]
         sources = {"train_files": options.data, "val_files": given.data.val_files}
@@ -91,6 +97,15 @@ class Request:
     @property
     def leaves_method_open(self) -> bool:
         return self.named.isdisjoint(_OF_A_METHOD)
+
+    @cached_property
+    def tools(self) -> ToolSet:
+        return ToolSet.of(self.settings.model.tools, self.settings.model.environment_factory)
+
+    @property
+    def cost(self) -> Cost:
+        """What training lowers."""
+        return self.settings.model.episodes.cost if self.tools else Cost()
 
     @cached_property
     def device(self) -> torch.device:

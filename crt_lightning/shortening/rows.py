@@ -21,7 +21,8 @@ from crt_lightning.data.readers.text import Unreadable
 from crt_lightning.data.screening import Screening
 from crt_lightning.data.splits import Splits
 from crt_lightning.data.units import Units, repeated_share
-from crt_lightning.grading import GoldStatus, MathGrader
+from crt_lightning.episodes.toolset import ToolSet
+from crt_lightning.grading import Attempt, GoldStatus, Grader, JsonGrader, MathGrader
 from crt_lightning.models.source import ModelSource
 from crt_lightning.run.job import settle
 from crt_lightning.settings.fields import as_list, updated
@@ -57,8 +58,8 @@ class Rows:
     report: str
 
     @classmethod
-    def of(cls, settings: RunSettings, source: ModelSource) -> "Rows":
-        grader, prompts = settings.model.grader, PromptFormat.of(settings.production)
+    def of(cls, settings: RunSettings, source: ModelSource, tools: ToolSet) -> "Rows":
+        grader, prompts = settings.model.grader, replace(PromptFormat.of(settings.production), offered=tools.offered)
         splits = Splits(settings.data, grader)
         with splits.sides(repeats := splits.repeats()) as sides:
             trained, held_out = list(sides.trained), list(sides.held_out)
@@ -92,10 +93,12 @@ def read(request: Request, date: str | None) -> tuple[RunSettings, Rows, str | N
     settings = replace(request.settings, data=replace(columns.settings, date=columns.settings.date or date))
     with quietly():
         if "model.grader" not in request.named:
-            kind = kind_of_answers(settings.data) if columns.answer else "none"
+            kind = (
+                "rewards" if request.tools.has_rewards else kind_of_answers(settings.data) if columns.answer else "none"
+            )
             settings = updated(settings, {"model": {"grader": GRADERS[kind].build()}})
         settings = settle(_with_verdict_rows(settings), request.source, None)
-    rows = Rows.of(settings, request.source)
+    rows = Rows.of(settings, request.source, request.tools)
     say(f"Data: {len(rows.verdict):,} questions for the verdict, and for training {rows.report}")
     if kind == "none":
         found = ", ".join(columns.found)
@@ -163,12 +166,20 @@ class Columns:
 
 
 def kind_of_answers(data: DataSettings) -> str:
-    """letters, maths or text, by the first rows."""
-    with closing(grader := MathGrader()):
+    """json, letters, maths or text, by the first rows."""
+
+    def golds_for(grader: Grader) -> list[str]:
         splits = Splits(replace(data, val_fraction=None, val_size=0), grader)
         with splits.sides(Repeats(grader, False)) as sides:
-            golds = [row.gold for row in islice(sides.trained, _GOLDS_CHECKED) if row.gold]
-        if not golds:
+            return [row.gold for row in islice(sides.trained, _GOLDS_CHECKED) if row.gold]
+
+    as_json = JsonGrader()
+    # An array of numbers may be an interval, and one of text a list of answers that are all right.
+    are_objects = [as_json.is_structured(Attempt("", gold)) and '":' in gold for gold in golds_for(as_json)]
+    if are_objects and fmean(are_objects) >= 0.5:
+        return "json"
+    with closing(grader := MathGrader()):
+        if not (golds := golds_for(grader)):
             return "text"
         if fmean(len(gold) == 1 and "A" <= gold <= "J" for gold in golds) >= _NEARLY_ALL:
             return "letters"

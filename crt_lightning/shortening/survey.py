@@ -11,6 +11,7 @@ import numpy as np
 from crt_lightning.base.errors import require
 from crt_lightning.base.files import remove_folder
 from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
+from crt_lightning.core.usage import Cost
 from crt_lightning.evaluation.evaluate import Session
 from crt_lightning.evaluation.source import Subject
 from crt_lightning.evaluation.tasks import HELD_OUT
@@ -96,11 +97,12 @@ class Surveyor:
             unanswered=float((base.unanswered & ~base.truncated).mean()),
             no_majority=fmean(bool(row.has_no_majority) for row in base.folder.questions),
             cap=cap,
-            usual_cap=min(usual_cap(base.lengths.ravel(), base.correct.ravel()), cap),
+            usual_cap=min(usual_cap(base.spans.ravel(), base.correct.ravel()), cap),
             seconds_a_response=seconds / base.correct.size,
             seconds_a_batch=probed.seconds,
             seconds_taken=self.spent(),
-            free=[_against(base, each) for each in free],
+            free=[_against(base, each, self.request.cost) for each in free],
+            calls=float(base.calls.mean()) if task.has_episodes else None,
             thinking=float(np.nan_to_num(base.reasoning_lengths).mean()),
         )
 
@@ -147,7 +149,7 @@ def _outcomes(subject: Subject) -> Outcomes:
     return Outcomes.load(subject.folder.benchmark(HELD_OUT))
 
 
-def _against(base: Outcomes, subject: Subject) -> FreeSetting:
+def _against(base: Outcomes, subject: Subject, cost: Cost) -> FreeSetting:
     own = _outcomes(subject)
-    change, saving = own.correct.mean() - base.correct.mean(), 1 - own.lengths.mean() / base.lengths.mean()
+    change, saving = own.correct.mean() - base.correct.mean(), 1 - cost(own.usage).mean() / cost(base.usage).mean()
     return FreeSetting(subject.condition.to_stored(), float(change), float(saving))

@@ -1,1 +1,1 @@
-"""Three small tasks, each with a tiny model, on which whole runs take minutes."""
+"""Small tasks, each with a tiny model, on which whole runs take minutes."""

@@ -17,13 +17,11 @@ from crt_lightning.base.files import atomic_folder, cache_folder
 from crt_lightning.testbed.chains import CHAINS
 from crt_lightning.testbed.digit_sums import DIGIT_SUMS
 from crt_lightning.testbed.race import RACE
-from crt_lightning.testbed.task import LABELS, Task, Teacher
+from crt_lightning.testbed.task import END, LABELS, Task, Teacher
+from crt_lightning.testbed.tool_race import TOOL_RACE
 
-MODELS = {f"testbed:{task.name}": task for task in (DIGIT_SUMS, CHAINS, RACE)}
+MODELS = {f"testbed:{task.name}": task for task in (DIGIT_SUMS, CHAINS, RACE, TOOL_RACE)}
 
-_END = "<|end|>"
-# The model knows no words, so a system message could only derail it.
-_CHAT_TEMPLATE = " {{ messages[-1].content }}{{ '?' if add_generation_prompt }}"
 _BATCH_SIZE = 32
 _PEAK_LEARNING_RATE = 3e-3
 
@@ -35,7 +33,7 @@ def model_folder(task: Task) -> Path:
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with atomic_folder(folder) as partial:
-                tokenizer = build_tokenizer(task.tokens)
+                tokenizer = build_tokenizer(task.tokens, task.chat_template)
                 tokenizer.save_pretrained(partial)
                 _config(tokenizer).save_pretrained(partial)
     return folder
@@ -54,7 +52,7 @@ def teach_once(task: Task) -> None:
             partial.replace(weights)
 
 
-def build_tokenizer(further_tokens: Sequence[str] = ()) -> PreTrainedTokenizerBase:
+def build_tokenizer(further_tokens: Sequence[str] = (), template: str = Task.chat_template) -> PreTrainedTokenizerBase:
     """One token for each byte, so that any text can be read, and one for each piece of a response."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, merges=[]))
@@ -62,7 +60,7 @@ def build_tokenizer(further_tokens: Sequence[str] = ()) -> PreTrainedTokenizerBa
     backend.decoder = decoders.ByteLevel()
     labels, totals = [f" {label}" for label in LABELS], [f"={digit}" for digit in range(10)]
     backend.add_tokens(["<think>", "</think>", "\\boxed{", " wait", *labels, *totals, *further_tokens])
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, chat_template=_CHAT_TEMPLATE)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END, chat_template=template)
 
 
 def _config(tokenizer: PreTrainedTokenizerBase) -> LlamaConfig:
@@ -124,5 +122,7 @@ def _example(
     row = task.draw(generator, "train")
     messages = [{"role": "user", "content": row["question"]}]
     prompt = tokenizer.encode(str(tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)))
-    response = tokenizer.encode(teacher(row, generator) + _END)
-    return torch.tensor(prompt + response), torch.tensor([-100] * len(prompt) + response)
+    response = tokenizer.encode(teacher(row, generator) + END)
+    given = set(tokenizer.convert_tokens_to_ids(list(task.given)))  # type: ignore[arg-type]
+    labels = [-100] * len(prompt) + [-100 if token in given else token for token in response]
+    return torch.tensor(prompt + response), torch.tensor(labels)

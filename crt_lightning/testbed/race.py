@@ -17,20 +17,20 @@ import numpy as np
 
 from crt_lightning.testbed.task import LABELS, Row, Task, split_of
 
-_DIFFICULTIES = {1: "hard", 3: "medium", 5: "easy"}  # by the size of the head start
-_WIDEST_LEAD = max(_DIFFICULTIES) + len(LABELS)
+DIFFICULTIES = {1: "hard", 3: "medium", 5: "easy"}  # by the size of the head start
+_WIDEST_LEAD = max(DIFFICULTIES) + len(LABELS)
 _TOKENS_OF_A_BET, _TOKENS_OF_A_STEP = 7, 4
 _PRICES = [step / 10_000 for step in range(1, 200)]  # of a token; at the highest, no step is worth taking
 _QUESTION = re.compile(r"\([+-][135]\)" + "".join(f" {label}[0-9]" for label in LABELS))
 
 
 def _draw(generator: random.Random, split: str) -> Row:
-    head_start = generator.choice(list(_DIFFICULTIES)) * generator.choice((1, -1))
+    head_start = generator.choice(list(DIFFICULTIES)) * generator.choice((1, -1))
     while split_of(*(digits := [generator.randrange(10) for _ in LABELS])) != split:
         pass
-    question = " ".join([_shown(head_start), *(f"{label}{digit}" for label, digit in zip(LABELS, digits, strict=True))])
+    question = " ".join([shown(head_start), *(f"{label}{digit}" for label, digit in zip(LABELS, digits, strict=True))])
     *_, (_, final_lead) = _steps(question)
-    return {"question": question, "answer": str(int(final_lead > 0)), "difficulty": _DIFFICULTIES[abs(head_start)]}
+    return {"question": question, "answer": str(int(final_lead > 0)), "difficulty": DIFFICULTIES[abs(head_start)]}
 
 
 def _steps(question: str) -> Iterator[tuple[str, int]]:
@@ -41,11 +41,14 @@ def _steps(question: str) -> Iterator[tuple[str, int]]:
     for term in terms:
         total = (total + int(term[1])) % 10
         lead += 1 if total >= 5 else -1
-        yield f" {term}={total}{_shown(lead)}", lead
+        yield f" {term}={total}{shown(lead)}", lead
 
 
-def _shown(lead: int) -> str:
+def shown(lead: int) -> str:
     return f"({lead:+})"
+
+
+LEADS = [shown(lead) for lead in range(-_WIDEST_LEAD, _WIDEST_LEAD + 1)]
 
 
 def _teacher(stop_rate: Callable[[int], float], row: Row, generator: random.Random) -> str:
@@ -69,7 +72,7 @@ def chance_of_being_right(question: str, response: str) -> float | None:
     """From where the response stopped. None if its trace has a slip, or it is no bet."""
     reasoning = ""
     for moves, (text, lead) in enumerate(_steps(question)):
-        reasoning, win = reasoning + text, _chance_of_a_win(len(LABELS) - moves, lead)
+        reasoning, win = reasoning + text, chance_of_a_win(len(LABELS) - moves, lead)
         for bet, chance in ((1, win), (0, 1 - win)):
             if response == _response(reasoning, bet):
                 return chance
@@ -83,11 +86,11 @@ def expected_accuracy(question: str, response: str, is_correct: bool) -> float:
 
 
 @cache
-def _chance_of_a_win(moves_left: int, lead: int) -> float:
+def chance_of_a_win(moves_left: int, lead: int) -> float:
     """To a model that cannot add ahead, the moves that it has not read are fair coins."""
     if not moves_left:
         return float(lead > 0)
-    return fmean(_chance_of_a_win(moves_left - 1, lead + move) for move in (1, -1))
+    return fmean(chance_of_a_win(moves_left - 1, lead + move) for move in (1, -1))
 
 
 def _best_play(price: float) -> tuple[float, float]:
@@ -95,14 +98,14 @@ def _best_play(price: float) -> tuple[float, float]:
 
     @cache
     def play(moves_left: int, lead: int) -> tuple[float, float]:
-        win = _chance_of_a_win(moves_left, lead)
+        win = chance_of_a_win(moves_left, lead)
         bet = max(win, 1 - win), float(_TOKENS_OF_A_BET)
         if not moves_left:
             return bet
         accuracy, tokens = map(fmean, zip(*(play(moves_left - 1, lead + move) for move in (1, -1)), strict=True))
         return max(bet, (accuracy, tokens + _TOKENS_OF_A_STEP), key=lambda outcome: outcome[0] - price * outcome[1])
 
-    accuracies, lengths = zip(*(play(len(LABELS), head_start) for head_start in _DIFFICULTIES), strict=True)
+    accuracies, lengths = zip(*(play(len(LABELS), head_start) for head_start in DIFFICULTIES), strict=True)
     return fmean(accuracies), fmean(lengths)
 
 
@@ -124,6 +127,6 @@ RACE = Task(
     _draw,
     # The first teacher gives practice on long traces. The second stops sooner, the wider the lead is.
     [(1000, partial(_teacher, lambda lead: 0.08)), (250, partial(_teacher, lambda lead: 0.03 + 0.03 * abs(lead)))],
-    tokens=[_shown(lead) for lead in range(-_WIDEST_LEAD, _WIDEST_LEAD + 1)],
+    tokens=LEADS,
     sizes={"train": 32_768, "test": 8192},
 )

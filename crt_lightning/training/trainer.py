@@ -32,6 +32,7 @@ from crt_lightning.callbacks.upkeep.trackers import Trackers
 from crt_lightning.collect.models import samplers_of
 from crt_lightning.data import ProblemDataModule
 from crt_lightning.data.prompts import PromptFormat
+from crt_lightning.episodes.toolset import ToolSet
 from crt_lightning.module import GRPOModule
 from crt_lightning.run.checkpoint import read_metadata, settings_in
 from crt_lightning.run.config import Config, RunConfig, as_config
@@ -228,15 +229,21 @@ class Trainer(_JobTrainer):
             **{key: callback.settings for key, callback in self._upkeep.items()},
         )
         settings = settle(given, source := source_of(given), settings_in(checkpoint) if checkpoint else None)
-        prompts, warm_start = PromptFormat.of(settings.production), settings.model.warm_start
+        tools, warm_start = (
+            ToolSet.of(settings.model.tools, settings.model.environment_factory),
+            settings.model.warm_start,
+        )
+        prompts, method = replace(PromptFormat.of(settings.production), offered=tools.offered), reward_callback(self)
+        require(not tools or method.suits_episodes, f"{type(method).__name__} cannot train episodes. Take crt_steady")
         return Job(
             settings,
             RunConfig.of(self._config(settings), self._folder),
             source,
             prompts,
-            reward_callback(self).regimen(prompts, source),
+            method.regimen(prompts, source),
             max_loss=guard.epsilon if (guard := guard_in(self._method)) else 0.0,
             warm_start=WarmStart(os.fspath(warm_start), source) if warm_start else None,
+            tools=tools,
         )
 
     def _planned(self, trainer: Any) -> Job:

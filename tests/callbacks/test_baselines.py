@@ -21,6 +21,7 @@ from crt_lightning.sampling import Completion
 ROOT = Path(__file__).parents[2]
 OVERLAYS = sorted(path.stem for path in (ROOT / "configs" / "methods").glob("*.yaml"))
 OVERLAYS.remove("crt_effort")  # the toy cannot read its markers, and it has tests of its own
+OVERLAYS.remove("crt_exits")  # likewise, since the toy does not think
 NEED_A_REFERENCE = {name for name in OVERLAYS if name.startswith("crt")} | {"pd", "o1_pruner"}
 LENGTHS = [400, 800, 1200, 2000]
 

@@ -11,6 +11,7 @@ from crt_lightning.grading import (
     CodeGrader,
     ExactGrader,
     Grader,
+    JsonGrader,
     MathGrader,
     PairwiseJudge,
     ReferenceVote,
@@ -18,7 +19,8 @@ from crt_lightning.grading import (
 
 # Any other grader may judge by a row's columns.
 COLUMN_BLIND_GRADERS = {
-    grader.__name__ for grader in (MathGrader, ChoiceGrader, ExactGrader, CodeGrader, ReferenceVote, PairwiseJudge)
+    grader.__name__
+    for grader in (MathGrader, ChoiceGrader, ExactGrader, JsonGrader, CodeGrader, ReferenceVote, PairwiseJudge)
 }
 _INDEX = re.compile(r"(?i)(?:.*\.)?(?:(?:row|sample|copy|repeat)_?)?(?:index|idx|row|__index_level_\d+__|unnamed: 0)")
 # A verifier may look something up by one of these.

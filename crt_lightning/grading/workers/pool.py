@@ -15,7 +15,7 @@ from typing import Any
 
 from crt_lightning.base.errors import CRTError, require
 
-_START_TIMEOUT = 300.0  # imports from a cold network disk can take minutes
+START_TIMEOUT = 300.0  # imports from a cold network disk can take minutes
 _HELPER_START_TIMEOUT = 60.0
 _KEEPER_TIMEOUT = 10.0
 
@@ -63,7 +63,7 @@ class WorkerPool:
         # Each thread of the executor starts and minds one worker. Linux ends a worker when the thread that started it
         # ends, so the callers' threads, which may be short-lived, must start none.
         self._minders: ThreadPoolExecutor | None = None
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[int, Worker] = {}
 
     def map(self, function: str, calls: Iterable[tuple[Any, ...]]) -> list[Any]:
         """The result of `function(*arguments)`, or a `Failure`, for each tuple of arguments in order."""
@@ -91,11 +91,11 @@ class WorkerPool:
     def _call(self, function: str, arguments: tuple[Any, ...]) -> Any:
         minder = threading.get_ident()
         if minder not in self._workers or not self._workers[minder].is_alive():
-            self._workers[minder] = _Worker(self._preload, self._memory_bytes)
+            self._workers[minder] = Worker(self._preload, self._memory_bytes)
             return self._first_call(self._workers[minder], function, arguments)
         return self._workers[minder].call(function, arguments, self._timeout)
 
-    def _first_call(self, worker: "_Worker", function: str, arguments: tuple[Any, ...]) -> Any:
+    def _first_call(self, worker: "Worker", function: str, arguments: tuple[Any, ...]) -> Any:
         """TRL's and verl's maths rewards start a helper process in their first call, whose imports may overrun.
 
         Killing the worker then would make every call a first call. So the call may end, and is made again on the clock.
@@ -109,7 +109,7 @@ class WorkerPool:
         return result
 
 
-class _Worker:
+class Worker:
     """The parent's handle on one process that runs `process.py`."""
 
     def __init__(self, preload: str, memory_bytes: int) -> None:
@@ -133,11 +133,11 @@ class _Worker:
                 stderr=subprocess.DEVNULL,
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C, even while it starts
             )
-        problem = self.receive(_START_TIMEOUT)
+        problem = self.receive(START_TIMEOUT)
         if problem is not None:
             self.kill()
             reason = "it died or hung" if isinstance(problem, Failure) else problem
-            raise CRTError(f"a grading worker could not import {preload}: {reason}")
+            raise CRTError(f"a worker could not import {preload}: {reason}")
 
     def call(self, function: str, arguments: tuple[Any, ...], timeout: float) -> Any:
         self.send(function, arguments)

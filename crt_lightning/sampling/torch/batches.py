@@ -19,7 +19,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import DynamicCache, PreTrainedModel
 
 from crt_lightning.base.console import tracked
-from crt_lightning.sampling.torch.kv_cache import RowCache, Span, preallocate_layers
+from crt_lightning.sampling.torch.kv_cache import Kept, RowCache, Span, preallocate_layers
 
 Prompt = tuple[int, ...]
 
@@ -34,8 +34,12 @@ class Batch(ABC):
     takes_rows_under_way: bool
 
     @abstractmethod
-    def add(self, prompts: Sequence[Prompt]) -> None:
-        """They become the last rows."""
+    def add(self, prompts: Sequence[Prompt], kept: Sequence[Kept | None] = ()) -> None:
+        """They become the last rows. `kept` is empty, or has for each of them any copy that it begins with."""
+
+    def copy_of(self, row: int) -> Kept | None:
+        """Of all that the row has read, if this kind of batch can take such a copy back."""
+        return None
 
     @abstractmethod
     def keep(self, rows: np.ndarray) -> None:
@@ -57,14 +61,16 @@ class RollingBatch(Batch):
         self._lengths = np.zeros(0, dtype=np.int64)
         self._left_in_first_row: Prompt = ()  # when the batch has emptied
 
-    def add(self, prompts: Sequence[Prompt]) -> None:
+    def add(self, prompts: Sequence[Prompt], kept: Sequence[Kept | None] = ()) -> None:
         held, spans = len(self._prompts), []
         leaders: list[int] = []  # for each new row, the first with its prompt
         donor, known = (held - 1, self._prompts[-1]) if held else (0, self._left_in_first_row)
         for prompt, repeats in groupby(prompts):
             row = held + len(leaders)
             # The last token is always read, for its logits.
-            shared = _common_length(known, prompt[:-1])
+            if copy := kept[len(leaders)] if kept else None:
+                self.cache.restore(row, copy)
+            shared, donor = (copy.length, row) if copy else (_common_length(known, prompt[:-1]), donor)
             spans.append(Span(row, shared, len(prompt), donor))
             leaders += [row] * len(list(repeats))
             donor, known = row, prompt
@@ -76,6 +82,9 @@ class RollingBatch(Batch):
         logits = logits[np.unique(leaders, return_inverse=True)[1]]
         self.logits = torch.cat([self.logits, logits]) if held else logits
         self._lengths = np.append(self._lengths, [len(prompt) for prompt in prompts])
+
+    def copy_of(self, row: int) -> Kept:
+        return self.cache.copy_of(row, int(self._lengths[row]))
 
     def keep(self, rows: np.ndarray) -> None:
         self._left_in_first_row = self._prompts[0]
@@ -137,7 +146,7 @@ class PaddedBatch(Batch):
     _positions: Tensor = field(init=False)
     takes_rows_under_way = False
 
-    def add(self, prompts: Sequence[Prompt]) -> None:
+    def add(self, prompts: Sequence[Prompt], kept: Sequence[Kept | None] = ()) -> None:
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
         ids = [torch.tensor(prompt, device=self.model.device) for prompt in distinct]
         input_ids = pad_sequence(ids, batch_first=True, padding_side="left")

@@ -26,6 +26,13 @@ class Span(NamedTuple):
     donor: int
 
 
+class Kept(NamedTuple):
+    """A copy of a row's first `length` positions, from each table of the cache."""
+
+    length: int
+    tables: list[Tensor]
+
+
 class RowCache:
     """Each row's keys and values from position 0, as [rows, heads, positions, head size] for each call of attention.
 
@@ -55,6 +62,13 @@ class RowCache:
             targets, origins = torch.tensor(moves, device=self._layers[0][0].device).T
             for table in (table[:, :, :positions] for layer in self._layers for table in layer):
                 table.index_copy_(0, targets, table.index_select(0, origins))
+
+    def copy_of(self, row: int, length: int) -> Kept:
+        return Kept(length, [table[row, :, :length].clone() for layer in self._layers for table in layer])
+
+    def restore(self, row: int, kept: Kept) -> None:
+        for table, states in zip((table for layer in self._layers for table in layer), kept.tables, strict=True):
+            table[row, :, : kept.length] = states
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> list[Tensor]:
         if index == len(self._layers):

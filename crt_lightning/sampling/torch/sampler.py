@@ -18,14 +18,15 @@ from crt_lightning.models.files import Weights
 from crt_lightning.models.lean_layers import use_lean_layers
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import CPU_CACHE_BYTES, Completion, LocalSampler, Progress, Request
+from crt_lightning.sampling.interface import CPU_CACHE_BYTES, Completion, LocalSampler, Progress, Request, Turns
 from crt_lightning.sampling.torch.batches import Batch, PaddedBatch, RollingBatch
-from crt_lightning.sampling.torch.decoding import Row, decode
+from crt_lightning.sampling.torch.decoding import Listed, OfEpisodes, Row, decode
 from crt_lightning.sampling.torch.fast_layers import adapt, can_adapt, use_decoding_products
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
 from crt_lightning.settings.decoding import Decoding
 
 _Decode = Callable[..., list[Completion]]
+_SHARE_OF_SEATED_ROWS = 0.8  # of the cache. The rest is for episodes that wait for their tools
 
 
 class TorchSampler(LocalSampler):
@@ -106,11 +107,7 @@ class TorchSampler(LocalSampler):
     @torch.no_grad()
     def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]:
         require(not self._missing, "the sampler is asleep: call load_weights first")
-        totals = np.zeros(2, dtype=np.int64)
-
-        def count(*more: int) -> None:
-            totals[:] += more
-            progress(*totals.tolist())
+        count = _counting(progress)
 
         def decode_rows(rows: list[Row], longest: int | None = None) -> list[Completion]:
             positions = max(len(row.prompt_ids) + row.max_tokens for row in rows)
@@ -118,7 +115,8 @@ class TorchSampler(LocalSampler):
             batch: Batch = RollingBatch(self._model, seats, positions)
             if not self._rolls:
                 batch = PaddedBatch(self._model, room if self._preallocates else None, longest)
-            return decode(batch, rows, seats, decoding, self._source.end_tokens, count)
+            decode(batch, listed := Listed(rows), seats, decoding, self._source.end_tokens, count)
+            return [listed.completions[place] for place in range(len(rows))]
 
         groups: dict[int, list[Completion]] = {}
         for indices in self._of_like_size(requests, decoding.max_tokens):
@@ -130,6 +128,17 @@ class TorchSampler(LocalSampler):
             drawn = iter(self._across_threshold(rows, decode_rows) if self._rope_threshold else decode_rows(rows))
             groups |= {index: list(islice(drawn, requests[index].count)) for index in indices}
         return [groups.get(index, []) for index in range(len(requests))]
+
+    @torch.no_grad()
+    def take_turns(self, turns: Turns, decoding: Decoding, progress: Progress) -> None:
+        """A turn joins the batch as soon as it is ready, and reads only what its tools have added."""
+        if self._rope_threshold or not self._rolls:
+            return super().take_turns(turns, decoding, progress)
+        require(not self._missing, "the sampler is asleep: call load_weights first")
+        seats = min(self._seats(round(turns.longest / _SHARE_OF_SEATED_ROWS)), turns.count)
+        spare = int(self._cache_bytes(self._device) / self._bytes_a_position) - seats * turns.longest
+        batch, waiting = RollingBatch(self._model, seats, turns.longest), OfEpisodes(turns, decoding.max_tokens, spare)
+        return decode(batch, waiting, seats, decoding, self._source.end_tokens, _counting(progress))
 
     def _seats(self, positions: int) -> int:
         return max(min(int(self._cache_bytes(self._device) / self._bytes_a_position) // positions, self._max_rows), 1)
@@ -178,6 +187,16 @@ class TorchSampler(LocalSampler):
             model.set_attn_implementation("sdpa")
         elif isinstance(trial, RollingBatch):  # some models attend with larger heads than their config tells
             self._bytes_a_position = max(self._bytes_a_position, trial.cache.bytes_a_position)
+
+
+def _counting(progress: Progress) -> Callable[[int, int], None]:
+    totals = np.zeros(2, dtype=np.int64)
+
+    def count(*more: int) -> None:
+        totals[:] += more
+        progress(*totals.tolist())
+
+    return count
 
 
 def _trial_logits(batch: Batch) -> Tensor:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from itertools import count, islice
 from typing import Any
@@ -19,7 +20,7 @@ from crt_lightning.models.architecture import longrope_threshold, tied_weights, 
 from crt_lightning.models.files import Weights
 from crt_lightning.models.lora import Adapter
 from crt_lightning.models.source import ModelSource
-from crt_lightning.sampling.interface import Completion, LocalSampler, Progress, Request
+from crt_lightning.sampling.interface import Completion, LocalSampler, NextTurn, Progress, Request, Turns
 from crt_lightning.sampling.torch.kv_cache import bytes_per_position
 from crt_lightning.sampling.vllm.adapters import (
     BASE,
@@ -37,6 +38,7 @@ from crt_lightning.sampling.vllm.terms import (
     PROBE_TOLERANCE,
     arguments_to_run,
     completion,
+    longest_sequence,
     probe_log_probs,
     require_room,
     sampling_arguments,
@@ -143,32 +145,53 @@ class VLLMSampler(LocalSampler):
         require(self._llm.reset_prefix_cache(), "vLLM kept states that it computed with the previous weights")
 
     def sample(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> list[list[Completion]]:
-        from vllm.inputs import tokens_input
-        from vllm.sampling_params import RequestOutputKind, SamplingParams
-
         engine = self._llm.llm_engine
-        require_room(requests, decoding, engine.model_config.max_model_len, self._remedy_for_length())
-        lean = {"detokenize": False, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
-        arguments = sampling_arguments(decoding, self._end_tokens) | lean
+        require_room(longest_sequence(requests, decoding), engine.model_config.max_model_len, self._remedy_for_length())
         # vLLM would split a group in this way itself, but then report nothing until its longest response ended.
         rows = [(request, request.seed + index) for request in requests for index in range(request.count)]
         for place, (request, seed) in enumerate(rows):
-            prompt, adapter = (
-                tokens_input(list(request.prompt_ids)),
-                self._lora_request(use_for(request, self._adapters)),
-            )
-            engine.add_request(str(place), prompt, SamplingParams(seed=seed, **arguments), lora_request=adapter)
+            self._add(place, request, seed, decoding)
+
         finished: dict[int, Completion] = {}
         tokens = 0
         while engine.has_unfinished_requests():
-            for result in engine.step():
-                (output,) = result.outputs
-                scores = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
-                finished[int(result.request_id)] = completion(output.token_ids, scores, self._end_tokens)
-                tokens += len(output.token_ids)
+            finished |= (latest := self._step())
+            tokens += sum(len(each.token_ids) for each in latest.values())
             progress(len(finished), tokens)
         in_order = (finished[place] for place in range(len(rows)))
         return [list(islice(in_order, request.count)) for request in requests]
+
+    def take_turns(self, turns: Turns, decoding: Decoding, progress: Progress) -> None:
+        """A turn joins the engine as soon as it is ready, and finds the earlier ones in its prefix cache."""
+        require_room(turns.longest, self._llm.llm_engine.model_config.max_model_len, self._remedy_for_length())
+        under_way: dict[int, NextTurn] = {}
+        numbers, finished, tokens = count(), 0, 0
+        while not turns.is_over:
+            for turn, number in zip(turns.take(turns.count, len(under_way)), numbers, strict=False):
+                self._add(number, turn.request, turn.request.seed, replace(decoding, max_tokens=turn.room))
+                under_way[number] = turn
+            for number, drawn in self._step().items() if under_way else ():
+                turns.give(under_way.pop(number), drawn)
+                finished, tokens = finished + 1, tokens + len(drawn.token_ids)
+            progress(finished, tokens)
+
+    def _add(self, number: int, request: Request, seed: int, decoding: Decoding) -> None:
+        from vllm.inputs import tokens_input
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        lean = {"detokenize": False, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
+        asked = SamplingParams(seed=seed, **sampling_arguments(decoding, self._end_tokens) | lean)
+        prompt, adapter = tokens_input(list(request.prompt_ids)), self._lora_request(use_for(request, self._adapters))
+        self._llm.llm_engine.add_request(str(number), prompt, asked, lora_request=adapter)
+
+    def _step(self) -> dict[int, Completion]:
+        """The responses that it finishes."""
+        finished = {}
+        for result in self._llm.llm_engine.step():
+            (output,) = result.outputs
+            scores = [output.logprobs.logprobs[start] for start in output.logprobs.start_indices]
+            finished[int(result.request_id)] = completion(output.token_ids, scores, self._end_tokens)
+        return finished
 
     def sleep(self) -> None:
         if not self._is_asleep:

@@ -112,8 +112,7 @@ class ServerPool(Sampler):
             server.verify(self._expected, self._adapters.get(BASE))
 
         context = min(server.context for server in self._roster.servers)
-        require_room(requests, decoding, context, "raise the server's --max-model-len")
-        longest = longest_sequence(requests, decoding)
+        require_room(longest := longest_sequence(requests, decoding), context, "raise the server's --max-model-len")
         limits = {
             server: _OVERBOOKING * server.running_at_once(longest, self._max_num_seqs) // world_size()
             for server in self._roster.servers

@@ -46,9 +46,8 @@ def completion(token_ids: Sequence[int], log_probs: Sequence[float], end_tokens:
     return Completion(torch.tensor(token_ids), torch.tensor(log_probs), truncated=token_ids[-1] not in end_tokens)
 
 
-def require_room(requests: Sequence[Request], decoding: Decoding, context: int, remedy: str) -> None:
+def require_room(needed: int, context: int, remedy: str) -> None:
     """vLLM would end the responses early, in silence."""
-    needed = longest_sequence(requests, decoding)
     require(needed <= context, f"a prompt and its response need {needed} tokens, and vLLM allows {context}: {remedy}")
 
 
