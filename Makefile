@@ -12,7 +12,7 @@ install: .venv/.installed
 	touch $@
 
 demo: install
-	$(BIN)/crt-lightning shorten HuggingFaceTB/SmolLM2-135M-Instruct word_problems --out $(DEMO) --time 30m $(ARGS) \
+	$(BIN)/crt-lightning shorten testbed:race race --out $(DEMO) --time 15m $(ARGS) \
 		|| [ $$? = 3 ] # a verdict other than to ship is no error
 
 docs: install

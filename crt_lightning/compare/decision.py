@@ -40,10 +40,13 @@ class Standing:
     doubts: list[str]
 
     @property
+    def has_episodes(self) -> bool:
+        return any(np.isfinite(each.turns).any() for each in self.model.outcomes.values())
+
+    @property
     def gain(self) -> str:
         """In an episode the input and the calls may cost more than the output."""
-        has_episodes = any(np.isfinite(each.turns).any() for each in self.model.outcomes.values())
-        return f"{self.bill_saving:.0%} cheaper" if has_episodes else f"{self.saving:.0%} shorter"
+        return f"{self.bill_saving:.0%} cheaper" if self.has_episodes else f"{self.saving:.0%} shorter"
 
     @property
     def status_in_words(self) -> str:
@@ -112,6 +115,8 @@ def _on_the_bill(standing: Standing, rule: Rule) -> str:
         "at your prices" if rule.price_out else f"if an input token costs {rule.cost.input_token:g} of an output token"
     )
     change = f"{abs(standing.bill_saving):.0%} {'less' if standing.bill_saving >= 0 else 'more'}"
+    if standing.has_episodes:
+        return f"With its input and its calls, an episode costs {change}, {basis}."
     return f"With its input, a request costs {change}, {basis}."
 
 

@@ -32,7 +32,9 @@ class _Whole(Protocol):
     def transcript(self) -> Transcript | None: ...
 
 
-_Item, _Result, AnyPlayed = TypeVar("_Item"), TypeVar("_Result"), TypeVar("AnyPlayed", bound=_Whole)
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+AnyPlayed = TypeVar("AnyPlayed", bound=_Whole)
 _Tool = tuple[str, str]  # an environment's factory, or "" for none, and the name of a step
 
 

@@ -41,7 +41,7 @@ def read_reply(completion: Any, tags: tuple[str, str]) -> Reply:
     if finish not in _ENDED | _CUT_OFF:
         return failed(f"finish_reason {finish}", length=counts["length"])
     served_by = redacted(str(completion["model"])) if completion.get("model") else None
-    ending = {"truncated": finish in _CUT_OFF, "looped": finish == _LOOPED}
+    ending: dict[str, Any] = {"truncated": finish in _CUT_OFF, "looped": finish == _LOOPED}
     reply = Reply(text=text, served_by=served_by, message=message, **ending, **counts)
     before, closed, _ = text.rpartition(tags[1])
     thought = before.split(tags[0], 1)[-1] if closed else text.partition(tags[0])[2]

@@ -117,8 +117,10 @@ class Reply:
 
     @classmethod
     def from_stored(cls, stored: Stored) -> "Reply":
-        transcript = Transcript.from_stored(stored["transcript"]) if "transcript" in stored else None
-        return cls(**_fields_in(cls, stored) | {"transcript": transcript})
+        own = _fields_in(cls, stored)
+        if "transcript" in own:
+            own["transcript"] = Transcript.from_stored(own["transcript"])
+        return cls(**own)
 
     def to_stored(self) -> dict[str, Any]:
         """Every reply of a server has `seconds`, even if that is null."""

@@ -33,7 +33,8 @@ _CHAT_TEMPLATE = (
     "{% if turn.role == 'user' %} {{ turn.content }}?"
     "{% elif turn.role == 'tool' %}" + _RESULT + "{{ turn.content }}"
     "{% elif turn.role == 'assistant' %}{{ turn.content or '' }}{% for call in turn.tool_calls or [] %}"
-    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}" + END + "{% endif %}{% endfor %}"
+    "<tool_call>{{ {'name': call.function.name, 'arguments': call.function.arguments} | tojson }}</tool_call>"
+    "{% endfor %}" + END + "{% endif %}{% endfor %}"
     "{# The model has one tool and knows it by heart, so the list of tools is not printed. #}"
 )
 # We could read its calls without this, but TRL could not.

@@ -81,8 +81,13 @@ def assert_only_its_user_can_reach(server):
     assert len(sockets) > 1 and not any(each.stat().st_mode & 0o077 for each in sockets)
 
 
-def test_an_only_server_is_private_is_waited_for_if_it_dies_and_is_stopped_by_close(folder):
-    with closing(LocalVLLMServers([0], server_args=SMALL)) as sampler:
+def test_an_only_server_is_private_is_started_again_if_it_dies_or_sticks_and_is_stopped_by_close(folder):
+    def freeze_and_fail(weights):
+        for worker in second.children(recursive=True):
+            worker.suspend()
+        raise CRTError("the transfer has failed")
+
+    with closing(LocalVLLMServers([0], server_args=SMALL, timeout=120, retries=0)) as sampler:
         sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
         (first,) = servers_of(psutil.Process())
         assert_only_its_user_can_reach(first)
@@ -90,23 +95,13 @@ def test_an_only_server_is_private_is_waited_for_if_it_dies_and_is_stopped_by_cl
         os.waitid(os.P_PID, first.pid, os.WEXITED | os.WNOWAIT)  # it looks like a zombie before its last thread ends
         sampler.load_weights(engines.model(seed=1).named_parameters())
         engines.assert_holds(sampler, engines.model(seed=1), engines.model())
+
         (second,) = servers_of(psutil.Process())
-    assert not second.is_running()
-
-
-def test_a_server_that_a_failed_transfer_leaves_stuck_is_started_again(folder):
-    def freeze_and_fail(weights):
-        for worker in first.children(recursive=True):
-            worker.suspend()
-        raise CRTError("the transfer has failed")
-
-    with closing(LocalVLLMServers([0], server_args=SMALL, timeout=120, retries=0)) as sampler:
-        sampler.start(ModelSource(folder), torch.float32, torch.device("cpu"))
-        (first,) = servers_of(psutil.Process())
         sampler._roster.servers[0].nccl = SimpleNamespace(send=freeze_and_fail, leave=lambda: None)
-        sampler.load_weights(engines.model(seed=1).named_parameters())
-        engines.assert_holds(sampler, engines.model(seed=1), engines.model())
-        assert not first.is_running()
+        sampler.load_weights(engines.model(seed=2).named_parameters())
+        engines.assert_holds(sampler, engines.model(seed=2), engines.model(seed=1))
+        (third,) = servers_of(psutil.Process())
+    assert not (second.is_running() or third.is_running())
 
 
 def test_a_server_that_cannot_start_is_quoted(folder):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from crt_lightning.base.errors import require
 from crt_lightning.data.readers import cuts, golds, logs, own_fields
 from crt_lightning.data.readers.arrow import ArrowRecord
 from crt_lightning.data.readers.chats import without_nulls
@@ -63,6 +64,10 @@ class RowReader(TableReader):
             row = replace(row, remark=exchange.remark or row.remark, is_adaptable=True)
             row = replace(row, request=own_fields.of_request(unwrapped(request), given))
         self._require_short_gold(row)
+        if isinstance(record, ArrowRecord) and self._gold_form(source) == "json":
+            column, gold = self._answer_cell(record, where)
+            problem = f"{where}: `{column}` has a null, which in Parquet may stand for an absent key"
+            require(without_nulls(gold) == gold, f"{problem}. Store it as JSON text")
         if row.remark == golds.DOUBTFUL_COMMA:
             row = replace(row, gold="", remark="", flaw="an answer such as 1,500, which may mean 1500 or 1.5")
         if grader or row.is_logged:

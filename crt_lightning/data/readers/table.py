@@ -12,8 +12,6 @@ from typing import Any, ClassVar
 
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.data.readers import escapes, golds
-from crt_lightning.data.readers.arrow import ArrowRecord
-from crt_lightning.data.readers.chats import without_nulls
 from crt_lightning.data.readers.columns import cell_text, find_column
 from crt_lightning.data.readers.delimited import RunOnRecord
 from crt_lightning.data.readers.json_text import to_json
@@ -188,10 +186,6 @@ class TableReader(ABC):
         is_whole = form in ("any", "json") and isinstance(value, list | dict)
         if not is_whole and isinstance(value, list) and len(value) == 1:
             value = value[0]
-        require(
-            not (form == "json" and isinstance(record, ArrowRecord) and without_nulls(value) != value),
-            f"{where}: `{column}` has a null, which in Parquet may stand for an absent key. Store it as JSON text",
-        )
         text = to_json(value) if is_whole else self._text(value, column, where)
         question_column, unstripped = self._question_cell(record, where)
         turns = [turn["content"] for turn in row.messages] if row.messages else [str(unstripped)]
