@@ -149,9 +149,15 @@ class Rollouts:
 
     def with_errors_accepted(self) -> "Rollouts":
         """For the original model's responses. A judge fails most often on long ones, which would lower the floor."""
+        return self._accepting(lambda each: each.verdict is Verdict.ERROR)
 
+    def with_troubles_accepted(self) -> "Rollouts":
+        """Likewise, where a tool was out of reach, since it may be back when the trained model is scored."""
+        return self._accepting(lambda each: bool(each.transcript and each.transcript.is_troubled))
+
+    def _accepting(self, is_excused: Callable[[Response], bool]) -> "Rollouts":
         def accepted(each: Response) -> Response:
-            return replace(each, verdict=Verdict.CORRECT) if each.verdict is Verdict.ERROR else each
+            return replace(each, verdict=Verdict.CORRECT) if is_excused(each) else each
 
         return replace(self, responses=[[*map(accepted, group)] for group in self.responses])
 

@@ -136,7 +136,7 @@ class Collector:
         if again:
             self._labeller.forget_held_out()
         model = Model.UNTRAINED if again else Model.POLICY
-        return self._labeller.as_floor(self._held_out_batch(self._held_out, model))
+        return self._labeller.as_floor(self._held_out_batch(self._held_out, model)).with_troubles_accepted()
 
     def cancel(self) -> None:
         self._scheduler.cancel()

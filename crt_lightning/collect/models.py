@@ -14,7 +14,7 @@ from crt_lightning.base.errors import require
 from crt_lightning.base.ranks import require_every_rank
 from crt_lightning.collect.pseudo_labels import check_graders
 from crt_lightning.episodes.toolset import ToolSet
-from crt_lightning.grading import EnvironmentGrader, MathGrader
+from crt_lightning.grading import MathGrader
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.verifier import as_grader
 from crt_lightning.models.architecture import untied_state
@@ -170,8 +170,7 @@ def samplers_of(settings: ModelSettings) -> list[Sampler]:
 def with_plugins(settings: ModelSettings) -> ModelSettings:
     """With a sampler and a grader where there is none, a grader around a function, and a name for each tool."""
     tools = ToolSet.of(settings.tools, settings.environment_factory)
-    usual = EnvironmentGrader if settings.grader is None and tools.has_rewards else MathGrader
-    grader = usual() if settings.grader is None else as_grader(settings.grader)
+    grader = tools.grader_in_place_of(MathGrader() if settings.grader is None else as_grader(settings.grader))
     settings = replace(settings, sampler=settings.sampler or TorchSampler(), grader=grader, **tools.as_settings)
     servers = [place for each in samplers_of(settings) if isinstance(each, ServerPool) for place in each.places]
     require(

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from crt_lightning.base.errors import require
+from crt_lightning.base.text import warn_on_any_rank
 from crt_lightning.core.calls import Call
 from crt_lightning.core.condition import LAST_RESULT
 from crt_lightning.core.problem import Problem
@@ -23,6 +24,7 @@ _USUAL_MARKS = (
     r"<[|\uff5c][^<>\s]{1,60}>|<[^<>\s]{1,60}\|>|</?(?:s|think|tool_call|tool_response)>|<(?:start|end)_of_turn>"
     r"|\[/?(?:INST|THINK|SYSTEM_PROMPT|TOOL_[A-Z]+)\]"
 )
+_warn_once = cache(warn_on_any_rank)
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,10 @@ class Episode:
             outcome = self.session.take(host.Score(grader.function, attempt))
         except Crashed:
             return whole
-        return whole if outcome.has_failed else replace(whole, reward=outcome.value)
+        if outcome.has_failed:
+            _warn_once(f"an episode has no reward: {outcome.value:.300}")
+            return whole
+        return replace(whole, reward=outcome.value)
 
     def _use(self, call: Call) -> ToolUse:
         """An error goes back to the model in TRL's form."""

@@ -182,7 +182,10 @@ class Session:
         return self._lane.submit(work, *arguments)
 
     def take(self, step: Step) -> Outcome:
-        """A failure that may pass gets a second try: of the call, or of the whole episode if there is state."""
+        """A failure that may pass gets a second try: of the call, or of the whole episode if there is state.
+
+        One of a reset or a reward is never the model's doing.
+        """
         process = self._runner.process()
         if isinstance(step, host.Reset):
             self._home = process
@@ -192,7 +195,7 @@ class Session:
         outcome = self._runner.take(process, self._number, self._history)
         if outcome.may_pass and not self._home:
             return self._runner.take(self._runner.process(), self._number, self._history)
-        if outcome.may_pass and self._is_first_try:
+        if outcome.may_pass and (self._is_first_try or not isinstance(step, host.Use)):
             raise Void
         if self._home and outcome.has_failed and not self._home.worker.is_alive():
             raise Crashed

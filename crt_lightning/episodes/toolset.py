@@ -8,8 +8,9 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
+from crt_lightning.base.arguments import arguments_of
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.grading import EnvironmentGrader, Grader
+from crt_lightning.grading import EnvironmentGrader, Grader, MathGrader
 from crt_lightning.grading.by_source import graders_within
 from crt_lightning.grading.fingerprint import Part
 from crt_lightning.grading.functions import name_for_workers, resolve
@@ -72,6 +73,11 @@ class ToolSet:
     @property
     def has_rewards(self) -> bool:
         return bool(self.factories) and all(hasattr(each, "get_reward") for each in self._instances.values())
+
+    def grader_in_place_of(self, given: Grader) -> Grader:
+        """An environment's own reward takes the place of the grader that is used where none is named."""
+        is_default = type(given) is MathGrader and arguments_of(given) == arguments_of(MathGrader())
+        return EnvironmentGrader() if is_default and self.has_rewards else given
 
     def code_with(self, grader: Grader) -> list[Part]:
         """All of the user's that decides how an episode goes. An environment is given every column of its row."""

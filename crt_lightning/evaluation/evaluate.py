@@ -29,7 +29,7 @@ from crt_lightning.evaluation.original_answers import OriginalAnswers
 from crt_lightning.evaluation.source import ReplySource, Subject
 from crt_lightning.evaluation.subjects import subjects_of
 from crt_lightning.evaluation.tasks import Task, TaskReader
-from crt_lightning.grading import EnvironmentGrader, Grader, MathGrader
+from crt_lightning.grading import Grader, MathGrader
 from crt_lightning.grading.outages import Patience
 from crt_lightning.grading.verifier import as_grader
 from crt_lightning.models.source import ModelSource
@@ -169,9 +169,9 @@ def _production(settings: EvaluationSettings, origin: Origin) -> Production:
         grader = as_grader(settings.grader)
     else:
         entry = origin.grader_entry(settings.trust_run)
-        has_rewards = ToolSet.of(production.tools, production.environment_factory).has_rewards
-        grader = plugin_from(entry, Grader, "grader") if entry else (EnvironmentGrader if has_rewards else MathGrader)()
-    return replace(production, grader=grader)
+        grader = plugin_from(entry, Grader, "grader") if entry else MathGrader()
+    tools = ToolSet.of(production.tools, production.environment_factory)
+    return replace(production, grader=tools.grader_in_place_of(grader))
 
 
 def _served_folder(settings: EvaluationSettings) -> ModelSource | None:

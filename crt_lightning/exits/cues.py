@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from transformers import PreTrainedTokenizerBase
 
+from crt_lightning.grading import JsonGrader
 from crt_lightning.grading.by_source import BySource, graders_within
 from crt_lightning.grading.comparing import ReferenceVote, reads_short_answers
 from crt_lightning.grading.interface import THINK_TAGS, Attempt, Grader, chosen_tags
@@ -27,7 +28,9 @@ def why_unsuited(settings: ModelSettings, tokenizer: PreTrainedTokenizerBase, ta
     if settings.warm_start:
         return "exits are read from the original model, and the run has a model.warm_start"
     for each in graders_within(settings.grader):
-        if not (isinstance(each, BySource | ReferenceVote) or reads_short_answers(each)):
+        if isinstance(each, JsonGrader) or not (
+            isinstance(each, BySource | ReferenceVote) or reads_short_answers(each)
+        ):
             return f"an exit is judged by a short answer, and {type(each).__name__} reads none"
     if tokenizer.encode(tags[1], add_special_tokens=False)[0] not in tokenizer.get_added_vocab().values():
         return f"the model has no token of its own with which to close a thought, such as {tags[1]}"

@@ -21,6 +21,9 @@ def how_to_sample(request: Request, settings: RunSettings) -> dict[str, Any]:
     model = settings.model
     return {
         "grader": model.grader,
+        "tools": model.tools,
+        "environment_factory": model.environment_factory,
+        "episodes": vars(model.episodes),
         "sampler": model.sampler,
         "dtype": model.compute_dtype,
         "accelerator": request.device.type,

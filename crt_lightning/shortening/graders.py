@@ -16,7 +16,7 @@ from crt_lightning.grading import (
 )
 from crt_lightning.shortening.findings import Declined
 
-_NEARLY_ALL, _MOST, _MANY = 0.9, 0.75, 0.4
+_NEARLY_ALL, _MOST, _MANY = 0.9, 0.75, 0.5
 _LONGEST_ANSWER = 8  # in words
 _ENDING = 80  # in characters
 
@@ -59,7 +59,7 @@ def suited_to(kind: str, finished: Sequence[Attempt]) -> str:
     def share(has_answer: Callable[[Attempt], object]) -> float:
         return fmean(bool(has_answer(each)) for each in finished)
 
-    # Many turns of an agent's log are free text. Those have no majority, and are left out.
+    # Many turns of an agent's log are free text. Those have no majority, and are not trained on.
     if kind == "none" and finished and share(JsonGrader().is_structured) >= _MANY:
         return "vote on json"
     if kind not in ("maths", "none") or not finished or share(MathGrader().extract) >= _NEARLY_ALL:

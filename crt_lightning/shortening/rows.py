@@ -1,13 +1,13 @@
 """Reads the user's rows, finds out what kind of answers they have, and sets aside those of the verdict."""
 
 import random
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import fmean
 
 from crt_lightning.base.console import quietly, say
-from crt_lightning.base.errors import require
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.seeds import digest
 from crt_lightning.core.problem import Problem
 from crt_lightning.data.labels import MOST_VALUES, labels_of
@@ -175,9 +175,10 @@ def kind_of_answers(data: DataSettings) -> str:
 
     as_json = JsonGrader()
     # An array of numbers may be an interval, and one of text a list of answers that are all right.
-    are_objects = [as_json.is_structured(Attempt("", gold)) and '":' in gold for gold in golds_for(as_json)]
-    if are_objects and fmean(are_objects) >= 0.5:
-        return "json"
+    with suppress(CRTError):  # a fault that matters only to JSON, and any other is met again below
+        are_objects = [as_json.is_structured(Attempt("", gold)) and '":' in gold for gold in golds_for(as_json)]
+        if are_objects and fmean(are_objects) >= 0.5:
+            return "json"
     with closing(grader := MathGrader()):
         if not (golds := golds_for(grader)):
             return "text"

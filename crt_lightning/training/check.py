@@ -186,12 +186,27 @@ class Preflight(Callback):
             concerns += too_small_a_run(self._settings, self._steps, self._weights(pl_module))
         if (needed := self._disk_bytes(pl_module, self._steps)) > free:
             concerns.append("the run will not fit on its disk. Lower checkpoints.keep, or export less often")
+        concerns += self._of_episodes()[1]
         seconds = fmean(batch.metrics["time/step"] for batch in batches[1:] or batches)
         seconds *= self._steps * full_batch / self._problems
         held_out = trainer.datamodule.held_out_in_all
         more = round_up(max(prospects.questions_for_gate(self._job.max_loss) - held_out, 0))
         self.result = CheckResult(prospects, self._steps, seconds, needed, has_room, concerns, more)
         self._announce(free, held_out)
+
+    def _of_episodes(self) -> tuple[str, list[str]]:
+        """A line of the report, and any concerns."""
+        if not self._job.tools:
+            return "", []
+        names = ("calls", "failed_calls", "malformed", "out_of_turns")
+        calls, failed, malformed, endless = (
+            fmean(each.metrics[f"policy/{name}"] for each in self._batches) for name in names
+        )
+        line = (
+            f"  episodes     {calls:.1f} calls, of which {failed:.1f} fail; {malformed:.0%} end in a malformed call, "
+            f"and {endless:.0%} run out of turns\n"
+        )
+        return line, ["the model never calls a tool. The prompts may have to ask it to"] * (not calls)
 
     @staticmethod
     def _weights(module: GRPOModule) -> int:
@@ -216,13 +231,15 @@ class Preflight(Callback):
         model, measure = self._settings.model, self._job.measure
         decoding, kinds = model.training_decoding, f"{measure.passing} and {measure.failing}"
         say(f"\nA prompt, whose {measure.label} is {problem.gold!r:.80}:\n{_quoted(problem.prompt)}")
-        say(f"A response, graded {response.verdict}:\n{_quoted(response.text)}")
+        shown, episodes = response.transcript.in_words() if response.transcript else response.text, self._of_episodes()
+        say(f"A response, graded {response.verdict}:\n{_quoted(shown)}")
         say(
             f"The {'warm start' if model.warm_start else 'base model'}, on {seen.problems} problems with "
             f"{model.group_size} responses each, at {decoding}:\n"
             f"  {measure:12} {seen.accuracy:.1%}; {seen.mixed:.0%} of problems get both {kinds} ones\n"
             f"{trial_findings(self._batches)[0]}"
             f"  length       {seen.length:,.1f} tokens, varying by {seen.length_spread:.0%} within a problem\n"
+            f"{episodes[0]}"
             f"  cut off      {seen.cut_off:.1%}, at {decoding.max_tokens:,} tokens\n"
             f"  no answer    {seen.unanswered:.1%} finish with none that the grader can find\n"
             f"  production   {model.served_decoding}, at which the promise is judged\n"

@@ -10,7 +10,7 @@ from crt_lightning.core.condition import LAST_RESULT, Condition
 from crt_lightning.core.transcript import Ending, Transcript
 from crt_lightning.core.usage import Usage
 from crt_lightning.episodes.toolset import ToolSet
-from crt_lightning.grading import EnvironmentGrader, Verdict, Verifier
+from crt_lightning.grading import EnvironmentGrader, MathGrader, Verdict, Verifier
 from crt_lightning.grading.verifier import as_grader
 from crt_lightning.grpo.examples import examples_of
 from scripted import TOOLBOX, call, stage
@@ -196,6 +196,16 @@ def test_an_episode_that_kills_its_process_is_wrong_and_its_neighbours_are_playe
         found = staged.play([up, "-"], [call("increment", step=-1), "-"], [up, "-"])
     assert [each.verdict for each in found] == [Verdict.CORRECT, Verdict.WRONG, Verdict.CORRECT]
     assert found[1].transcript.ending is Ending.CRASHED
+
+
+def test_an_environments_reward_replaces_only_the_default_grader():
+    scored, plain = (ToolSet.of(each, None) for each in (toolbox.ScoredCounter, toolbox.Counter))
+    assert type(scored.grader_in_place_of(MathGrader())) is EnvironmentGrader
+    assert (
+        type(scored.grader_in_place_of(MathGrader("last_number")))
+        is type(plain.grader_in_place_of(MathGrader()))
+        is MathGrader
+    )
 
 
 def test_a_rows_column_picks_its_environment(model):

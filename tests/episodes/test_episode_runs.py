@@ -3,6 +3,8 @@
 import json
 import shutil
 from contextlib import closing
+from itertools import islice
+from pathlib import Path
 from statistics import median
 
 import pytest
@@ -114,6 +116,12 @@ def test_a_turn_reads_only_what_is_new_and_gives_what_rounds_give(base, flags, m
     assert rolling == play("rounds", InRounds()) and max(lengths) > 10
 
 
+def test_check_shows_an_episode(flags, command, run, monkeypatch):
+    monkeypatch.setattr("crt_lightning.training.check._ENOUGH_PROBLEMS", 8)
+    output = command("check", *flags, f"--trainer.default_root_dir={run}")
+    assert "Turn 1, 4 tokens" in output and "0% run out of turns" in output
+
+
 def test_exits_refuse_episodes(flags, command, run):
     output = command("fit", *flags, "--config=methods/crt_exits", f"--trainer.default_root_dir={run}", status=1)
     assert "EarlyExits cannot train episodes" in output
@@ -180,6 +188,39 @@ def test_the_same_tools_and_environment_run_under_trl_and_here(caller, run, tmp_
         assert [use.result for use in response.transcript.uses] == ["7", "2"]
         assert ids == response.episode.token_ids[response.transcript.turns[0].input_tokens :].tolist()
         assert reward == response.transcript.reward == 1
+
+
+def test_shorten_takes_an_environments_reward_and_a_file_of_its_own(base, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("scored.py").write_text(
+        "from crt_lightning.testbed import tool_race\n"
+        "class Scored(tool_race.Race):\n"
+        "    def reset(self, question, **row): super().reset(question); self.easy = row['difficulty'] == 'easy'\n"
+        "    def get_reward(self): return self.easy\n"
+    )
+    rows = [
+        {name: row[name] for name in ("question", "difficulty")}
+        for row in islice(tool_race.TOOL_RACE.rows("test"), 520)
+    ]
+    monkeypatch.setattr("crt_lightning.shortening.budget.MOST_SURVEYED", 16)
+    monkeypatch.setattr("crt_lightning.shortening.budget._MOST_SAMPLES", 1)
+    small = ["--trainer.max_steps=1", "--data.batch_size=4", "--model.episodes.workers=1", "--train_anyway"]
+    prices = ["--price_in=1", "--price_out=4", "--price_call=0.00002"]
+    output = command(
+        "shorten",
+        base,
+        toys.write_rows(Path("rows.jsonl"), rows),
+        "--out=job",
+        "--tools=scored.py:Scored",
+        *small,
+        *prices,
+        status=3,
+    )
+    assert "Grader: EnvironmentGrader" in output and "turns  " in output
+    assert (
+        "a call at 5." in Path("job/report.md").read_text()
+        and f"{tmp_path}/scored.py:Scored" in Path("job/plan.yaml").read_text()
+    )
 
 
 def agent(calls_wanted, answer="done"):

@@ -67,7 +67,9 @@ class RowReader(TableReader):
         if isinstance(record, ArrowRecord) and self._gold_form(source) == "json":
             column, gold = self._answer_cell(record, where)
             problem = f"{where}: `{column}` has a null, which in Parquet may stand for an absent key"
-            require(without_nulls(gold) == gold, f"{problem}. Store it as JSON text")
+            require(
+                not isinstance(gold, list | dict) or without_nulls(gold) == gold, f"{problem}. Store it as JSON text"
+            )
         if row.remark == golds.DOUBTFUL_COMMA:
             row = replace(row, gold="", remark="", flaw="an answer such as 1,500, which may mean 1500 or 1.5")
         if grader or row.is_logged:
