@@ -42,7 +42,7 @@ test-wheel: install
 	touch $@
 
 test-vllm: .venv-vllm/.installed
-	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/vllm_engine
+	OMP_NUM_THREADS=1 .venv-vllm/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder tests/vllm_engine $(ARGS)
 
 soak: install
 	$(BIN)/python tests/soak.py $(ARGS)

@@ -141,12 +141,12 @@ def test_a_run_leaves_the_environment_as_it_was_even_if_it_fails(trainer, model,
 def test_a_callback_gives_the_token_price_another_cost(trainer, model, data):
     class WithInput(lightning.Callback):
         def setup(self, trainer, pl_module, stage):
-            price.cost.claim(self, Cost(input_token=0.25, call=2))
+            price.cost.claim(self, Cost(input_token=0.25))
 
     price = TokenPrice(0.5)
     trainer(callbacks=[price, WithInput(), toys.Spy()], max_steps=1).fit(model(), data())
     (batch,) = toys.Spy.batches
-    costs = batch.lengths + torch.tensor([[0.25 * len(each.prompt_ids) + 2] for each in batch.problems])
+    costs = batch.lengths + torch.tensor([[0.25 * len(each.prompt_ids)] for each in batch.problems])
     torch.testing.assert_close(batch.rewards.float(), batch.correct.float() - 0.5 * costs / costs.mean())
 
 

@@ -135,8 +135,10 @@ def _loaded(name: str) -> Any:
 
 
 def _schema(function: Callable[..., Any]) -> dict[str, Any]:
+    """Without what it returns. OpenAI's API has no field for that, so a served model would never be shown it."""
     try:
-        return get_json_schema(function)
+        schema = get_json_schema(function)
     except Exception as error:
         name = getattr(function, "__qualname__", function)
         raise CRTError(f"tools: {name} needs type hints, and a docstring that has its Args. {error}") from error
+    return schema | {"function": {name: each for name, each in schema["function"].items() if name != "return"}}

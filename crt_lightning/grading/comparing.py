@@ -85,7 +85,7 @@ class ReferenceVote(Comparing):
         require(
             reads_short_answers(inner),
             f"ReferenceVote needs a grader that extracts an answer and compares two, which {type(inner).__name__} "
-            "does not. Take MathGrader, ChoiceGrader, ExactGrader or JsonGrader, or for free text PairwiseJudge",
+            "does not. Take MathGrader, ChoiceGrader, ExactGrader or JsonGrader, or for free text use PairwiseJudge",
         )
         self._remember(grader=inner)
         self.panel_size, self.temperature, self.use_logged_reply = votes, temperature, use_logged_reply

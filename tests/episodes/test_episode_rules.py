@@ -236,6 +236,11 @@ def test_a_reward_function_gets_every_turn_as_trl_gives_them(model):
     assert [each.verdict for each in found] == [Verdict.CORRECT, Verdict.WRONG]
 
 
+def test_a_schema_has_only_the_fields_that_a_server_passes_on():
+    (schema,) = ToolSet.of(toolbox.add, None).offered({})
+    assert list(schema["function"]) == ["name", "description", "parameters"]
+
+
 def test_names_of_tools(tmp_path):
     (file := tmp_path / "mine.py").write_text(
         "from os.path import join\ndef _own(): ...\ndef look(x): ...\nclass Room: ..."
