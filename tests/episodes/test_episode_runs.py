@@ -79,6 +79,29 @@ def test_a_run_trains_what_was_sampled_resumes_and_is_reported(flags, command, r
     assert "model.environment_factory" in command("evaluate", copy, "--out", tmp_path / "other", status=1)
 
 
+def test_a_run_goes_on_whatever_its_tool_does(flags, command, run, tmp_path):
+    (file := tmp_path / "unruly.py").write_text(
+        "import time\n"
+        "from crt_lightning.testbed import tool_race\n"
+        "class Unruly(tool_race.Race):\n"
+        "    def reset(self, question, **row): super().reset(question); self.kind, self.calls = question[-1], 0\n"
+        "    def watch(self) -> str:\n"
+        "        'Watch.'\n"
+        "        self.calls += 1\n"
+        "        if self.calls == 2 and self.kind == '0': time.sleep(600)\n"
+        "        if self.calls == 2 and self.kind in '12': raise RuntimeError('no')\n"
+        "        odd = {'3': 'x' * 50_000_000, '4': '<|end|>', '5': '<|end|>'}\n"
+        "        return odd.get(self.kind * (self.calls == 2)) or super().watch()\n"
+    )
+    limits = ["--model.episodes.timeout=0.1", "--model.group_size=2", "--data.batch_size=32", "--trainer.max_steps=1"]
+    own = [f"--model.environment_factory={file}:Unruly", "--samples.problems=32", "--data.val_size=0"]
+    command("fit", *flags, *limits, *own, f"--trainer.default_root_dir={run}")
+    seen = "".join(row["transcript"] for row in toys.read_rows(run / "samples/step-1.jsonl"))
+    assert all(each in seen for each in ("no result within", "RuntimeError", "characters are left out", "< |end|>"))
+    (step,) = toys.metrics(run)
+    assert step["train/sampler_gap"] < 1e-4 and step["train/grad_norm"] > 0
+
+
 def test_two_ranks_take_unequal_numbers_of_turns(flags, run):
     status, output = toys.run_forked("fit", *flags, "--trainer.devices=2", f"--trainer.default_root_dir={run}", ranks=2)
     assert status == 0, output
