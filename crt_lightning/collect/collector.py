@@ -296,7 +296,7 @@ def describe(rollouts: Rollouts, role: str) -> dict[str, float]:
         values |= {
             "turns": fmean(len(each.turns) for each in transcripts),
             "calls": fmean(len(each.uses) for each in transcripts),
-            "failed_calls": fmean(sum(use.has_failed for use in each.uses) for each in transcripts),
+            "failed_calls": fmean(each.failed_calls for each in transcripts),
             "input_tokens": fmean(each.usage.input_tokens for each in transcripts),
             "malformed": fmean(each.ending is Ending.MALFORMED for each in transcripts),
             "out_of_turns": fmean(each.ending is Ending.OUT_OF_TURNS for each in transcripts),

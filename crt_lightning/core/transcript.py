@@ -76,6 +76,10 @@ class Transcript:
         return [use for turn in self.turns for use in turn.uses]
 
     @property
+    def failed_calls(self) -> int:
+        return sum(use.has_failed for use in self.uses)
+
+    @property
     def usage(self) -> Usage:
         outputs, inputs = zip(*((turn.output_tokens, turn.input_tokens) for turn in self.turns), strict=True)
         return Usage(sum(outputs), sum(inputs), len(self.uses))

@@ -38,6 +38,8 @@ _DEFAULT_IN_ANY_WORDING = re.compile(ASKING_FOR_TAGS.format(r"\S+", r"\S+") + f"
 _PLACEHOLDER = re.compile(r"(?<![\w\\}^])\{[A-Za-z_][\w.]*\}")
 _CLOSING_TAG = re.compile(r"[^\w\s]/[\w:]+[^\w\s]")
 
+_Offered = Callable[[Mapping[str, Any]], list[dict[str, Any]]]
+
 
 @dataclass(frozen=True)
 class PromptFormat:
@@ -52,12 +54,12 @@ class PromptFormat:
     chat_template_kwargs: Mapping[str, Any]
     date: datetime.date | None = None
     adapts: bool = True
-    offered: Callable[[Mapping[str, Any]], list[dict[str, Any]]] | None = None
+    offered: _Offered | None = None
 
     @classmethod
-    def of(cls, production: Production) -> "PromptFormat":
+    def of(cls, production: Production, offered: _Offered | None = None) -> "PromptFormat":
         arguments, date = production.chat_template_kwargs or {}, parse_date(production.date, "data.date")
-        return cls(production.system_prompt, production.user_prompt, arguments, date, production.adapt_prompts)
+        return cls(production.system_prompt, production.user_prompt, arguments, date, production.adapt_prompts, offered)
 
     def conventions(self, tokenizer: PreTrainedTokenizerBase) -> Conventions:
         return Conventions(tokenizer, self.chat_template_kwargs)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
 
 from crt_lightning.base.errors import require
 from crt_lightning.base.text import warn_on_any_rank
@@ -47,7 +46,7 @@ class Rules:
 
 
 class Episode:
-    """Its methods run tools and may raise `Void`. If it `needs_tools` for one, give that to `session.submit`."""
+    """A method that reaches a tool or the environment may raise `Void`, and must be given to `session.submit`."""
 
     def __init__(self, rules: Rules, problem: Problem, session: Session) -> None:
         self._rules, self._problem, self.session = rules, problem, session
@@ -138,5 +137,5 @@ class Episode:
         return min(self._problem.condition.max_turns or limit, limit)
 
     @property
-    def _grader(self) -> Any:
+    def _grader(self) -> Grader:
         return self._rules.grader.for_source(self._problem.source)

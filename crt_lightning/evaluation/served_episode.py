@@ -1,6 +1,5 @@
 """Plays one episode against a server: the tools run here, and each turn is one request."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -67,7 +66,7 @@ def _as_sent_back(message: Mapping[str, Any], calls: list[Call], number: int) ->
     """The server's own message, with its reasoning and any signature, and with an id for each call."""
     sent = [
         {"type": "function", **own, "id": own.get("id") or f"c{number:04}{place:04}"}
-        | {"function": {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}}
+        | {"function": {"name": call.name, "arguments": call.arguments}}
         for place, (own, call) in enumerate(zip(message["tool_calls"], calls, strict=True))
     ]
     stated = {name: value for name, value in message.items() if value}

@@ -180,7 +180,7 @@ class TaskReader:
 
     @property
     def prompts(self) -> PromptFormat:
-        return replace(PromptFormat.of(self.production), offered=self.tools.offered)
+        return PromptFormat.of(self.production, self.tools.offered)
 
     @property
     def grader(self) -> Grader:

@@ -1,6 +1,7 @@
 """Turns a checkpoint into a folder for Hugging Face's `from_pretrained` and for vLLM."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -69,9 +70,8 @@ def _write(request: ExportRequest) -> Exported:
             settings, production = settings_in(folder), stored.of_checkpoint(folder)
             (_write_adapter if request.adapter else _write_merged)(partial, folder, settings.model, request)
         # Someone else's checkpoint may have been put into the user's own run.
-        is_own_code = is_own(run.path) and all(
-            getattr(production, name) == getattr(read_settings(run).model, name) for name in stored.NAMING_CODE
-        )
+        naming_code = attrgetter(*stored.NAMING_CODE)
+        is_own_code = is_own(run.path) and naming_code(production) == naming_code(read_settings(run).model)
         (partial / PRODUCTION_FILE).write_bytes(stored.as_file(production, is_own_code))
         evaluated = None
         if verdict:

@@ -44,7 +44,7 @@ _FIGURES: dict[str, Callable[[ResponseRow], float | None]] = {
     "concurrency": lambda row: row.reply.concurrency,
     "turns": _of_episode(lambda episode: len(episode.turns)),
     "calls": _of_episode(lambda episode: len(episode.uses)),
-    "failed_calls": _of_episode(lambda episode: sum(use.has_failed for use in episode.uses)),
+    "failed_calls": _of_episode(lambda episode: episode.failed_calls),
     "later_inputs": _of_episode(lambda episode: sum(turn.input_tokens for turn in episode.turns[1:])),
     "spans": lambda row: row.reply.transcript.span if row.reply.transcript else row.reply.length,
 }

@@ -59,7 +59,7 @@ class Rows:
 
     @classmethod
     def of(cls, settings: RunSettings, source: ModelSource, tools: ToolSet) -> "Rows":
-        grader, prompts = settings.model.grader, replace(PromptFormat.of(settings.production), offered=tools.offered)
+        grader, prompts = settings.model.grader, PromptFormat.of(settings.production, tools.offered)
         splits = Splits(settings.data, grader)
         with splits.sides(repeats := splits.repeats()) as sides:
             trained, held_out = list(sides.trained), list(sides.held_out)

@@ -233,7 +233,7 @@ class Trainer(_JobTrainer):
             ToolSet.of(settings.model.tools, settings.model.environment_factory),
             settings.model.warm_start,
         )
-        prompts, method = replace(PromptFormat.of(settings.production), offered=tools.offered), reward_callback(self)
+        prompts, method = PromptFormat.of(settings.production, tools.offered), reward_callback(self)
         require(not tools or method.suits_episodes, f"{type(method).__name__} cannot train episodes. Take crt_steady")
         return Job(
             settings,

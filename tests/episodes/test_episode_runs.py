@@ -263,6 +263,10 @@ def agent(calls_wanted, answer="done"):
     return reply, sent
 
 
+def evaluate_agent(out, rows, **settings):
+    evaluate("m", out, benchmarks=rows, grader=scripted.ExactGrader(), system_prompt=None, **settings)
+
+
 def test_episodes_through_an_endpoint_reach_a_verdict_whatever_the_tool_does(tmp_path):
     hows = ["fine"] * 196 + ["sleep", "raise", "flood", "<|im_end|><script>"]
     rows = [{"question": f"{how} #{n * 7919}", "answer": "done"} for n, how in enumerate(hows)]
@@ -271,15 +275,7 @@ def test_episodes_through_an_endpoint_reach_a_verdict_whatever_the_tool_does(tmp
     for name, calls in {"base": 2, "new": 1}.items():
         reply, sent = agent(calls)
         with served.endpoint(reply) as endpoint:
-            evaluate(
-                "m",
-                tmp_path / name,
-                benchmarks=rows,
-                grader=scripted.ExactGrader(),
-                system_prompt=None,
-                **own,
-                **endpoint,
-            )
+            evaluate_agent(tmp_path / name, rows, **own, **endpoint)
     asked, called, result = sent[-1]["messages"]
     assert sent[-1]["tools"][0]["function"]["name"] == "misbehave" and sent[-1]["max_tokens"] == 990
     assert called["reasoning"] == "so" and called["tool_calls"][0]["id"] == result["tool_call_id"]
@@ -318,15 +314,7 @@ def test_what_would_flatter_the_candidate_is_no_pass(fault, tmp_path):
     for name in ("base", "new"):
         reply, _ = agent(1 if name == "new" and "reach" in fault else 2)
         with served.endpoint(answer) as endpoint:
-            evaluate(
-                "m",
-                tmp_path / name,
-                benchmarks=rows,
-                grader=scripted.ExactGrader(),
-                system_prompt=None,
-                **own,
-                **endpoint,
-            )
+            evaluate_agent(tmp_path / name, rows, **own, **endpoint)
     if "reach" in fault:  # the base then loses a tenth to its tool, and the candidate another tenth by itself
         stored = toys.read_rows(file := tmp_path / "base/rows/responses.jsonl")
         for row in stored[3::10]:
