@@ -75,6 +75,7 @@ class Models:
         self.weights.model.train()
         if self.update.activation_checkpointing:
             self.weights.model.gradient_checkpointing_enable({"use_reentrant": False})
+            self.weights.model.disable_input_require_grads()  # or the backward pass would go through frozen blocks too
         self.kl_weights = self.weights.frozen_copy() if has_kl else None
         adapter = self.weights.adapter() if self.weights.adapters_only else None
         for sampler in samplers:

@@ -57,17 +57,16 @@ class Cue:
     lead: str
     tail: str
 
-    def split(self, answers: Sequence[str], encode: Callable[[str], list[int]]) -> tuple[list[int], int]:
-        """The tokens to force, and the most that one of these answers then takes.
+    def split(self, answer: str, encode: Callable[[str], list[int]]) -> tuple[list[int], list[int]]:
+        """The tokens to force, and those of the answer after which one more would show that it has ended.
 
-        The lead's end may share a token with an answer, as in `{-`, and is then left to the model. With no tail, only
-        one more token can show that the answer has ended.
+        The lead's end may share a token with the answer, as in `{-`, and is then left to the model. So is the tail's
+        last token, which may take in whatever follows.
         """
-        forced = encode(self.gap + self.lead)
-        wholes = [encode(f"{self.gap}{self.lead}{each}{self.tail}") for each in answers]
-        while any(whole[: len(forced)] != forced for whole in wholes):
+        forced, whole = encode(self.gap + self.lead), encode(f"{self.gap}{self.lead}{answer}{self.tail}")
+        while whole[: len(forced)] != forced:
             forced.pop()
-        return forced, max(*(len(whole) - len(forced) for whole in wholes), 1) + (not self.tail)
+        return forced, whole[len(forced) : len(whole) - bool(self.tail)]
 
 
 BOX = Cue("", "\\boxed{", "}")

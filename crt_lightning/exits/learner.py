@@ -1,8 +1,10 @@
-"""Runs the sharded policy over stored thoughts, to read its chances of stopping or to train them."""
+"""Runs the sharded policy over stored thoughts, to read their exits and its chances of stopping, or to train those."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -11,13 +13,24 @@ from transformers import PreTrainedModel
 
 from crt_lightning.base.console import tracked
 from crt_lightning.base.ranks import on_every_rank, rank, world_size
-from crt_lightning.exits.stopping import chances_as_served, gains_from_stopping, losses, odds_of_stopping
+from crt_lightning.exits.branches import Tree, lay_out_trees
+from crt_lightning.exits.frozen_blocks import FrozenBlocks
+from crt_lightning.exits.stopping import (
+    chances_as_served,
+    gains_from_stopping,
+    gains_in_hindsight,
+    losses,
+    odds_of_stopping,
+)
 from crt_lightning.exits.thought import Thought
-from crt_lightning.grpo.log_probs import response_log_probs
-from crt_lightning.grpo.packing import deal, lay_out
+from crt_lightning.grpo.log_probs import log_probs_and_likeliest, response_log_probs
+from crt_lightning.grpo.packing import Row, deal, lay_out
 from crt_lightning.models.architecture import longrope_threshold
 from crt_lightning.models.attention import takes_layouts
 from crt_lightning.settings.decoding import Decoding
+
+_Row = TypeVar("_Row", bound=Row)
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -25,33 +38,66 @@ class Learner:
     """Log-probabilities are at `temperature`. Every rank must make the same calls."""
 
     policy: PreTrainedModel
+    frozen: FrozenBlocks
     temperature: float
     served: Decoding
     token_budget: int
 
+    def read(self, trees: Sequence[Tree], title: str) -> list[tuple[np.ndarray, list[list[int]]]]:
+        """For each thought, the log-probabilities of its `targets`, and the greedy answer at each of its exits."""
+        packs, device = takes_layouts(self.policy), self.policy.device
+        parts = [[tree] if packs else list(tree.unbranched()) for tree in trees]
+
+        def read_some(some: list[Tree]) -> list[tuple[np.ndarray, list[list[int]]]]:
+            batch = lay_out_trees(some, packs, device)
+            is_read = torch.as_tensor(np.concatenate([np.zeros(0, bool), *(each.is_read for each in some)]))
+            whole = [(tree.thought, at) for tree, at in zip(some, batch.places, strict=False) if not tree.is_lone_exit]
+            with self.frozen.keeping(whole):
+                scores, likeliest = log_probs_and_likeliest(self.policy, batch, self.temperature, is_read.to(device))
+            tokens = iter(likeliest.tolist())
+            answers = [
+                [each.greedy_answer(list(islice(tokens, len(each.draft) + 1))) for each in tree.exits] for tree in some
+            ]
+            return list(zip(_split(scores, [(~tree.is_read).sum() for tree in some]), answers, strict=True))
+
+        found = iter(self._of_each([row for rows in parts for row in rows], read_some, title))
+        by_tree = [list(islice(found, len(rows))) for rows in parts]
+        return [(own[0][0], [answer for _, answers in own for answer in answers]) for own in by_tree]
+
     @torch.no_grad()
-    def log_probs(self, thoughts: Sequence[Thought], title: str) -> list[np.ndarray]:
-        """Of each thought's `targets`."""
-        places = {each: place for place, each in enumerate(thoughts)}
-        own: dict[int, np.ndarray] = {}
-        for rows, scores in self._passes(thoughts, title):
-            own |= dict(zip((places[row] for row in rows), _by_thought(scores, rows), strict=True))
-        found = {place: scores for share in on_every_rank(lambda: own) for place, scores in share.items()}
-        return [found[place] for place in range(len(thoughts))]
+    def log_probs_of_closing(self, thoughts: Sequence[Thought], title: str) -> list[np.ndarray]:
+        """At each thought's boundaries."""
+
+        def score_some(some: list[_Boundaries]) -> list[np.ndarray]:
+            scores = self._scores(some, [each.thought for each in some])
+            return _split(scores, [len(each.targets) for each in some])
+
+        return self._of_each([*map(_Boundaries, thoughts)], score_some, title)
 
     def chances(self, odds: np.ndarray) -> np.ndarray:
         return chances_as_served(odds, self.temperature, self.served)
 
     def accumulate_gradient(
-        self, lessons: Sequence[tuple[Thought, np.ndarray]], backward: Callable[[Tensor], None], title: str
+        self,
+        lessons: Sequence[tuple[Thought, np.ndarray]],
+        has_learnt: bool,
+        backward: Callable[[Tensor], None],
+        title: str,
     ) -> dict[str, float]:
-        """Each thought comes with a reward for each way in which it can end. Metrics are means over thoughts."""
+        """Each thought comes with a reward for each way in which it can end. Metrics are means over thoughts.
+
+        Until the model `has_learnt`, going on is valued in hindsight. The original's own stops would undervalue it, and
+        teach stopping everywhere, from which a model finds its way back only slowly.
+        """
         own: Counter[str] = Counter()
         rewards = dict(lessons)
-        for rows, scores in self._passes([thought for thought, _ in lessons], title):
+        for rows in self._passes([thought for thought, _ in lessons], title):
+            scores = self._scores(rows, rows)
             gains = [
                 gains_from_stopping(self.chances(odds_of_stopping(row, part)), rewards[row])
-                for row, part in zip(rows, _by_thought(scores, rows), strict=True)
+                if has_learnt
+                else gains_in_hindsight(rewards[row])
+                for row, part in zip(rows, _split(scores, [len(row.targets) for row in rows]), strict=True)
             ]
             terms = losses(scores, rows, np.concatenate([np.zeros(0), *gains]))
             # FSDP averages the ranks' gradients, where we want their sum.
@@ -60,14 +106,34 @@ class Learner:
         shares = on_every_rank(lambda: own)
         return {name: sum(share[name] for share in shares) / len(lessons) for name in own}
 
-    def _passes(self, thoughts: Sequence[Thought], title: str) -> Iterator[tuple[list[Thought], Tensor]]:
-        packs, kinds = takes_layouts(self.policy), [list(thoughts)]
+    def _scores(self, rows: Sequence[Row], thoughts: Sequence[Thought]) -> Tensor:
+        batch = lay_out(rows, takes_layouts(self.policy), self.policy.device)
+        with self.frozen.skipping_or_keeping(list(zip(thoughts, batch.places, strict=False))):
+            return response_log_probs(self.policy, batch, self.temperature)[0]
+
+    def _of_each(self, rows: list[_Row], find: Callable[[list[_Row]], list[_Found]], title: str) -> list[_Found]:
+        """Each rank works on its share of the rows, and gets the results of all."""
+        places, own = {id(row): place for place, row in enumerate(rows)}, dict[int, _Found]()
+        for some in self._passes(rows, title):
+            own |= dict(zip((places[id(row)] for row in some), find(some), strict=True))
+        found = {place: each for share in on_every_rank(lambda: own) for place, each in share.items()}
+        return [found[place] for place in range(len(rows))]
+
+    def _passes(self, rows: list[_Row], title: str) -> Iterator[list[_Row]]:
+        packs, kinds = takes_layouts(self.policy), [rows]
         if threshold := longrope_threshold(self.policy.config):  # the longest row sets a pass's rotary tables
-            kinds = [[each for each in thoughts if (each.width > threshold) == is_long] for is_long in (False, True)]
-        parts = [rows for some in kinds for rows in deal(some, self.token_budget, world_size(), packs)[rank()]]
-        for rows in tracked(parts, title, lambda rows: sum(row.width for row in rows)):
-            yield rows, response_log_probs(self.policy, lay_out(rows, packs, self.policy.device), self.temperature)[0]
+            kinds = [[each for each in rows if (each.width > threshold) == is_long] for is_long in (False, True)]
+        parts = [some for kind in kinds for some in deal(kind, self.token_budget, world_size(), packs)[rank()]]
+        yield from tracked(parts, title, lambda some: sum(row.width for row in some))
 
 
-def _by_thought(scores: Tensor, rows: Sequence[Thought]) -> list[np.ndarray]:
-    return [part.numpy() for part in scores.detach().double().cpu().split([len(row.targets) for row in rows])]
+class _Boundaries:
+    """A thought as a row whose only targets are its closings, which spares the head nearly all of its work."""
+
+    def __init__(self, thought: Thought) -> None:
+        self.thought, self.input_ids, self.width = thought, thought.input_ids, thought.width
+        self.trained, self.targets = thought.boundaries, thought.targets[thought.response_length :]
+
+
+def _split(scores: Tensor, sizes: list[int]) -> list[np.ndarray]:
+    return [part.numpy() for part in scores.detach().double().cpu().split(sizes)]

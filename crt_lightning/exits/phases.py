@@ -11,7 +11,8 @@ from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.optimizer import learning_rate
 from crt_lightning.settings.run import ModelSettings
 
-_UPDATES_A_STEP = 10
+_UPDATES = 120
+_SHARE_OF_FIRST_STEP = 0.25  # of the updates. It learns in hindsight, and the guard waits for it
 _RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _ADAPTERS_RATE = 0.008, -0.25, 10
 
 
@@ -60,11 +61,18 @@ class Learning(_OneResponseEach):
 
     def mini_batches(self, step: int, thoughts: int) -> list[list[int]]:
         """The places of the thoughts in each update. Every pass has a shuffle of its own."""
-        count = max(round(self.passes * thoughts / self.steps), 1)
-        turns = [divmod(turn, thoughts) for turn in range((step - 1) * count, step * count)]
+        first, last = (self._share_done(each) for each in (step - 1, step))
+        start, stop = (round(self.passes * thoughts * share) for share in (first, last))
+        turns = [divmod(turn, thoughts) for turn in range(start, max(stop, start + 1))]
         orders = {each: np.random.default_rng(derive_seed("exits", each)).permutation(thoughts) for each in dict(turns)}
         places = [orders[number][turn] for number, turn in turns]
-        return [part.tolist() for part in np.array_split(places, min(_UPDATES_A_STEP, count))]
+        updates = min(max(round(_UPDATES * (last - first)), 1), len(places))
+        return [part.tolist() for part in np.array_split(places, updates)]
+
+    def _share_done(self, step: int) -> float:
+        if step in (0, self.steps):
+            return step / self.steps
+        return _SHARE_OF_FIRST_STEP + (1 - _SHARE_OF_FIRST_STEP) * (step - 1) / (self.steps - 1)
 
 
 def rate_for(weights: int, has_adapters: bool) -> float:

@@ -1,7 +1,7 @@
 """Turns the original model's responses into `Thought`s, by forcing an answer at their boundaries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from statistics import median_low, mode
@@ -13,12 +13,14 @@ from crt_lightning.base.errors import require
 from crt_lightning.collect.collector import Collector
 from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.thinking import Reasoning
+from crt_lightning.exits.branches import Exit, Tree
 from crt_lightning.exits.cues import BOX, cue_in, kind_of_ending, usual_endings
+from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.thought import Thought
 from crt_lightning.grading import Verdict
 from crt_lightning.grading.interface import attempt_at
 from crt_lightning.rollouts import Response
-from crt_lightning.sampling import Completion, Decoding
+from crt_lightning.sampling import Completion
 from crt_lightning.settings.run import ModelSettings
 
 _MOST_EXITS, _LONGEST_ANSWER, _MOST_REOPENINGS = 32, 32, 6
@@ -35,34 +37,59 @@ class _Draft:
     ids: list[int]
     end: int
 
+    @property
+    def is_right(self) -> bool:
+        return self.response.verdict is Verdict.CORRECT
+
 
 class Reader:
-    """For one step. `tokens_drawn` counts all that it has had the policy sample, beyond the step's own responses."""
+    """For one step. `tokens_drawn` counts what the policy has sampled beyond the step's own responses.
 
-    def __init__(self, collector: Collector, step: int, reasoning: Reasoning, settings: ModelSettings) -> None:
+    `tokens_fed` counts those of the exits, which are not sampled.
+    """
+
+    def __init__(
+        self, collector: Collector, step: int, reasoning: Reasoning, settings: ModelSettings, end_tokens: Sequence[int]
+    ) -> None:
         self._collector, self._step, self._reasoning, self._grader = collector, step, reasoning, settings.grader
         self._served, self._is_cap_ours = settings.served_decoding, not settings.has_productions_cap
-        self._closing = reasoning.encode(reasoning.tags[1])
+        self._closing, self._end_tokens = reasoning.encode(reasoning.tags[1]), end_tokens
         self._text_of = cache(lambda token: reasoning.decode([token]))
-        self.tokens_drawn = 0
+        self.tokens_drawn = self.tokens_fed = 0
 
-    def thoughts(self, problems: Sequence[Problem], responses: Sequence[Response]) -> list[Thought]:
-        """They have no slice, no side and none of the original's probabilities yet."""
+    def thoughts(
+        self, problems: Sequence[Problem], responses: Sequence[Response], learner: Callable[[], Learner]
+    ) -> list[Thought]:
+        """They have no slice and no side yet. `learner` is called once all sampling is done."""
         closed = [each for each in map(self._draft, problems, responses) if 0 < each.end < len(each.ids)]
         endings = usual_endings([self._text_of(each.ids[each.end - 1]) for each in closed])
         drafts = [*map(self._draft, problems, self._thought_through(problems, responses))]
+        cues = self._cues(drafts)
+        lengths = [len(forced + answer) + 1 for forced, answer in cues]
+        usual_answer = median_low([len(each.ids) - each.end for each in closed] or lengths)
+        places = [self._places(each, endings, length) for each, length in zip(drafts, lengths, strict=True)]
+        trees = [
+            Tree(self._unread(draft, own, usual_answer), [Exit(int(at), *cue) for at in own[_tried(len(own))]])
+            for draft, own, cue in zip(drafts, places, cues, strict=True)
+        ]
+        self.tokens_fed += sum(len(each.ids) for tree in trees for each in tree.exits)
+        scores, answers = zip(*learner().read(trees, f"step {self._step}: reading the exits"), strict=True)
+        verdicts = self._are_right(problems, trees, answers)
+        return [
+            _with_exits(replace(tree.thought, original=original), between_neighbours(len(own), _tried(len(own)), right))
+            for tree, own, original, right in zip(trees, places, scores, verdicts, strict=True)
+        ]
+
+    def _cues(self, drafts: Sequence[_Draft]) -> list[tuple[list[int], list[int]]]:
+        """For each, the tokens to force and a draft of the answer: its own, if that is right, or else the gold."""
         attempts = [attempt_at(each.problem, each.response.text) for each in drafts]
         own = [cue_in(each, self._reasoning.tags[1], self._grader.extract) for each in attempts]
-        usual = mode([*filter(None, own)] or [BOX])
-        cues = [
-            (cue or usual).split([self._grader.extract(each) or each.gold, each.gold], self._reasoning.encode)
-            for cue, each in zip(own, attempts, strict=True)
-        ]
-        forced, room = [self._closing + ids for ids, _ in cues], min(max(most for _, most in cues), _LONGEST_ANSWER)
-        places = [self._places(each, endings, len(cue) + room) for each, cue in zip(drafts, forced, strict=True)]
-        usual_answer = median_low([len(each.ids) - each.end for each in closed] or [len(forced[0]) + room])
-        correct = self._exits(drafts, places, forced, room)
-        return [self._thought(*each, usual_answer) for each in zip(drafts, places, correct, strict=True)]
+        usual, cues = mode([*filter(None, own)] or [BOX]), []
+        for draft, attempt, cue in zip(drafts, attempts, own, strict=True):
+            right = (draft.is_right and self._grader.extract(attempt)) or attempt.gold
+            forced, answer = (cue or usual).split(right, self._reasoning.encode)
+            cues.append((self._closing + forced, answer[: _LONGEST_ANSWER - 1]))
+        return cues
 
     def _thought_through(self, problems: Sequence[Problem], responses: Sequence[Response]) -> list[Response]:
         """A thought that closed against the odds goes on, or we would never learn what going on there is worth."""
@@ -78,7 +105,9 @@ class Reader:
             # One cap serves a whole pass. A shorter response that reaches it goes on in the next.
             room = self._served.max_tokens - max(len(drawn[place].token_ids) for place in going)
             asked = [_followed_by(problems[place], drawn[place].token_ids.tolist()) for place in going]
-            further = self._continued(f"going on, pass {turn + 1}", asked, replace(self._served, max_tokens=room))
+            decoding = replace(self._served, max_tokens=room)
+            further = self._collector.continued(f"going on, pass {turn + 1}", self._step, asked, decoding)
+            self.tokens_drawn += sum(len(each.token_ids) for each in further)
             for place, more in zip(going, further, strict=True):
                 drawn[place] = drawn[place].followed_by(more).cut_at(caps[place])
             changed.update(going)
@@ -98,65 +127,65 @@ class Reader:
         return _Draft(problem, response, ids, closing_in(ids, self._closing))
 
     def _places(self, draft: _Draft, endings: set[str], exit_length: int) -> np.ndarray:
-        """Its boundaries and then its own closing, as far as the cap leaves room for an exit."""
+        """Its boundaries and then its own closing, as far as the cap leaves room for an exit. The prompt counts."""
         if (start := self._reasoning.start(draft.problem.prompt, draft.ids, draft.response.text)) is None:
             return np.zeros(0, np.int64)
         places = [
             at for at in range(start + 1, draft.end) if kind_of_ending(self._text_of(draft.ids[at - 1])) in endings
         ]
         places += [draft.end] * (draft.end < len(draft.ids))
-        return np.array([at for at in places if at + exit_length <= self._served.max_tokens], np.int64)
+        within_cap = [at for at in places if at + exit_length <= self._served.max_tokens]
+        return np.array(within_cap, np.int64) + len(draft.problem.prompt_ids)
 
-    def _exits(
-        self, drafts: Sequence[_Draft], all_places: Sequence[np.ndarray], forced: Sequence[list[int]], room: int
+    def _are_right(
+        self, problems: Sequence[Problem], trees: Sequence[Tree], answers: Sequence[list[list[int]]]
     ) -> list[np.ndarray]:
-        """Whether the forced answer at each place is right. Of many, only some are tried, and stand for the others."""
-        tried = [np.unique(np.linspace(0, len(each) - 1, min(len(each), _MOST_EXITS)).round()) for each in all_places]
-        exits = [
-            (draft, int(places[int(index)]), cue)
-            for draft, places, cue, indices in zip(drafts, all_places, forced, tried, strict=True)
-            for index in indices
-        ]
-        asked = [
-            replace(_followed_by(draft.problem, draft.ids[:place] + cue), request={}) for draft, place, cue in exits
-        ]
-        answers = self._continued("forcing answers", asked, Decoding(room, temperature=0.0))
+        """The exits of one thought give few distinct answers, and each of those is graded once."""
+
+        def ending(ids: tuple[int, ...]) -> Completion:
+            return Completion(torch.tensor(ids), torch.zeros(len(ids)), truncated=ids[-1] not in self._end_tokens)
+
         endings = [
-            [Completion(torch.tensor(cue + answer.token_ids.tolist()), answer.log_probs, answer.truncated)]
-            for (*_, cue), answer in zip(exits, answers, strict=True)
+            [(*each.forced, *answer) for each, answer in zip(tree.exits, own, strict=True)]
+            for tree, own in zip(trees, answers, strict=True)
         ]
-        graded = self._collector.graded([draft.problem for draft, *_ in exits], endings)
-        verdicts = iter(response.verdict is Verdict.CORRECT for (response,) in graded.responses)
+        distinct = list(dict.fromkeys((at, ids) for at, own in enumerate(endings) for ids in own))
+        graded = self._collector.graded([problems[at] for at, _ in distinct], [[ending(ids)] for _, ids in distinct])
+        verdicts = {key: each.verdict for key, (each,) in zip(distinct, graded.responses, strict=True)}
         return [
-            between_neighbours(len(places), indices, np.array([next(verdicts) for _ in indices], float))
-            for places, indices in zip(all_places, tried, strict=True)
+            np.array([verdicts[at, ids] is Verdict.CORRECT for ids in own], float) for at, own in enumerate(endings)
         ]
 
-    def _thought(self, draft: _Draft, places: np.ndarray, correct: np.ndarray, usual_answer: int) -> Thought:
-        """An exit is handed the answer's form and is greedy. So is one at the end, or that would look like a gain."""
+    def _unread(self, draft: _Draft, places: np.ndarray, usual_answer: int) -> Thought:
+        """With neither the verdicts of its exits nor the original's probabilities."""
         prompt, answer_length = draft.problem.prompt_ids, len(draft.ids) - draft.end or usual_answer
-        is_early, was_right = places < draft.end, draft.response.verdict is Verdict.CORRECT
-        boundaries = places[is_early]
+        boundaries = places[places < len(prompt) + draft.end]
         return Thought(
             problem_id=draft.problem.id,
             slice="",
             is_for_guard=False,
             is_cut_off=draft.response.truncated and self._is_cap_ours,
-            was_right=was_right,
+            was_right=draft.is_right,
             prompt_length=len(prompt),
             closing=self._closing[0],
             answer_length=answer_length,
             token_ids=np.array(prompt + draft.ids, np.int64),
-            boundaries=boundaries + len(prompt),
-            correct=np.append(correct[is_early], was_right or correct[~is_early].any()),
-            lengths=np.append(boundaries + answer_length, len(draft.ids)).astype(float),
+            boundaries=boundaries,
+            correct=np.zeros(0),
+            lengths=np.append(boundaries - len(prompt) + answer_length, len(draft.ids)).astype(float),
             original=np.zeros(0),
         )
 
-    def _continued(self, purpose: str, problems: Sequence[Problem], decoding: Decoding) -> list[Completion]:
-        drawn = self._collector.continued(purpose, self._step, problems, decoding)
-        self.tokens_drawn += sum(len(each.token_ids) for each in drawn)
-        return drawn
+
+def _tried(count: int) -> np.ndarray:
+    """Of many boundaries, only some get an exit, and stand for the others."""
+    return np.unique(np.linspace(0, count - 1, min(count, _MOST_EXITS)).round()).astype(np.int64)
+
+
+def _with_exits(thought: Thought, correct: np.ndarray) -> Thought:
+    """An exit is handed the answer's form and is greedy. So is one at the end, or that would look like a gain."""
+    early, at_end = np.split(correct, [len(thought.boundaries)])
+    return replace(thought, correct=np.append(early, thought.was_right or at_end.any()))
 
 
 def require_useful_exits(thoughts: Sequence[Thought], is_last: bool) -> None:

@@ -14,7 +14,8 @@ from crt_lightning.rollouts import Rollouts
 
 _CONFIDENCE = NormalDist().inv_cdf(0.9)
 # The changes in the log of the price that are tried. It rises more slowly, since the model lags behind it.
-_TRIED = np.linspace(-0.7, 0.35, 22)
+_TRIED = np.linspace(-1.4, 0.35, 36)
+_SHARE_MOVED = 0.5  # the model swings from step to step, and a price that went all the way would swing it further
 _MOST_LET_PASS = 0.005  # in accuracy
 _LEAST_EFFECT = 0.01  # of the original's length
 
@@ -52,7 +53,7 @@ class Residual:
 
 
 class Replay:
-    """`log_probs` are the policy's, of each thought's `targets`. `chances` turns log-odds into chances as served."""
+    """`log_probs` are the policy's, of closing at each boundary. `chances` turns log-odds into chances as served."""
 
     def __init__(
         self, thoughts: Sequence[Thought], log_probs: Sequence[np.ndarray], chances: Callable[[np.ndarray], np.ndarray]
@@ -105,7 +106,7 @@ class Replay:
         return Estimate.of([each.problem_id for each in self._thoughts], accuracies - self._floor)
 
     def price_change(self, allowance: float, independent_share: float = 1.0) -> float:
-        """The most by which the log of the price can rise, while the loss in accuracy stays within `allowance`.
+        """A move of the log of the price, towards the highest at which the loss in accuracy is within `allowance`.
 
         The questions are worth `independent_share` as many independent ones. Where stopping can only lose, any price
         loses a little, so part of one question is let pass.
@@ -115,7 +116,7 @@ class Replay:
             low = gain.mean - _CONFIDENCE * gain.error / math.sqrt(independent_share)
             return low + allowance + min(1 / gain.questions, _MOST_LET_PASS) >= 0
 
-        change = float(_TRIED[max([*map(holds, map(self.gain, _TRIED)), False].index(False) - 1, 0)])
+        change = _SHARE_MOVED * float(_TRIED[max([*map(holds, map(self.gain, _TRIED)), False].index(False) - 1, 0)])
         # A model that has yet to learn to stop holds any price, and would overshoot once it had.
         saved = (self._lengths - expected(self._chances_after(_TRIED[-1]), self._all_lengths)).mean()
         return change if saved >= _LEAST_EFFECT * self._usual_length else min(change, 0.0)

@@ -24,8 +24,8 @@ def log_of_the_rest(log_probs: Tensor) -> Tensor:
 
 
 def odds_of_stopping(thought: Thought, log_probs: np.ndarray) -> np.ndarray:
-    """The log-odds at each boundary, from the log-probabilities of its `targets`."""
-    log_probs = log_probs[thought.response_length :]
+    """The log-odds at each boundary, from log-probabilities that end with those of closing there."""
+    log_probs = log_probs[len(log_probs) - len(thought.boundaries) :]
     return log_probs - np.log(-np.expm1(np.minimum(log_probs, _NEAREST_TO_ZERO)))
 
 
@@ -52,6 +52,11 @@ def gains_from_stopping(chances: np.ndarray, rewards: np.ndarray) -> np.ndarray:
         gains[place] = rewards[place] - going_on
         going_on += chances[place] * gains[place]
     return gains
+
+
+def gains_in_hindsight(rewards: np.ndarray) -> np.ndarray:
+    """At each boundary, the reward of stopping less that of the best later ending."""
+    return rewards[:-1] - np.maximum.accumulate(rewards[::-1])[::-1][1:]
 
 
 def stop_loss(odds: Tensor, gains: Tensor) -> Tensor:

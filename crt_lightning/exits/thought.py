@@ -43,6 +43,10 @@ class Thought:
         return len(self.token_ids) - self.prompt_length
 
     @cached_property
+    def key(self) -> bytes:
+        return self.token_ids.tobytes()
+
+    @cached_property
     def trained(self) -> np.ndarray:
         return np.concatenate([np.arange(self.prompt_length, len(self.token_ids)), self.boundaries])
 

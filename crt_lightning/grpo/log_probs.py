@@ -1,6 +1,6 @@
 """Log-probabilities of the response tokens, from a slice of the vocabulary at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,25 +19,50 @@ def response_log_probs(
     model: PreTrainedModel, batch: Predictions, temperature: float, with_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
     """Each response token's log-probability and the entropy at its position (zero unless asked for), [tokens]."""
-    head = model.get_output_embeddings()
 
     def score(states: Tensor, weight: Tensor | None) -> Tensor:
-        return _LogProbs.apply(states[0], weight, batch.predictor_of, batch.targets, temperature, with_entropy)
+        return _LogProbs.apply(states, weight, batch.predictor_of, batch.targets, temperature, with_entropy)
+
+    scores = _at_the_head(model, batch, score)
+    return scores[0], scores[1]
+
+
+@torch.no_grad()
+def log_probs_and_likeliest(
+    model: PreTrainedModel, batch: Predictions, temperature: float, is_read: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The likeliest token in the place of each target that `is_read`, and the log-probabilities of the others."""
+    likeliest = []
+
+    def score(states: Tensor, weight: Tensor | None) -> Tensor:
+        slices = _slices(states[batch.predictor_of[is_read]], weight, batch.targets[:0], temperature)
+        found = [(*logits.max(1), words.start) for words, logits, _ in slices]
+        best = torch.stack([highest for highest, _, _ in found]).argmax(0, keepdim=True)
+        likeliest.append(torch.stack([at + start for _, at, start in found]).gather(0, best)[0])
+        scored, rows = batch.predictor_of[~is_read].unique(return_inverse=True)
+        return _LogProbs.apply(states[scored], weight, rows, batch.targets[~is_read], temperature, False)
+
+    return _at_the_head(model, batch, score)[0], likeliest[0]
+
+
+def _at_the_head(
+    model: PreTrainedModel, batch: Predictions, score: Callable[[Tensor, Tensor | None], Tensor]
+) -> Tensor:
+    """`score` is given the predictors' states and the head's weight, or else their logits and None."""
+    head = model.get_output_embeddings()
 
     def keep_predictors(_head: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return inputs[0].flatten(0, 1)[batch.predictors][None]
 
     # The model's own forward pass stays in charge, with FSDP's hooks and any scaling of the logits.
     with head.register_forward_pre_hook(keep_predictors):
-        if has_sliced_head(model):
-            head.forward = lambda hidden: score(hidden, head.weight)
-            try:
-                scores = model(**batch.inputs, use_cache=False).logits
-            finally:
-                del head.forward
-        else:
-            scores = score(model(**batch.inputs, use_cache=False).logits, None)
-    return scores[0], scores[1]
+        if not has_sliced_head(model):
+            return score(model(**batch.inputs, use_cache=False).logits[0], None)
+        head.forward = lambda hidden: score(hidden[0], head.weight)
+        try:
+            return model(**batch.inputs, use_cache=False).logits
+        finally:
+            del head.forward
 
 
 class _LogProbs(torch.autograd.Function):

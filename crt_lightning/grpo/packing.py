@@ -93,6 +93,7 @@ class Predictions:
     """
 
     inputs: dict[str, Any]  # the model's arguments
+    places: Sequence[np.ndarray]  # for each row, the flat positions of its tokens in the input
     predictors: Tensor  # [positions]; the flat positions of the input that predict a target
     predictor_of: Tensor  # [tokens]; an index into `predictors`
     targets: Tensor  # [tokens]
@@ -110,11 +111,15 @@ class MicroBatch(Predictions):
 
 def lay_out(rows: Sequence[Row], packed: bool, device: torch.device) -> Predictions:
     rows = rows or [_FILLER]
-    inputs, places = (_pack if packed else _pad)(rows, device)
+    inputs, places = (pack if packed else _pad)(rows, device)
+    return predictions_in(inputs, rows, places)
+
+
+def predictions_in(inputs: dict[str, Any], rows: Sequence[Row], places: Sequence[np.ndarray]) -> Predictions:
     predicting = [place[row.trained - 1] for row, place in zip(rows, places, strict=True)]
     predictors, predictor_of = np.unique(np.concatenate(predicting), return_inverse=True)
     arrays = predictors, predictor_of, np.concatenate([row.targets for row in rows])
-    return Predictions(inputs, *(torch.as_tensor(each, device=device) for each in arrays))
+    return Predictions(inputs, places, *(torch.as_tensor(each, device=inputs["input_ids"].device) for each in arrays))
 
 
 def collate(rows: Sequence[Example], packed: bool, device: torch.device) -> MicroBatch:
@@ -133,7 +138,7 @@ def _pad(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], lis
     return {"input_ids": torch.as_tensor(ids, device=device)}, places
 
 
-def _pack(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
+def pack(rows: Sequence[Row], device: torch.device) -> tuple[dict[str, Any], list[np.ndarray]]:
     """One row with no padding, in which a sequence shares whatever beginning it has in common with the one before."""
     places: list[np.ndarray] = []
     ids, positions, size = [], [], 0

@@ -56,6 +56,12 @@ def blocks(model: PreTrainedModel) -> list[nn.Module]:
     ]
 
 
+def text_blocks(model: PreTrainedModel) -> list[nn.Module]:
+    """Those that text passes through, from the bottom up."""
+    reached = set(text_layers(model))
+    return [block for block in blocks(model) if block in reached]
+
+
 def disable_noise(model: nn.Module) -> None:
     """The update must see the distribution that was sampled from, although it runs in train mode."""
     for layer in model.modules():

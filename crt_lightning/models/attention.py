@@ -51,6 +51,11 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
     if queries < keys or (window and window < keys):
         mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril_(keys - queries)
         mask = mask.triu_(keys - queries - window + 1) if window else mask
+    return masked_attention(query, key, value, mask, scale)
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
+    """With no mask it is causal."""
     # On a GPU only FlashAttention shares keys among heads, and it takes neither float32 nor a mask. Torch would
     # fall back on the kernel whose memory is quadratic in the length.
     if _on_gpu(query) and (query.dtype == torch.float32 or mask is not None):

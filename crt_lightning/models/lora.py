@@ -14,7 +14,7 @@ from transformers import PreTrainedModel
 from crt_lightning.base.console import tracked
 from crt_lightning.base.devices import memory_shortage
 from crt_lightning.base.errors import CRTError, require
-from crt_lightning.models.architecture import text_layers, tied_weights
+from crt_lightning.models.architecture import text_blocks, text_layers, tied_weights
 from crt_lightning.settings.update import LoraSettings
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -52,11 +52,13 @@ def choose_trained_weights(model: PreTrainedModel, settings: LoraSettings) -> No
 
 def _add_adapters(model: PreTrainedModel, settings: LoraSettings) -> None:
     peft, head = _peft("model.lora"), model.get_output_embeddings()
+    parts = text_blocks(model)[-settings.top_blocks :] if settings.top_blocks else [model]
+    allowed = {layer for part in parts for layer in part.modules()} - {head}
     layers = {
         name: name.rpartition(".")[2]
         for name, layer in model.named_modules()
         # Some routers derive from it, and return more than its product.
-        if isinstance(layer, nn.Linear) and layer is not head and "Router" not in type(layer).__name__
+        if isinstance(layer, nn.Linear) and layer in allowed and "Router" not in type(layer).__name__
     }
     kinds = sorted(set(layers.values()) - ({"out_proj"} if model.config.model_type in _MAMBA_TYPES else set()))
     require(kinds, "model.lora: this model has no nn.Linear layer to adapt")

@@ -87,12 +87,15 @@ class LoraSettings:
     )
     alpha: int = setting(32, "An adapter's output is scaled by alpha / rank.")
     target_modules: list[str] | None = setting(None, "The linear layers to adapt. null is all but the output head.")
+    top_blocks: int | None = setting(None, "Adapt only this many of the last blocks, which is cheaper. null is all.")
 
     def __post_init__(self) -> None:
         require(self.rank in (None, AUTO) or (self.rank or 0) >= 1, "model.lora.rank must be at least 1, or null")
         require(self.alpha > 0, "model.lora.alpha must be above 0")
-        has_rank = self.rank not in (None, AUTO)
-        require(has_rank or not self.target_modules, "model.lora.target_modules has no effect without a rank")
+        require(self.top_blocks is None or self.top_blocks >= 1, "model.lora.top_blocks must be at least 1, or null")
+        for name in ("target_modules", "top_blocks"):
+            is_idle = getattr(self, name) and self.rank in (None, AUTO)
+            require(not is_idle, f"model.lora.{name} has no effect without a rank")
 
     @property
     def scale(self) -> float:

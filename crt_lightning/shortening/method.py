@@ -9,6 +9,7 @@ from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.exits.cues import tags_of, why_unsuited
 from crt_lightning.settings.fields import AUTO, updated
 from crt_lightning.settings.run import RunSettings
+from crt_lightning.settings.update import USUAL_RANK, LoraSettings
 from crt_lightning.shortening.budget import COST_OF_TRAINING
 from crt_lightning.shortening.findings import Survey
 from crt_lightning.shortening.request import Request
@@ -16,18 +17,21 @@ from crt_lightning.training.planner import FULL_RUN, Circumstances, most_respons
 
 _LEAST_THINKING = 0.3  # of a response's tokens
 _NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.1  # shares of a full run of GRPO
-# In responses that are only sampled: a thought with its exits, training on it once, and replaying it once.
-_COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 2.0, 1.3, 0.5
+# In responses that are only sampled: reading a thought's exits, training on it once, and replaying it once.
+_COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 0.8, 1.3, 0.6
+# Adapters on these blocks alone leave this share of the cost of the last two.
+_TOP_BLOCKS, _SHARE_AT_THE_TOP = 4, 0.25
 
 
 @dataclass(frozen=True)
 class ExitsSize:
-    """The first is `data.batch_size`, and the others are the arguments of `EarlyExits`."""
+    """The first is `data.batch_size`, the last is `model.lora.top_blocks`, and the others are for `EarlyExits`."""
 
     batch_size: int
     reading_steps: int
     learning_steps: int
     passes: float
+    top_blocks: int | None = None
 
     @property
     def thoughts(self) -> int:
@@ -44,25 +48,25 @@ class ExitsSize:
         def sampling(responses: int) -> float:
             return max(responses * survey.seconds_a_response / devices, survey.seconds_a_batch)
 
-        passes = 2 * (_COST_OF_READING - 1) + self.passes * _COST_OF_A_PASS + self.learning_steps * _COST_OF_A_REPLAY
+        learning = self.passes * _COST_OF_A_PASS + (self.learning_steps - 1) * _COST_OF_A_REPLAY
+        passes = 2 * _COST_OF_READING + learning * (_SHARE_AT_THE_TOP if self.top_blocks else 1)
         drawing = self.reading_steps * sampling(2 * self.batch_size) + self.learning_steps * sampling(self.batch_size)
         return drawing + passes * self.thoughts * survey.seconds_a_response / devices
 
     def with_batches_of(self, batch_size: int) -> "ExitsSize":
-        return ExitsSize(batch_size, math.ceil(self.thoughts / batch_size), self.learning_steps, self.passes)
+        return replace(self, batch_size=batch_size, reading_steps=math.ceil(self.thoughts / batch_size))
 
 
 # The first is the method's default. A smaller run gives up passes and steps before it gives up many thoughts.
 _SIZES = [
-    ExitsSize(32, 10, 12, 8.0),
-    ExitsSize(24, 10, 12, 8.0),
-    ExitsSize(20, 10, 10, 6.0),
-    ExitsSize(16, 10, 10, 5.0),
-    ExitsSize(16, 8, 8, 4.0),
-    ExitsSize(16, 6, 8, 4.0),
-    ExitsSize(8, 8, 8, 4.0),
-    ExitsSize(8, 6, 8, 4.0),
-    ExitsSize(8, 4, 8, 4.0),
+    ExitsSize(32, 8, 7, 8.0),
+    ExitsSize(24, 8, 7, 8.0),
+    ExitsSize(20, 8, 7, 6.0),
+    ExitsSize(16, 8, 7, 5.0),
+    ExitsSize(16, 6, 7, 4.0),
+    ExitsSize(16, 4, 6, 4.0),
+    ExitsSize(8, 6, 6, 4.0),
+    ExitsSize(8, 4, 6, 4.0),
 ]
 
 
@@ -88,7 +92,8 @@ class Method:
             EarlyExits(each.price, *arguments) if type(each) is TokenPrice else each
             for each in settings.trainer.callbacks
         ]
-        return updated(settings, {"trainer": {"callbacks": method}})
+        adapters = {"model": {"lora": {"rank": USUAL_RANK, "top_blocks": size.top_blocks}}} if size.top_blocks else {}
+        return updated(settings, {"trainer": {"callbacks": method}} | adapters)
 
 
 def method_for(request: Request, settings: RunSettings, survey: Survey, case: Circumstances, seconds: float) -> Method:
@@ -113,10 +118,12 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
             "crt_steady", "there are rows and time for a full run of it, and it can cut anywhere in a response"
         )
     fitting = [each for each in _SIZES if each.thoughts <= case.rows // 2] or _SIZES[-1:]
+    if case.needs_adapters and model.lora == LoraSettings():  # cheaper passes come before fewer thoughts
+        fitting = [fitting[0], *(replace(each, top_blocks=_TOP_BLOCKS) for each in fitting)]
     size = next((each for each in fitting if each.seconds(survey, devices) <= seconds), fitting[-1])
     if settings.data.batch_size != AUTO:
         size = size.with_batches_of(settings.data.batch_size)
-    if (seconds - size.seconds(survey, devices)) / cost < _WORTH_FOLLOWING * FULL_RUN:
+    if size.top_blocks or (seconds - size.seconds(survey, devices)) / cost < _WORTH_FOLLOWING * FULL_RUN:
         reason = f"it learns from a few hundred responses, and there is time for GRPO on only {seconds / cost:,.0f}"
         return Method("crt_exits", reason, size, has_grpo=False)
     reason = "rows or time are short for GRPO alone. Exits learn where to stop, and GRPO then cuts what stopping cannot"

@@ -154,6 +154,7 @@ def plan_in_words(plan: Plan, settings: RunSettings, rows: Rows, survey: Survey,
     if not settings.data.guard_fraction:
         guard = "no separate ones for the guard, since each is seen once"
     weights = f"adapters of rank {model.lora.rank}" if model.lora.rank else "all weights"
+    weights += f" on the last {model.lora.top_blocks} blocks" * bool(model.lora.top_blocks)
     exits = plan.method.exits
     steps = (last_step(settings, trained) or 0) - (exits.steps if exits else 0)
     passes = steps * settings.data.batch_size / max(trained, 1)

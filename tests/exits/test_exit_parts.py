@@ -13,7 +13,9 @@ import torch
 import toys
 from crt_lightning import CRTError
 from crt_lightning.exits import stopping
+from crt_lightning.exits.branches import Exit, Tree
 from crt_lightning.exits.cues import BOX, Cue, cue_in, usual_endings, why_unsuited
+from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.phases import Learning
 from crt_lightning.exits.reading import between_neighbours, closing_in, require_useful_exits
@@ -30,9 +32,11 @@ from crt_lightning.grading import (
     Verifier,
 )
 from crt_lightning.grading.interface import THINK_TAGS
-from crt_lightning.models.attention import use_own_attention
+from crt_lightning.models.attention import takes_layouts, use_own_attention
+from crt_lightning.models.lora import choose_trained_weights
 from crt_lightning.sampling import Decoding
 from crt_lightning.settings.run import ModelSettings
+from crt_lightning.settings.update import LoraSettings
 
 CLOSING = toys.WORDS.index("</think>")
 PLAIN = partial(stopping.chances_as_served, temperature=1.0, served=Decoding())
@@ -54,6 +58,15 @@ def with_odds(each, odds):
     return np.append(each.original[: each.response_length], -np.logaddexp(0, -np.array(odds, float)))
 
 
+def learner_of(policy, temperature=1.0, token_budget=64, room=2**20):
+    return Learner(policy, FrozenBlocks(policy, room), temperature, Decoding(temperature=temperature), token_budget)
+
+
+def as_read(learner, thoughts):
+    found = learner.read([Tree(each, []) for each in thoughts], "")
+    return [replace(each, original=own) for each, (own, _) in zip(thoughts, found, strict=True)]
+
+
 def test_the_expectation_and_the_gains_are_those_of_every_way_to_stop():
     chances, values = np.random.default_rng(0).random(4), np.random.default_rng(1).random(5)
 
@@ -67,6 +80,7 @@ def test_the_expectation_and_the_gains_are_those_of_every_way_to_stop():
     assert stopping.expected(chances, values) == pytest.approx(by_listing(0))
     gains = [values[place] - by_listing(place + 1) for place in range(4)]
     assert stopping.gains_from_stopping(chances, values) == pytest.approx(gains)
+    assert stopping.gains_in_hindsight(np.array([0.0, 5, 1, 3, 2])).tolist() == [-5, 2, -2, 1]
 
 
 @pytest.mark.parametrize(
@@ -96,10 +110,8 @@ def test_the_loss_is_least_at_a_firm_choice_on_the_side_that_pays(risk, stops):
 def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
     original, policy = toys.model(seed=0), toys.model(seed=1)
     drafts, temperature = [thought([0, 1, 1]), thought([1]), thought([1, 0, 0, 1])], 0.7
-    scores = Learner(original, temperature, Decoding(), 64).log_probs(drafts, "")
     lessons = [
-        (replace(each, original=own), each.correct - 0.05 * each.lengths)
-        for each, own in zip(drafts, scores, strict=True)
+        (each, each.correct - 0.05 * each.lengths) for each in as_read(learner_of(original, temperature), drafts)
     ]
 
     def plainly(each, rewards):
@@ -118,9 +130,84 @@ def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
     expected = torch.autograd.grad(loss, list(policy.parameters()))
     if packs:
         use_own_attention(policy)
-    learner = Learner(policy, temperature, Decoding(temperature=temperature), 16)
-    assert learner.accumulate_gradient(lessons, torch.Tensor.backward, "")["loss"] == pytest.approx(loss.item(), 1e-4)
+    found = learner_of(policy, temperature, 16).accumulate_gradient(lessons, True, torch.Tensor.backward, "")
+    assert found["loss"] == pytest.approx(loss.item(), 1e-4)
     torch.testing.assert_close([each.grad for each in policy.parameters()], list(expected), atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "packs"),
+    [({}, False), ({}, True), ({"kind": "qwen3", "use_sliding_window": True, "sliding_window": 3}, True)],
+)
+@torch.no_grad()
+def test_one_pass_gives_what_greedy_decoding_does_at_every_exit(changes, packs):
+    window = {"layer_types": ["sliding_attention", "full_attention"], "num_hidden_layers": 2} if changes else {}
+    policy, generator = toys.model(initializer_range=0.5, **changes, **window), np.random.default_rng(0)
+
+    def greedy(ids):
+        for _ in range(4):
+            ids = [*ids, policy(torch.tensor([ids])).logits[0, -1].argmax().item()]
+        return ids[-4:]
+
+    trees, answers, scores = [], [], []
+    for each in map(thought, ([0, 1, 1], [1], [1, 0, 0, 1, 1], [1, 1])):
+        each = replace(each, token_ids=np.append([0, 7], generator.integers(3, 10, each.response_length)))
+        exits, own = [], []
+        for place in each.boundaries:
+            said, agreed = greedy([*each.token_ids[:place], CLOSING, 7]), generator.integers(4)
+            draft = [token if at < agreed else (token + 1) % 10 for at, token in enumerate(said[:3])]
+            exits.append(Exit(place, [CLOSING, 7], draft))
+            own.append(said[: agreed + 1])
+        table = policy(torch.tensor(each.input_ids)[None]).logits[0].log_softmax(1)
+        trees, answers = [*trees, Tree(each, exits)], [*answers, own]
+        scores.append(table[each.trained - 1, each.targets].numpy())
+    assert len({tuple(answer) for own in answers for answer in own}) > 4
+    if packs:
+        use_own_attention(policy)
+    assert takes_layouts(policy) == packs
+    found = (learner := learner_of(policy)).read(trees, "")
+    assert [own for _, own in found] == answers
+    np.testing.assert_allclose(np.concatenate([own for own, _ in found]), np.concatenate(scores), atol=1e-4)
+    closings = learner.log_probs_of_closing([tree.thought for tree in trees], "")
+    expected = [own[tree.thought.response_length :] for own, tree in zip(scores, trees, strict=True)]
+    np.testing.assert_allclose(np.concatenate(closings), np.concatenate(expected), atol=1e-4)
+
+
+@pytest.mark.parametrize(("packs", "recomputes"), [(False, False), (True, False), (True, True)])
+def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(packs, recomputes):
+    policy, calls = toys.model(num_hidden_layers=3), []
+    if packs:
+        use_own_attention(policy)
+    choose_trained_weights(policy, LoraSettings(rank=2, top_blocks=1))
+    trained = {name: each for name, each in policy.named_parameters() if each.requires_grad}
+    assert {name.split(".")[2] for name in trained} == {"2"}
+    if recomputes:
+        policy.train().gradient_checkpointing_enable({"use_reentrant": False})
+    policy.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
+
+    def gradient(room):
+        learner, thoughts = learner_of(policy, room=room), [thought([0, 1, 1]), thought([1]), thought([1, 0, 0, 1])]
+        exits = [[Exit(place, [CLOSING, 7, 7], [5, 5, 5]) for place in each.boundaries] for each in thoughts]
+        learner.read([*map(Tree, thoughts, exits)], "")
+        calls.clear()
+        policy.zero_grad()
+        learner.accumulate_gradient([(each, each.correct) for each in thoughts], False, torch.Tensor.backward, "")
+        return [each.grad for each in trained.values()], bool(calls)
+
+    (plain, ran), (skipping, ran_again) = gradient(room=0), gradient(room=2**20)
+    assert ran and not ran_again and any(each.any() for each in plain)
+    torch.testing.assert_close(skipping, plain, atol=1e-6, rtol=1e-4)
+
+
+def test_frozen_blocks_that_hand_more_to_later_ones_are_not_skipped(capsys):
+    policy, lower = toys.model(num_hidden_layers=2), []
+    choose_trained_weights(policy, LoraSettings(rank=2, top_blocks=1))
+    policy.model.layers[0].mlp.register_forward_hook(lambda _, __, output: lower.append(output))
+    policy.model.layers[1].register_forward_hook(lambda _, __, output: output + lower.pop())
+    learner = learner_of(policy)
+    (read,) = as_read(learner, [thought([0, 1])])
+    assert learner.log_probs_of_closing([read], "")[0] == pytest.approx(read.original[-1:], abs=1e-5)
+    assert "Skipping the frozen blocks does not fit" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -144,9 +231,9 @@ def test_the_cue_is_the_models_own_mark_and_holds_none_of_its_working(grader, pr
 
 def test_the_end_of_a_cue_is_left_to_the_model_where_it_shares_a_token_with_an_answer():
     encode = re.compile(r"\{-|\\boxed|\d+|.").findall
-    assert BOX.split(["18", "2"], encode) == (["\\boxed", "{"], 2)
-    assert BOX.split(["18", "-2"], encode) == (["\\boxed"], 3)
-    assert Cue("", "#", "").split(["18"], encode) == (["#"], 2)
+    assert BOX.split("18", encode) == (["\\boxed", "{"], ["18"])
+    assert BOX.split("-2", encode) == (["\\boxed"], ["{-", "2"])
+    assert Cue("", "#", "").split("18", encode) == (["#"], ["18"])
 
 
 def test_boundaries_are_of_the_kinds_at_which_the_model_closes():
@@ -199,14 +286,14 @@ def test_giving_up_on_a_thought_that_our_cap_cut_off_is_a_loss():
     assert Replay(thoughts, [with_odds(each, [30]) for each in thoughts], PLAIN).gain().mean == pytest.approx(-1, 1e-4)
 
 
-def test_the_price_moves_to_where_the_loss_is_just_allowed():
+def test_the_price_moves_halfway_to_where_the_loss_is_just_allowed():
     """Every early stop is wrong, so the loss is the chance of stopping."""
     thoughts = [thought([0, 1], str(name)) for name in range(200)]
     replay = Replay(thoughts, [with_odds(each, [-3]) for each in thoughts], PLAIN)
     for allowance in (0.0, 0.02, 0.15):
         allowed = (math.log((allowance + 1 / 200) / (1 - allowance - 1 / 200)) + 3) / stopping.SHARPNESS
-        assert allowed - 0.05 <= replay.price_change(allowance) <= allowed
-    assert (replay.price_change(-0.01), replay.price_change(1)) == pytest.approx((-0.7, 0.35))
+        assert allowed - 0.05 <= 2 * replay.price_change(allowance) <= allowed
+    assert (replay.price_change(-0.01), replay.price_change(1)) == pytest.approx((-0.7, 0.175))
 
 
 def test_the_price_waits_for_a_model_that_has_yet_to_learn_to_stop():
@@ -214,7 +301,7 @@ def test_the_price_waits_for_a_model_that_has_yet_to_learn_to_stop():
     changes = [
         Replay(thoughts, [with_odds(each, [odds]) for each in thoughts], PLAIN).price_change(0) for odds in (-20, -2)
     ]
-    assert changes == pytest.approx([0, 0.35])
+    assert changes == pytest.approx([0, 0.175])
 
 
 def test_a_wrong_stop_is_never_trained_beyond_the_reach_of_a_gradient():
@@ -255,4 +342,9 @@ def test_each_pass_meets_every_thought_once():
     phase = Learning(4, reading_steps=1, passes=2, lr=None, weights=1)
     met = [place for step in (1, 2, 3, 4) for update in phase.mini_batches(step, 30) for place in update]
     assert sorted(met[:30]) == sorted(met[30:]) == list(range(30)) and met[:30] != met[30:]
-    assert len(phase.mini_batches(1, 30)) == 10 and len(phase.mini_batches(1, 4)) == 2
+    assert [len(phase.mini_batches(step, 600)) for step in (1, 2, 3, 4)] == [30] * 4
+    assert len(phase.mini_batches(1, 4)) == 2
+    assert [len(replace(phase, steps=1).mini_batches(1, 600)), len(replace(phase, steps=7).mini_batches(2, 600))] == [
+        120,
+        15,
+    ]

@@ -69,6 +69,20 @@ def test_it_trains_adapters_by_the_originals_vote_with_a_price_for_each_slice(fl
     assert len(rows) == 5 and rows[-1]["train/drift"] > 0 and "steady/slices/train.jsonl/price" in rows[-1]
 
 
+def test_adapters_on_the_top_block_train_alike_on_two_ranks_and_across_a_resume(flags, fit, run, toy_config, tmp_path):
+    """Each of the three has kept the frozen block's output for other thoughts."""
+    top = [*flags, "--model.lora.rank=2", "--model.lora.top_blocks=1", "--trainer.max_steps=5"]
+    fit(*top, "--model.update.activation_checkpointing=true")
+    expected = toys.weights(run, 5)
+    assert toys.metrics(run)[-1]["exits/replayed_length"] != 1
+    fit(*top, f"--ckpt_path={run}/checkpoints/step-3", f"--trainer.default_root_dir={tmp_path / 'resumed'}")
+    own = [f"--trainer.default_root_dir={tmp_path / 'ranks'}", "--trainer.devices=2"]
+    status, output = toys.run_forked("fit", f"--config={toy_config}", *top, *own, ranks=2)
+    assert status == 0, output
+    for name in ("resumed", "ranks"):
+        torch.testing.assert_close(toys.weights(tmp_path / name, 5), expected, rtol=0, atol=1e-4)
+
+
 def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, toy_config):
     assert "no token of its own" in fit(*flags[1:], status=1)
     assert "needs rows of its own" in fit(*flags, "--data.guard_fraction=0", status=1)
@@ -78,7 +92,7 @@ def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, 
 
 def test_on_the_race_it_stops_where_the_lead_is_safe(monkeypatch, run):
     monkeypatch.setenv("XDG_CACHE_HOME", str(toys.TESTS.parent / ".pytest_cache" / "testbed"))
-    generator, exits = random.Random(0), EarlyExits(reading_steps=3, learning_steps=8)
+    generator, exits = random.Random(0), EarlyExits(reading_steps=3, learning_steps=7)
     rows = [race.RACE.draw(generator, "train") for _ in range(900)]
     trainer, model, data = from_config(
         *("tiny", "race", "methods/crt_exits"),

@@ -11,7 +11,7 @@ from crt_lightning.callbacks import EarlyExits
 from crt_lightning.compare.gate import Rule
 from crt_lightning.core.measure import ACCURACY
 from crt_lightning.grading import Attempt
-from crt_lightning.settings.run import DataSettings
+from crt_lightning.settings.run import DataSettings, ModelSettings, RunSettings, TrainerSettings
 from crt_lightning.settings.shortening import ShortenSettings
 from crt_lightning.shortening import budget, findings
 from crt_lightning.shortening.findings import Declined, FreeSetting, Survey
@@ -135,10 +135,10 @@ def test_a_free_setting_must_save_much_and_seem_to_lose_little():
 def choose(tmp_path_factory):
     folder = toys.save(tmp_path_factory.mktemp("model"), words=toys.byte_tokenizer(toys.TEMPLATE))
 
-    def choose(seconds, *flags, rows=2000, thinking=80):
+    def choose(seconds, *flags, rows=2000, thinking=80, **case):
         request = Request.of(ShortenSettings(folder, "rows.jsonl", "out"), flags, {})
         survey = replace(SURVEY, thinking=thinking)
-        return method_for(request, request.settings, survey, Circumstances(rows, 10**6), seconds)
+        return method_for(request, request.settings, survey, Circumstances(rows, 10**6, **case), seconds)
 
     return choose
 
@@ -146,13 +146,22 @@ def choose(tmp_path_factory):
 def test_the_method_follows_the_time_and_the_rows(choose):
     assert choose(10**6).name == "crt_steady"
     assert choose(10**6, rows=400).name == choose(50_000).name == "crt_exits and then crt_steady"
-    assert choose(10**6, rows=400).exits.thoughts == 200
+    assert choose(10**6, rows=400).exits.thoughts == 192
     default = EarlyExits()
-    assert astuple(choose(10_000).exits) == (32, default.reading_steps, default.learning_steps, default.passes)
-    for seconds in (600, 1500, 4000, 10_000):
+    assert astuple(choose(8000).exits) == (32, default.reading_steps, default.learning_steps, default.passes, None)
+    for seconds in (600, 1500, 4000, 8000):
         method = choose(seconds, "--trainer.callbacks.AccuracyGuard.epsilon=0.01")
         assert method.name == "crt_exits" and 0.5 * seconds < method.exits.seconds(SURVEY, 1) <= seconds
         assert Method.from_stored(asdict(method)) == method
+
+
+def test_a_large_model_in_little_time_gets_adapters_on_its_top_blocks_and_more_thoughts(choose):
+    method = choose(1500, needs_adapters=True)
+    assert method.exits.thoughts > choose(1500).exits.thoughts and method.exits.seconds(SURVEY, 1) <= 1500
+    lora = method.applied_to(RunSettings(model=ModelSettings("m"), trainer=TrainerSettings(callbacks=[]))).model.lora
+    assert (lora.rank, lora.top_blocks) == (32, 4)
+    for unchanged in (choose(8000, needs_adapters=True), choose(1500, "--model.lora.rank=8", needs_adapters=True)):
+        assert not unchanged.exits.top_blocks
 
 
 @pytest.mark.parametrize(
@@ -172,4 +181,4 @@ def test_exits_are_passed_over_with_the_reason(choose, flags, thinking, reason):
 
 def test_exits_that_the_user_named_keep_their_size(choose):
     method = choose(600, "--config=methods/crt_exits", "--trainer.callbacks.EarlyExits.passes=2")
-    assert astuple(method.exits) == (32, 10, 12, 2) and not method.has_grpo
+    assert astuple(method.exits) == (32, 8, 7, 2, None) and not method.has_grpo
