@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEMO ?= runs/demo
 
-.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench study-shorten study-tools lint
+.PHONY: install demo docs test test-quick test-gpu test-wheel test-vllm soak bench study-shorten study-tools study-smollm3 lint
 
 install: .venv/.installed
 
@@ -52,6 +52,9 @@ study-shorten: install
 
 study-tools: install
 	$(BIN)/python benchmarks/tool_race.py runs/study-tools $(ARGS)
+
+study-smollm3: install
+	$(BIN)/python benchmarks/smollm3.py runs/study-smollm3 $(ARGS)
 
 bench: .venv-vllm/.installed
 	.venv-vllm/bin/python benchmarks/against_trl.py $(ARGS)

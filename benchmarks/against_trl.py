@@ -178,7 +178,7 @@ def parse():
     add("--sides", nargs="+", choices=sides, help="By default those that the targets need.")
     add("--precision", choices=["auto", "bfloat16", "float32"], default="auto")
     add("--steps", type=int, help="The first is not counted, unless it is the only one.")
-    add("--seeds", nargs="+", type=int, default=[31, 32, 33], help="For the race.")
+    add("--seeds", nargs="+", type=int, default=[41, 42, 43, 44, 45], help="For the race.")
     add("--change", type=json.loads, default={}, help='Fields of the workloads, as {"problems": 40}.')
     return parser.parse_args()
 

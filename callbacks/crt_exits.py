@@ -26,6 +26,7 @@ from crt_lightning.core.usage import Usage
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.evaluation.thinking import Reasoning
 from crt_lightning.exits.cues import tags_of, why_unsuited
+from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.phases import Learning, Reading
 from crt_lightning.exits.reading import Reader, require_useful_exits
@@ -34,7 +35,9 @@ from crt_lightning.exits.thought import Thought, share_needed
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.job import job_of
-from crt_lightning.sampling.memory_budget import ModelSize
+from crt_lightning.sampling.memory_budget import ModelSize, memory_of_each_rank
+
+_SHARE_OF_MEMORY = 0.2  # of the host's, for the output of frozen blocks
 
 
 class EarlyExits(TokenPrice):
@@ -45,7 +48,7 @@ class EarlyExits(TokenPrice):
     Args:
         price: The cost, in right answers, of a response of the original's mean length. A guard starts from it.
         reading_steps: Each stores a batch of thoughts to train on, and another for the guard.
-        learning_steps: In each, the guard moves the price once, and the model is updated ten times.
+        learning_steps: They share 120 updates. Before each but the first, the guard moves the price.
         passes: Over the stored thoughts, in all of those steps together.
         lr: The peak rate in those steps. null is higher for a smaller model and for adapters.
     """
@@ -55,8 +58,8 @@ class EarlyExits(TokenPrice):
     def __init__(
         self,
         price: float = 0.2,
-        reading_steps: int = 10,
-        learning_steps: int = 12,
+        reading_steps: int = 8,
+        learning_steps: int = 7,
         passes: float = 8.0,
         lr: float | None = None,
     ) -> None:
@@ -79,6 +82,7 @@ class EarlyExits(TokenPrice):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._job, self._module = job, _ = job_of(trainer), pl_module
+        self._frozen: FrozenBlocks | None = None
         self._guard = next(iter(attached(trainer, AccuracyGuard)), None)
         grader, tokenizer = job.settings.model.grader, job.source.tokenizer
         self._reasoning = Reasoning(tokenizer, tags_of(grader, job.production.reasoning_tags))
@@ -91,6 +95,9 @@ class EarlyExits(TokenPrice):
             "data.guard_fraction at auto",
         )
         self._independent_share = guard_rows.independent / len(guard_rows)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._frozen = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         require(
@@ -105,7 +112,7 @@ class EarlyExits(TokenPrice):
         elif isinstance(phase, Learning):
             self._learn(batch, phase, within, self._steered_prices(batch, step, has_learnt=within > 1))
         else:
-            self._thoughts, self._residuals = [], []
+            self._thoughts, self._residuals, self._frozen = [], [], None
             return super().rewards(batch)
         return torch.zeros_like(batch.lengths)
 
@@ -144,23 +151,22 @@ class EarlyExits(TokenPrice):
         model, of_guard = self._job.settings.model, {each.id for each in self._guard_batches.of_step(step)}
         if self._first_cost is None:
             self._first_cost = self.cost.value(batch.usage).double().mean().item()
-        reader = Reader(self._module.collector, step, self._reasoning, model)
+        reader = Reader(self._module.collector, step, self._reasoning, model, self._job.source.end_tokens)
         if not batch.problems[0].has_no_majority:
-            new = reader.thoughts(batch.problems, [response for (response,) in batch.responses])
-            scores = self._learner().log_probs(new, f"step {step}: scoring the thoughts")
-            for thought, name, original in zip(new, self._slices_of(batch.problems), scores, strict=True):
-                is_for_guard = thought.problem_id in of_guard
-                self._thoughts.append(replace(thought, slice=name, is_for_guard=is_for_guard, original=original))
+            new = reader.thoughts(batch.problems, [response for (response,) in batch.responses], self._learner)
+            for thought, name in zip(new, self._slices_of(batch.problems), strict=True):
+                self._thoughts.append(replace(thought, slice=name, is_for_guard=thought.problem_id in of_guard))
         require_useful_exits(self._thoughts, is_last=step == self.reading_steps)
         batch.updates = [lambda *_: {}]  # Lightning counts a step only if the optimiser takes one
         figures = {"thoughts": len(self._thoughts), "needed": share_needed(self._thoughts)}
-        batch.metrics |= {f"exits/{name}": value for name, value in (figures | {"tokens": reader.tokens_drawn}).items()}
+        figures |= {"tokens": reader.tokens_drawn, "fed_tokens": reader.tokens_fed}
+        batch.metrics |= {f"exits/{name}": value for name, value in figures.items()}
 
     def _steered_prices(self, batch: Rollouts, step: int, has_learnt: bool) -> dict[str, float]:
         """In each slice that the guard has thoughts for. Until the model has learnt, it has the original's chances."""
         thoughts, learner = [each for each in self._thoughts if each.is_for_guard], self._learner()
         title = f"step {step}: replaying the guard's thoughts"
-        scores = learner.log_probs(thoughts, title) if has_learnt else [each.original for each in thoughts]
+        scores = learner.log_probs_of_closing(thoughts, title) if has_learnt else [each.original for each in thoughts]
         whole, prices = Replay(thoughts, scores, learner.chances), {}
         if has_learnt:
             self._residuals += whole.residuals(batch, self._reasoning.encode(self._reasoning.tags[1]))
@@ -201,14 +207,17 @@ class EarlyExits(TokenPrice):
             return thought, thought.worth - prices.get(thought.slice, 0.0) * costs
 
         lessons = ([with_rewards(thoughts[at]) for at in each] for each in phase.mini_batches(step, len(thoughts)))
-        batch.updates = [partial(self._learner().accumulate_gradient, each) for each in lessons]
+        batch.updates = [partial(self._learner().accumulate_gradient, each, step > 1) for each in lessons]
 
     def _learner(self) -> Learner:
         """The sampler gives up its memory first."""
         model, models = self._job.settings.model, self._module.models
         models.sampler.sleep()
-        temperature = model.training_decoding.temperature
-        return Learner(self._module.policy, temperature, model.served_decoding, models.update.token_budget)
+        if not self._frozen:
+            room = memory_of_each_rank(torch.device("cpu")).free
+            self._frozen = FrozenBlocks(self._module.policy, int(_SHARE_OF_MEMORY * room))
+        policy, temperature = self._module.policy, model.training_decoding.temperature
+        return Learner(policy, self._frozen, temperature, model.served_decoding, models.update.token_budget)
 
     def _slices_of(self, problems: Sequence[Problem]) -> list[str]:
         return self._guard.slices_of(problems) if self._guard else [""] * len(problems)

@@ -16,7 +16,8 @@ from crt_lightning.shortening.request import Request
 from crt_lightning.training.planner import FULL_RUN, Circumstances, most_responses
 
 _LEAST_THINKING = 0.3  # of a response's tokens
-_NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.1  # shares of a full run of GRPO
+# Shares of a full run of GRPO. A short one has so noisy a guard that it gives back what exits have saved.
+_NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.5
 # In responses that are only sampled: reading a thought's exits, training on it once, and replaying it once.
 _COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 0.8, 1.3, 0.6
 # Adapters on these blocks alone leave this share of the cost of the last two.
@@ -112,8 +113,12 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
         return Method("crt_steady", reason)
     if not settings.data.guard_fraction:
         return Method("crt_steady", "exits need rows for the guard, and data.guard_fraction keeps none")
-    cost = COST_OF_TRAINING * survey.seconds_a_response / devices
-    if min(seconds / cost, most_responses(case.rows // 2)) >= _NEARLY_FULL * FULL_RUN:
+
+    def affordable(time: float) -> float:
+        """The responses that GRPO could train on."""
+        return min(time * devices / (COST_OF_TRAINING * survey.seconds_a_response), most_responses(case.rows // 2))
+
+    if affordable(seconds) >= _NEARLY_FULL * FULL_RUN:
         return Method(
             "crt_steady", "there are rows and time for a full run of it, and it can cut anywhere in a response"
         )
@@ -123,8 +128,11 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
     size = next((each for each in fitting if each.seconds(survey, devices) <= seconds), fitting[-1])
     if settings.data.batch_size != AUTO:
         size = size.with_batches_of(settings.data.batch_size)
-    if size.top_blocks or (seconds - size.seconds(survey, devices)) / cost < _WORTH_FOLLOWING * FULL_RUN:
-        reason = f"it learns from a few hundred responses, and there is time for GRPO on only {seconds / cost:,.0f}"
+    if size.top_blocks or affordable(seconds - size.seconds(survey, devices)) < _WORTH_FOLLOWING * FULL_RUN:
+        reason = (
+            "it learns from a few hundred responses, and the rows and the time allow GRPO only "
+            f"{affordable(seconds):,.0f}"
+        )
         return Method("crt_exits", reason, size, has_grpo=False)
     reason = "rows or time are short for GRPO alone. Exits learn where to stop, and GRPO then cuts what stopping cannot"
     return Method("crt_exits and then crt_steady", reason, size)

@@ -1,0 +1,213 @@
+"""`make study-smollm3`: shortens SmolLM3-3B on GSM8K, and judges it beside the free settings on test questions.
+
+python benchmarks/smollm3.py FOLDER [--arms base trained ...] [--questions 320] [--hours 2.5] [--data_root DIR]
+
+Each arm's score on each question goes into a table under --tables as soon as its piece is done. The tables are all that
+the report and a later call need, so the arms can be finished on other days and machines. `--arms` alone only reports.
+The trained arm also needs its model: that of --trained, or else that of the `shorten` job in FOLDER, which it runs.
+"""
+
+import argparse
+import csv
+import io
+import math
+import sys
+import time
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from crt_lightning import shorten
+from crt_lightning.base.files import write_text
+from crt_lightning.base.seeds import digest
+from crt_lightning.compare.gate import Sample, lower_bound
+from crt_lightning.core.condition import CONCISE_PROMPT, Condition
+from crt_lightning.evaluation.evaluate import opened
+from crt_lightning.reporting.figures import as_png, new_figure, styled
+from crt_lightning.results.outcomes import Outcomes
+from crt_lightning.results.statistics import changes, in_brackets, per_problem
+from crt_lightning.results.store import ModelFolder
+from crt_lightning.run.folder import RunFolder
+from crt_lightning.settings.evaluation import EvaluationSettings
+
+ARMS = ("base", "trained", "no-thinking", "concise", "budget")
+_COLUMNS = ("correct", "tokens", "thinking", "cut_off")
+_QUESTIONS_IN_A_PIECE = 64
+_MOST_CUT_OFF = 0.05
+
+
+@dataclass(frozen=True)
+class Study:
+    """Under plainer system prompts the model often skips its thought. Its template would drop a closing tag in one."""
+
+    model: str = "HuggingFaceTB/SmolLM3-3B"
+    data: str = "gsm8k"
+    system_prompt: str | None = (
+        "You are a helpful assistant. Always reason inside <think> tags first. Then put the final answer in \\boxed{}."
+    )
+    date: str = "2026-12-31"  # the template prints it
+    cap: int = 3072
+
+    @property
+    def prompts(self):
+        return {"system_prompt": self.system_prompt, "user_prompt": "{question}", "date": self.date}
+
+
+class Table:
+    """One arm's scores, by the question's id. `setup` is a hash of the weights and of how they were asked."""
+
+    def __init__(self, folder, arm):
+        self.path = folder / f"{arm}.csv"
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        self.rows = {row["question"]: row for row in csv.DictReader(lines)}
+
+    def require_setup(self, setup):
+        if any(row["setup"] != setup for row in self.rows.values()):
+            sys.exit(f"{self.path} is of other weights or settings. Give the earlier ones, or move it away")
+
+    def add(self, ids, setup, outcomes):
+        figures = outcomes.correct, outcomes.lengths, np.nan_to_num(outcomes.reasoning_lengths), outcomes.truncated
+        for key, row in zip(ids, np.hstack(figures).astype(int).tolist(), strict=True):
+            self.rows[key] = {"question": key, **dict(zip(_COLUMNS, row, strict=True)), "setup": setup}
+        writer = csv.DictWriter(text := io.StringIO(), ["question", *_COLUMNS, "setup"], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(self.rows.values())
+        write_text(self.path, text.getvalue())
+
+    def column(self, name, ids):
+        return np.array([int(self.rows[key][name]) for key in ids])
+
+    def scores(self, ids):
+        return per_problem(*(self.column(name, ids)[:, None] for name in ("correct", "tokens", "cut_off")))
+
+    def shared_with(self, other):
+        return [key for key in self.rows if key in other.rows]
+
+
+def budget_of_the_same_length(base, trained):
+    """The thinking budget that would bring the base to the trained model's mean length, if its answers stay as long."""
+    ids = base.shared_with(trained)
+    tokens, thinking, wanted = base.column("tokens", ids), base.column("thinking", ids), trained.column("tokens", ids)
+    budgets = np.arange(1, max(thinking.max(), 1) + 1)
+    lengths = (tokens - np.maximum(thinking - budgets[:, None], 0)).mean(1)
+    return int(budgets[np.abs(lengths - wanted.mean()).argmin()])
+
+
+def condition_of(arm, given):
+    if arm == "budget":
+        base, trained = (Table(given.tables, name) for name in ("base", "trained"))
+        if len(base.shared_with(trained)) < given.questions:
+            sys.exit("the budget follows from the arms base and trained, so finish those first")
+        return Condition(thinking_budget=budget_of_the_same_length(base, trained))
+    return {"no-thinking": Condition.no_thinking(None), "concise": Condition(CONCISE_PROMPT)}.get(arm, Condition())
+
+
+def trained_model(study, given):
+    """The last export, whatever the job's own verdict on its training rows."""
+    if given.trained:
+        return given.trained
+    job, settings = given.folder / "job", {"data": study.prompts | {"root": given.data_root}}
+    outcome = shorten(study.model, study.data, job, time=given.time, train_anyway=True, changes=settings)
+    if not (exports := RunFolder(job / "run").saved("exports")):
+        sys.exit(outcome.explanation)
+    return exports[max(exports)]
+
+
+def sample(study, arm, given, deadline):
+    """It begins no piece that would end after the `deadline` at the last one's pace."""
+    table, condition = Table(given.tables, arm), condition_of(arm, given)
+    if len(table.rows) >= given.questions or time.monotonic() > deadline:
+        return
+    model = trained_model(study, given) if arm == "trained" else study.model
+    how = {"benchmarks": study.data, "data_root": given.data_root, "samples": 1, "max_tokens": study.cap}
+    with TemporaryDirectory() as out, opened(EvaluationSettings(model, out, **how, **study.prompts)) as session:
+        (task,), subject = session.tasks, replace(session.base, condition=condition)
+        weights = session.evaluator.source.identify(subject, [task]).weights
+        table.require_setup(setup := digest(weights, *astuple(study)[1:], condition.to_stored())[:8])
+        # The ids are hashes, so this is a random order, in which more questions only add to the end.
+        chosen = sorted({each.id: each for each in task.problems}.values(), key=lambda each: each.id)[: given.questions]
+        waiting, seconds = [each for each in chosen if each.id not in table.rows], 0.0
+        while (piece := waiting[: given.piece]) and (began := time.monotonic()) + seconds <= deadline:
+            folder = ModelFolder(given.folder / f"{arm}-{setup}" / digest(*(each.id for each in piece)))
+            session.evaluator.evaluate(replace(subject, folder=folder), [replace(task, problems=piece)])
+            table.add([each.id for each in piece], setup, Outcomes.load(folder.benchmark(task.name)))
+            waiting, seconds = waiting[given.piece :], time.monotonic() - began
+
+
+def report(folder):
+    """Each arm is compared with the base on the questions that both have."""
+    base = Table(folder, "base")
+    tables = {arm: table for arm in ARMS if len((table := Table(folder, arm)).shared_with(base)) > 1}
+    if not tables:
+        return "There is nothing to report until the base has answered."
+    lines = ["| Arm | Questions | Accuracy, % | Change, points (95%) | Tokens | Change, % (95%) | Cut off, % |"]
+    lines, points = [*lines, "|---|--:|--:|--:|--:|--:|--:|"], {}
+    for arm, table in tables.items():
+        ids = table.shared_with(base)
+        correct, tokens, cut = (table.column(name, ids).mean() for name in ("correct", "tokens", "cut_off"))
+        change = changes([(base.scores(ids), table.scores(ids))])
+        gain, growth = (
+            f"{100 * change[name]:+z.1f} {in_brackets(change[f'{name}_interval'] or (math.nan,) * 2, '+z.1f', 100)}"
+            * (arm != "base")
+            for name in ("accuracy", "length")
+        )
+        lines.append(
+            f"| {arm} | {len(ids)} | {100 * correct:.1f} | {gain} | {tokens:.0f} | {growth} | {100 * cut:.1f} |"
+        )
+        points[f"{arm} ({len(ids)} questions)"] = tokens, 100 * correct
+    if trained := tables.get("trained"):
+        lines += ["", what_is_ruled_out(base, trained)]
+    if base.column("cut_off", base.rows).mean() >= _MOST_CUT_OFF:
+        lines += [
+            "",
+            f"The cap cut off {_MOST_CUT_OFF:.0%} or more of the base's responses, which flatters the others.",
+        ]
+    (folder / "accuracy.png").write_bytes(picture(points))
+    return "\n".join(lines)
+
+
+def what_is_ruled_out(base, trained):
+    """As in a verdict, a response of the base's that was cut off counts as right."""
+    ids = trained.shared_with(base)
+    before = np.maximum(base.column("correct", ids), base.column("cut_off", ids))
+    worst = lower_bound([Sample((trained.column("correct", ids) - before).astype(float))], 0.05).worst
+    if worst >= 0:
+        return "At 95% confidence, the trained model is no less accurate than the base."
+    return f"At 95% confidence, this rules out a loss of over {-100 * worst:.1f} points, and not a smaller one."
+
+
+@styled
+def picture(points):
+    figure = new_figure(4.2)
+    axes = figure.add_subplot(xlabel="Mean tokens in a whole response", ylabel="Accuracy, %")
+    for (label, point), marker in zip(points.items(), "*osD^", strict=False):
+        axes.plot(*point, marker, markersize=10, label=label)
+    axes.set_xlim(left=0)
+    axes.legend()
+    return as_png(figure)
+
+
+def main(study, args=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    add = parser.add_argument
+    add("folder", type=Path, help="For the job and the responses.")
+    add("--tables", type=Path, default=Path(__file__).with_name("smollm3"))
+    add("--arms", nargs="*", choices=ARMS, default=ARMS)
+    add("--questions", type=int, default=320)
+    add("--piece", type=int, default=_QUESTIONS_IN_A_PIECE, help="Questions that are sampled together.")
+    add("--hours", type=float, default=math.inf, help="For sampling the test questions.")
+    add("--time", default="24h", help="For shorten.")
+    add("--trained", help="A model or an adapter, in place of the job's.")
+    add("--data_root", help="Read DIR/gsm8k/SPLIT.jsonl in place of the Hub.")
+    given = parser.parse_args(args)
+    given.tables.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + 3600 * given.hours
+    for arm in given.arms:
+        sample(study, arm, given, deadline)
+    print(report(given.tables))
+
+
+if __name__ == "__main__":
+    main(Study())
