@@ -15,6 +15,9 @@ from crt_lightning.settings.decoding import Decoding
 SHARPNESS = 5.0
 # Every stop is taken to risk this much, so that at the lowest price the model keeps the original's ways.
 _IMAGINED_LOSS = 0.005
+# A thought's drift weighs as much as this many of its tokens' would, and each token's no less than the second. At a
+# weight of 1, that of a few hundred tokens outweighs all that stopping can gain, and a real model never learns to stop.
+_TOKENS_OF_DRIFT, _LEAST_DRIFT_WEIGHT = 80, 0.1
 _NEAREST_TO_ZERO = -1e-5  # a log-probability in float32 says nothing nearer to 0
 _HIGHEST_ODDS = 8.0  # to which a stop is pushed. Much beyond it, a wrong one would have no gradient to come back by
 
@@ -85,9 +88,11 @@ def losses(log_probs: Tensor, thoughts: Sequence[Thought], gains: np.ndarray) ->
     tokens, going_on = given_no_stop(log_probs)
     # What follows a boundary counts as far as it would be drawn. Where it would not, rounding swamps its probability.
     weights = torch.ones_like(tokens).index_copy(0, after_boundary, going_on.detach().exp())
-    drift = (weights * divergence(tokens, given_no_stop(original)[0])).sum()
+    drift = weights * divergence(tokens, given_no_stop(original)[0])
+    lengths = np.array([each.response_length for each in thoughts], int)
+    drift_weights = tokens.new_tensor(np.repeat(np.maximum(_TOKENS_OF_DRIFT / lengths, _LEAST_DRIFT_WEIGHT), lengths))
     stopping = stop_loss(log_probs[is_stop] - going_on, log_probs.new_tensor(gains)).sum()
-    return {"drift": drift, "loss": stopping + drift}
+    return {"drift": drift.sum(), "loss": stopping + (drift_weights * drift).sum()}
 
 
 def _kinds_of_targets(thoughts: Sequence[Thought]) -> tuple[np.ndarray, np.ndarray]:

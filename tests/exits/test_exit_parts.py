@@ -124,7 +124,7 @@ def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
         (tokens, stops, left), before = chances(policy), chances(original)[0].detach()
         drift = before * (before / tokens).log() + (1 - before) * ((1 - before) / (1 - tokens)).log()
         gains = torch.tensor(stopping.gains_from_stopping(stops.detach().numpy(), rewards))
-        return (left * drift).sum() + stopping.stop_loss(stops.logit(), gains).sum()
+        return 80 * (left * drift).mean() + stopping.stop_loss(stops.logit(), gains).sum()
 
     loss = sum(itertools.starmap(plainly, lessons)) / 3
     expected = torch.autograd.grad(loss, list(policy.parameters()))
