@@ -17,7 +17,7 @@ from crt_lightning.training.planner import FULL_RUN, Circumstances, most_respons
 
 _LEAST_THINKING = 0.3  # of a response's tokens
 # Shares of a full run of GRPO. A short one has so noisy a guard that it gives back what exits have saved.
-_NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.5
+_NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.4
 # In responses that are only sampled: reading a thought's exits, training on it once, and replaying it once.
 _COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 0.8, 1.3, 0.6
 # Adapters on these blocks alone leave this share of the cost of the last two.

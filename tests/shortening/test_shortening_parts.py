@@ -145,8 +145,8 @@ def choose(tmp_path_factory):
 
 def test_the_method_follows_the_time_and_the_rows(choose):
     assert choose(10**6).name == "crt_steady"
-    assert choose(10**6, rows=600).name == choose(150_000).name == "crt_exits and then crt_steady"
-    assert choose(10**6, rows=400).name == choose(50_000).name == "crt_exits"
+    assert choose(10**6, rows=400).name == choose(150_000).name == "crt_exits and then crt_steady"
+    assert choose(10**6, rows=300).name == choose(50_000).name == "crt_exits"
     assert choose(10**6, rows=400).exits.thoughts == 192
     default = EarlyExits()
     assert astuple(choose(8000).exits) == (32, default.reading_steps, default.learning_steps, default.passes, None)
