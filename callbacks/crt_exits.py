@@ -17,6 +17,7 @@ from torch import Tensor
 
 from crt_lightning.base.console import warn
 from crt_lightning.base.errors import require
+from crt_lightning.base.seeds import derive_seed
 from crt_lightning.callbacks.crt_steady import AccuracyGuard, TokenPrice, gap_metrics
 from crt_lightning.callbacks.reward import Page, attached
 from crt_lightning.collect.regimen import Regimen
@@ -31,7 +32,7 @@ from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.phases import Learning, Reading
 from crt_lightning.exits.reading import Reader, require_useful_exits
 from crt_lightning.exits.replay import Replay, Residual, flattery, spill
-from crt_lightning.exits.thought import Thought, share_needed
+from crt_lightning.exits.thought import Excerpt, Thought, share_needed
 from crt_lightning.models.source import ModelSource
 from crt_lightning.rollouts import Rollouts
 from crt_lightning.run.job import job_of
@@ -50,7 +51,7 @@ class EarlyExits(TokenPrice):
         reading_steps: Each stores a batch of thoughts to train on, and another for the guard.
         learning_steps: They share 120 updates. Before each but the first, the guard moves the price.
         passes: Over the stored thoughts, in all of those steps together.
-        lr: The peak rate in those steps. null is higher for a smaller model and for adapters.
+        lr: The peak rate in those steps. null is higher for a smaller model, and for adapters on fewer blocks.
     """
 
     suits_episodes = False
@@ -76,7 +77,8 @@ class EarlyExits(TokenPrice):
         return self.reading_steps + self.learning_steps
 
     def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
-        sizes = {"reading_steps": self.reading_steps, "weights": ModelSize.of(source, torch.float32).weights}
+        size = ModelSize.of(source, torch.float32)
+        sizes = {"reading_steps": self.reading_steps, "weights": size.weights, "blocks": size.blocks}
         learning = Learning(self.learning_steps, passes=self.passes, lr=self.lr, **sizes)
         return Regimen([Reading(self.reading_steps), learning])
 
@@ -199,12 +201,13 @@ class EarlyExits(TokenPrice):
     def _learn(self, batch: Rollouts, phase: Learning, step: int, prices: Mapping[str, float]) -> None:
         """Tokens are free in a slice that the guard has not met."""
         thoughts, added = [each for each in self._thoughts if not each.is_for_guard], spill(self._residuals)
+        random = np.random.default_rng(derive_seed("excerpts", step))
 
-        def with_rewards(thought: Thought) -> tuple[Thought, np.ndarray]:
+        def with_rewards(thought: Thought) -> tuple[Excerpt, np.ndarray]:
             tokens = torch.as_tensor(np.append(thought.lengths[:-1] + added, thought.lengths[-1]))
             usage = Usage(tokens, torch.full_like(tokens, thought.prompt_length), torch.zeros_like(tokens))
             costs = self.cost.value(usage).numpy() / self._first_cost
-            return thought, thought.worth - prices.get(thought.slice, 0.0) * costs
+            return Excerpt.to_train_on(thought, random), thought.worth - prices.get(thought.slice, 0.0) * costs
 
         lessons = ([with_rewards(thoughts[at]) for at in each] for each in phase.mini_batches(step, len(thoughts)))
         batch.updates = [partial(self._learner().accumulate_gradient, each, step > 1) for each in lessons]

@@ -22,7 +22,7 @@ from crt_lightning.exits.stopping import (
     losses,
     odds_of_stopping,
 )
-from crt_lightning.exits.thought import Thought
+from crt_lightning.exits.thought import Excerpt, Thought
 from crt_lightning.grpo.log_probs import log_probs_and_likeliest, response_log_probs
 from crt_lightning.grpo.packing import Row, deal, lay_out
 from crt_lightning.models.architecture import longrope_threshold
@@ -68,18 +68,17 @@ class Learner:
     def log_probs_of_closing(self, thoughts: Sequence[Thought], title: str) -> list[np.ndarray]:
         """At each thought's boundaries."""
 
-        def score_some(some: list[_Boundaries]) -> list[np.ndarray]:
-            scores = self._scores(some, [each.thought for each in some])
-            return _split(scores, [len(each.targets) for each in some])
+        def score_some(some: list[Excerpt]) -> list[np.ndarray]:
+            return _split(self._scores(some), [len(each.targets) for each in some])
 
-        return self._of_each([*map(_Boundaries, thoughts)], score_some, title)
+        return self._of_each([*map(Excerpt.of_closings, thoughts)], score_some, title)
 
     def chances(self, odds: np.ndarray) -> np.ndarray:
         return chances_as_served(odds, self.temperature, self.served)
 
     def accumulate_gradient(
         self,
-        lessons: Sequence[tuple[Thought, np.ndarray]],
+        lessons: Sequence[tuple[Excerpt, np.ndarray]],
         has_learnt: bool,
         backward: Callable[[Tensor], None],
         title: str,
@@ -91,10 +90,10 @@ class Learner:
         """
         own: Counter[str] = Counter()
         rewards = dict(lessons)
-        for rows in self._passes([thought for thought, _ in lessons], title):
-            scores = self._scores(rows, rows)
+        for rows in self._passes(list(rewards), title):
+            scores = self._scores(rows)
             gains = [
-                gains_from_stopping(self.chances(odds_of_stopping(row, part)), rewards[row])
+                gains_from_stopping(self.chances(odds_of_stopping(row.thought, part)), rewards[row])
                 if has_learnt
                 else gains_in_hindsight(rewards[row])
                 for row, part in zip(rows, _split(scores, [len(row.targets) for row in rows]), strict=True)
@@ -106,9 +105,9 @@ class Learner:
         shares = on_every_rank(lambda: own)
         return {name: sum(share[name] for share in shares) / len(lessons) for name in own}
 
-    def _scores(self, rows: Sequence[Row], thoughts: Sequence[Thought]) -> Tensor:
+    def _scores(self, rows: Sequence[Excerpt]) -> Tensor:
         batch = lay_out(rows, takes_layouts(self.policy), self.policy.device)
-        with self.frozen.skipping_or_keeping(list(zip(thoughts, batch.places, strict=False))):
+        with self.frozen.skipping_or_keeping([(row.thought, at) for row, at in zip(rows, batch.places, strict=False)]):
             return response_log_probs(self.policy, batch, self.temperature)[0]
 
     def _of_each(self, rows: list[_Row], find: Callable[[list[_Row]], list[_Found]], title: str) -> list[_Found]:
@@ -125,14 +124,6 @@ class Learner:
             kinds = [[each for each in rows if (each.width > threshold) == is_long] for is_long in (False, True)]
         parts = [some for kind in kinds for some in deal(kind, self.token_budget, world_size(), packs)[rank()]]
         yield from tracked(parts, title, lambda some: sum(row.width for row in some))
-
-
-class _Boundaries:
-    """A thought as a row whose only targets are its closings, which spares the head nearly all of its work."""
-
-    def __init__(self, thought: Thought) -> None:
-        self.thought, self.input_ids, self.width = thought, thought.input_ids, thought.width
-        self.trained, self.targets = thought.boundaries, thought.targets[thought.response_length :]
 
 
 def _split(scores: Tensor, sizes: list[int]) -> list[np.ndarray]:

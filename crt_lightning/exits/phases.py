@@ -1,5 +1,6 @@
 """The two phases of `methods/crt_exits`, and which stored thoughts each step of the second is trained on."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from crt_lightning.collect.regimen import Phase, ProblemsOf
 from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.optimizer import learning_rate
 from crt_lightning.settings.run import ModelSettings
+from crt_lightning.settings.update import LoraSettings
 
 _UPDATES = 120
 _SHARE_OF_FIRST_STEP = 0.25  # of the updates. It learns in hindsight, and the guard waits for it
@@ -42,13 +44,14 @@ class Reading(_OneResponseEach):
 class Learning(_OneResponseEach):
     """The policy answers some guard problems that have a stored thought, and is then trained on the other thoughts.
 
-    With no `lr`, the peak rate follows from the number of the model's `weights`.
+    With no `lr`, the peak rate follows from the number of the model's `weights` and `blocks`.
     """
 
     reading_steps: int
     passes: float
     lr: float | None
     weights: int
+    blocks: int
     title = "learning the exits"
 
     def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
@@ -56,7 +59,7 @@ class Learning(_OneResponseEach):
         return of_guard((step - 1) % self.reading_steps + 1)
 
     def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
-        peak = rate_for(self.weights, bool(settings.lora.rank)) if self.lr is None else self.lr
+        peak = rate_for(self.weights, self.blocks, settings.lora) if self.lr is None else self.lr
         return learning_rate(replace(settings.optimizer, lr=peak, schedule="cosine", warmup_steps=0), step, last_step)
 
     def mini_batches(self, step: int, thoughts: int) -> list[list[int]]:
@@ -75,6 +78,10 @@ class Learning(_OneResponseEach):
         return _SHARE_OF_FIRST_STEP + (1 - _SHARE_OF_FIRST_STEP) * (step - 1) / (self.steps - 1)
 
 
-def rate_for(weights: int, has_adapters: bool) -> float:
-    """Every boundary has a label, so the gradient is less noisy than GRPO's, and a large model bears a higher rate."""
-    return float(f"{_RATE_OF_ONE_WEIGHT * weights**_RATE_EXPONENT * (_ADAPTERS_RATE if has_adapters else 1):.1e}")
+def rate_for(weights: int, blocks: int, lora: LoraSettings) -> float:
+    """Every boundary has a label, so the gradient is less noisy than GRPO's, and a large model bears a higher rate.
+
+    The fewer blocks have adapters, the further each of them must move.
+    """
+    of_adapters = _ADAPTERS_RATE * math.sqrt(blocks / min(lora.top_blocks or blocks, blocks)) if lora.rank else 1
+    return float(f"{_RATE_OF_ONE_WEIGHT * weights**_RATE_EXPONENT * of_adapters:.1e}")

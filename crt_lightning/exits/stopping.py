@@ -1,13 +1,13 @@
 """The arithmetic of when to stop: what a stop gains, and the loss that teaches it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from crt_lightning.exits.thought import Thought
+from crt_lightning.exits.thought import Excerpt, Thought
 from crt_lightning.settings.decoding import Decoding
 
 # The log-odds of stopping become this many times the log of the gains over the losses. Soft chances would add up over
@@ -75,31 +75,35 @@ def divergence(log_probs: Tensor, original: Tensor) -> Tensor:
     return original.exp() * (original - log_probs) - original.expm1() * of_others
 
 
-def losses(log_probs: Tensor, thoughts: Sequence[Thought], gains: np.ndarray) -> dict[str, Tensor]:
-    """The loss and its KL part, summed over the thoughts. `log_probs` are those of their `targets`."""
-    is_stop, after_boundary = (torch.as_tensor(each, device=log_probs.device) for each in _kinds_of_targets(thoughts))
+def losses(log_probs: Tensor, excerpts: Sequence[Excerpt], gains: np.ndarray) -> dict[str, Tensor]:
+    """The loss and its KL part, summed over the thoughts. `log_probs` are those of the excerpts' `targets`."""
+    is_stop, after_boundary = (torch.as_tensor(each, device=log_probs.device) for each in _kinds_of_targets(excerpts))
+
+    def joined(parts: Iterable[np.ndarray]) -> Tensor:
+        return log_probs.new_tensor(np.concatenate([np.zeros(0), *parts]))
 
     def given_no_stop(values: Tensor) -> tuple[Tensor, Tensor]:
         """The log-probability of each response token if the thought goes on, and that of going on at each boundary."""
         going_on = log_of_the_rest(values[is_stop])
         return values[~is_stop].index_add(0, after_boundary, -going_on).clamp(max=0), going_on
 
-    original = log_probs.new_tensor(np.concatenate([np.zeros(0), *(each.original for each in thoughts)]))
     tokens, going_on = given_no_stop(log_probs)
     # What follows a boundary counts as far as it would be drawn. Where it would not, rounding swamps its probability.
-    weights = torch.ones_like(tokens).index_copy(0, after_boundary, going_on.detach().exp())
-    drift = weights * divergence(tokens, given_no_stop(original)[0])
-    lengths = np.array([each.response_length for each in thoughts], int)
-    drift_weights = tokens.new_tensor(np.repeat(np.maximum(_TOKENS_OF_DRIFT / lengths, _LEAST_DRIFT_WEIGHT), lengths))
+    counts = joined(each.counts for each in excerpts).index_copy(0, after_boundary, going_on.detach().exp())
+    drift = counts * divergence(tokens, given_no_stop(joined(each.original for each in excerpts))[0])
+    drift_weights = joined(
+        np.full(len(each.tokens), max(_TOKENS_OF_DRIFT / each.thought.response_length, _LEAST_DRIFT_WEIGHT))
+        for each in excerpts
+    )
     stopping = stop_loss(log_probs[is_stop] - going_on, log_probs.new_tensor(gains)).sum()
     return {"drift": drift.sum(), "loss": stopping + (drift_weights * drift).sum()}
 
 
-def _kinds_of_targets(thoughts: Sequence[Thought]) -> tuple[np.ndarray, np.ndarray]:
+def _kinds_of_targets(excerpts: Sequence[Excerpt]) -> tuple[np.ndarray, np.ndarray]:
     """Which of the targets are closings at a boundary, and which of the others was drawn in the place of each."""
     is_stop, after_boundary, earlier = [np.zeros(0, bool)], [np.zeros(0, np.int64)], 0
-    for each in thoughts:
-        is_stop.append(np.arange(len(each.targets)) >= each.response_length)
-        after_boundary.append(earlier + each.boundaries - each.prompt_length)
-        earlier += each.response_length
+    for each in excerpts:
+        is_stop.append(np.arange(len(each.targets)) >= len(each.tokens))
+        after_boundary.append(earlier + each.tokens.searchsorted(each.thought.boundaries - each.thought.prompt_length))
+        earlier += len(each.tokens)
     return np.concatenate(is_stop), np.concatenate(after_boundary)

@@ -7,6 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+# Of a thought, in one update. With adapters on the top blocks, scoring every token would be over half of the work.
+_MOST_SAMPLED = 192
+
 
 @dataclass(frozen=True, eq=False)
 class Thought:
@@ -72,6 +75,34 @@ class Thought:
             if isinstance(value, list):
                 values[name] = np.array(value, np.int64 if name in whole_numbers else np.float64)
         return cls(**values)
+
+
+class Excerpt:
+    """A thought as a row whose targets are only some of its response's `tokens`, and then its closings.
+
+    Each of those tokens stands for as many as `counts` says. The output head is spared the others.
+    """
+
+    def __init__(self, thought: Thought, counts: np.ndarray) -> None:
+        self.thought, self.input_ids, self.width = thought, thought.input_ids, thought.width
+        self.tokens = np.flatnonzero(counts)
+        self.counts = counts[self.tokens]
+        kept = np.append(self.tokens, np.arange(thought.response_length, len(thought.targets)))
+        self.trained, self.targets = thought.trained[kept], thought.targets[kept]
+        self.original = thought.original[kept]
+
+    @classmethod
+    def of_closings(cls, thought: Thought) -> "Excerpt":
+        return cls(thought, np.zeros(0))
+
+    @classmethod
+    def to_train_on(cls, thought: Thought, random: np.random.Generator) -> "Excerpt":
+        """It has the token at each boundary, and a sample of the others."""
+        counts, at_boundaries = np.zeros(thought.response_length), thought.boundaries - thought.prompt_length
+        others = np.setdiff1d(np.arange(thought.response_length), at_boundaries)
+        counts[at_boundaries] = 1
+        counts[random.permutation(others)[:_MOST_SAMPLED]] = max(len(others) / _MOST_SAMPLED, 1)
+        return cls(thought, counts)
 
 
 def share_needed(thoughts: Sequence[Thought]) -> float:

@@ -17,10 +17,10 @@ from crt_lightning.exits.branches import Exit, Tree
 from crt_lightning.exits.cues import BOX, Cue, cue_in, usual_endings, why_unsuited
 from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
-from crt_lightning.exits.phases import Learning
+from crt_lightning.exits.phases import Learning, rate_for
 from crt_lightning.exits.reading import between_neighbours, closing_in, require_useful_exits
 from crt_lightning.exits.replay import Replay, Residual, flattery, spill
-from crt_lightning.exits.thought import Thought, share_needed
+from crt_lightning.exits.thought import Excerpt, Thought, share_needed
 from crt_lightning.grading import (
     Attempt,
     BySource,
@@ -60,6 +60,10 @@ def with_odds(each, odds):
 
 def learner_of(policy, temperature=1.0, token_budget=64, room=2**20):
     return Learner(policy, FrozenBlocks(policy, room), temperature, Decoding(temperature=temperature), token_budget)
+
+
+def excerpt(each):
+    return Excerpt.to_train_on(each, np.random.default_rng(0))
 
 
 def as_read(learner, thoughts):
@@ -130,9 +134,32 @@ def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
     expected = torch.autograd.grad(loss, list(policy.parameters()))
     if packs:
         use_own_attention(policy)
+    lessons = [(excerpt(each), rewards) for each, rewards in lessons]
     found = learner_of(policy, temperature, 16).accumulate_gradient(lessons, True, torch.Tensor.backward, "")
     assert found["loss"] == pytest.approx(loss.item(), 1e-4)
     torch.testing.assert_close([each.grad for each in policy.parameters()], list(expected), atol=1e-4, rtol=1e-3)
+
+
+def test_excerpts_of_long_thoughts_have_the_whole_loss_on_average():
+    random, thoughts = np.random.default_rng(0), [thought([1] * 500), thought([0, 1]), thought([1] * 900)]
+    thoughts = [replace(each, boundaries=each.boundaries[::50]) for each in thoughts]
+    scores = [-random.uniform(1, 3, len(each.targets)) for each in thoughts]
+    thoughts = [
+        replace(each, original=own - random.random(len(own))) for each, own in zip(thoughts, scores, strict=True)
+    ]
+    gains = random.normal(size=sum(len(each.boundaries) for each in thoughts))
+
+    def loss_and_drift(excerpts):
+        own = [
+            np.append(whole[each.tokens], whole[each.thought.response_length :])
+            for each, whole in zip(excerpts, scores, strict=True)
+        ]
+        return [*stopping.losses(torch.tensor(np.concatenate(own)), excerpts, gains).values()]
+
+    whole = loss_and_drift([Excerpt(each, np.ones(each.response_length)) for each in thoughts])
+    sampled = [[Excerpt.to_train_on(each, random) for each in thoughts] for _ in range(100)]
+    assert [len(each.targets) for each in sampled[0]] == [192 + 2 * 10, 7 + 1, 192 + 2 * 18]
+    assert np.mean([*map(loss_and_drift, sampled)], 0) == pytest.approx(np.array(whole), 0.015)
 
 
 @pytest.mark.parametrize(
@@ -189,9 +216,10 @@ def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(pa
         learner, thoughts = learner_of(policy, room=room), [thought([0, 1, 1]), thought([1]), thought([1, 0, 0, 1])]
         exits = [[Exit(place, [CLOSING, 7, 7], [5, 5, 5]) for place in each.boundaries] for each in thoughts]
         learner.read([*map(Tree, thoughts, exits)], "")
+        lessons = [(excerpt(each), each.correct) for each in thoughts]
         calls.clear()
         policy.zero_grad()
-        learner.accumulate_gradient([(each, each.correct) for each in thoughts], False, torch.Tensor.backward, "")
+        learner.accumulate_gradient(lessons, False, torch.Tensor.backward, "")
         return [each.grad for each in trained.values()], bool(calls)
 
     (plain, ran), (skipping, ran_again) = gradient(room=0), gradient(room=2**20)
@@ -338,8 +366,13 @@ def test_a_real_response_is_checked_against_its_own_problems_thought():
     assert check == Residual("b", "", pytest.approx(1, 1e-4), pytest.approx(4, 1e-4), 4)
 
 
+def test_the_rate_is_higher_for_adapters_on_fewer_blocks():
+    forms = [LoraSettings(rank=None), *(LoraSettings(rank=32, top_blocks=top) for top in (None, 99, 4))]
+    assert [rate_for(3_075_000_000, 36, each) for each in forms] == [3.4e-5, 3.4e-4, 3.4e-4, 1e-3]
+
+
 def test_each_pass_meets_every_thought_once():
-    phase = Learning(4, reading_steps=1, passes=2, lr=None, weights=1)
+    phase = Learning(4, reading_steps=1, passes=2, lr=None, weights=1, blocks=1)
     met = [place for step in (1, 2, 3, 4) for update in phase.mini_batches(step, 30) for place in update]
     assert sorted(met[:30]) == sorted(met[30:]) == list(range(30)) and met[:30] != met[30:]
     assert [len(phase.mini_batches(step, 600)) for step in (1, 2, 3, 4)] == [30] * 4
