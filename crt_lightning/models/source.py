@@ -31,6 +31,7 @@ from transformers.utils import cached_file
 
 from crt_lightning.base.console import DownloadStatus, warn
 from crt_lightning.base.errors import CRTError, require
+from crt_lightning.base.memory import memory_of
 from crt_lightning.models.architecture import assign, caps_attention, untied_state
 from crt_lightning.models.conventions import Conventions
 from crt_lightning.models.files import (
@@ -141,6 +142,7 @@ class ModelSource:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         if not self._base:
             return self.load_as(self._auto_class, dtype)
+        self._require_room_to_merge(self._base, dtype)
         with self._explaining_failure():
             whole = AutoModelForImageTextToText if names_multimodal_layers(self._own_location) else self._auto_class
             adapted = merge_adapter(self._base.load_as(whole, torch.float32), self._own_location)
@@ -149,6 +151,16 @@ class ModelSource:
             untrained = self.file_layout.untrained
             untrained.update({name: state[name] for name in untrained.keys() & state.keys()})
         return model_from(self.skeleton(dtype), state, dtype, **self._attention).requires_grad_()
+
+    def _require_room_to_merge(self, base: "ModelSource", dtype: torch.dtype) -> None:
+        """Otherwise the kernel would kill the process without a word. Files in float32 can be mapped, and cost none."""
+        widened, rounded = 4 * (base.published_dtype != torch.float32), dtype.itemsize * (dtype != torch.float32)
+        needed, free = (widened + rounded) * self.skeleton(dtype).num_parameters(), memory_of(torch.device("cpu")).free
+        require(
+            needed <= free,
+            f"{self.name} is an adapter. Merging it takes {needed / 2**30:.1f} GiB of the host's memory, and "
+            f"{free / 2**30:.1f} is free. Name a merged model, such as its run's export",
+        )
 
     def load_compact(self, dtype: torch.dtype) -> PreTrainedModel:
         """The model, frozen, to compute in `dtype`. Matrices that were published in 16 bits take no more than that."""

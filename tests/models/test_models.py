@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import families
 import toys
 from crt_lightning import CRTError
+from crt_lightning.base.memory import Memory
 from crt_lightning.models.architecture import untied_state
 from crt_lightning.sampling import ModelSource
 from crt_lightning.testbed.model import build_tokenizer
@@ -55,6 +56,16 @@ def test_an_adapter_stands_for_its_base_with_the_adapter_merged(kind, tmp_path):
     expected = adapted(input_ids=IDS).logits
     torch.testing.assert_close(ModelSource(str(folder)).load(torch.float32)(IDS).logits, expected, atol=1e-4, rtol=0)
     assert not families.load(kind, tmp_path / "base")(IDS).logits.allclose(expected, atol=0.01)
+
+
+def test_an_adapter_that_there_is_no_memory_to_merge_is_refused(tmp_path, monkeypatch):
+    source = ModelSource(str(adapter("llama", tmp_path, lora())[0]))
+    edit_json(tmp_path / "base" / "config.json", dtype="bfloat16")
+    weights = source.skeleton(torch.float32).num_parameters()
+    monkeypatch.setattr("crt_lightning.models.source.memory_of", lambda _: Memory(5 * weights, 5 * weights))
+    assert source.load(torch.float32).num_parameters() == weights
+    with pytest.raises(CRTError, match="Name a merged model"):
+        source.load(torch.bfloat16)
 
 
 def test_an_adapter_trains_with_its_own_template_resumes_and_exports_a_whole_model(fit, command, run, tmp_path):
