@@ -116,11 +116,13 @@ class GRPOModule(LightningModule):
         step = self.global_step + 1
         batch.metrics["train/lr"] = self._prepare_optimizer(step)
         with self.collector.during_update(step), timed(batch.metrics, "time/update"):
-            *earlier, last = batch.updates or self._updates_by_grpo(batch, advantages)
+            planned = batch.updates or self._updates_by_grpo(batch, advantages)
             # Lightning counts a step whenever its wrapper steps, and a step here is a batch of problems.
             counted = cast(LightningOptimizer, self.optimizers())
-            updates = [self._optimise(update, counted.optimizer, step) for update in earlier]
-            updates.append(self._optimise(last, counted, step))
+            updates = [
+                self._optimise(each, counted if at == len(planned) else counted.optimizer, step, f"{at}/{len(planned)}")
+                for at, each in enumerate(planned, 1)
+            ]
             self.is_consistent = True
         batch.metrics.update({f"train/{name}": fmean(each[name] for each in updates) for name in updates[0]})
 
@@ -164,9 +166,9 @@ class GRPOModule(LightningModule):
         return [partial(self._objective.accumulate_gradient, each) for each in mini_batches]
 
     def _optimise(
-        self, update: Update, optimizer: torch.optim.Optimizer | LightningOptimizer, step: int
+        self, update: Update, optimizer: torch.optim.Optimizer | LightningOptimizer, step: int, place: str
     ) -> dict[str, float]:
-        metrics = update(self.manual_backward, f"step {step}: updating")
+        metrics = update(self.manual_backward, f"step {step}: update {place}")
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters(), self._settings.optimizer.max_grad_norm)
         metrics["grad_norm"] = whole(norm).item()
         problem = (
