@@ -1,10 +1,10 @@
 """`make study-smollm3`: shortens SmolLM3-3B on GSM8K, and judges it beside the free settings on test questions.
 
-python benchmarks/smollm3.py FOLDER [--arms base trained ...] [--questions 320] [--hours 2.5] [--data_root DIR]
+python benchmarks/smollm3.py FOLDER [--arms base trained ...] [--questions 300] [--hours 2.5] [--data_root DIR]
 
 Each arm's score on each question goes into a table under --tables as soon as its piece is done. The tables are all that
 the report and a later call need, so the arms can be finished on other days and machines. `--arms` alone only reports.
-The trained arm also needs its model: that of --trained, or else that of the `shorten` job in FOLDER, which it runs.
+The trained arm also needs its model: that of --trained, or else that of the run in FOLDER, which it begins or resumes.
 """
 
 import argparse
@@ -19,7 +19,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from crt_lightning import shorten
+from crt_lightning import from_config
 from crt_lightning.base.files import write_text
 from crt_lightning.base.seeds import digest
 from crt_lightning.compare.gate import Sample, lower_bound
@@ -34,8 +34,9 @@ from crt_lightning.settings.evaluation import EvaluationSettings
 
 ARMS = ("base", "trained", "no-thinking", "concise", "budget")
 _COLUMNS = ("correct", "tokens", "thinking", "cut_off")
-_QUESTIONS_IN_A_PIECE = 64
+_QUESTIONS_IN_A_PIECE = 60
 _MOST_CUT_OFF = 0.05
+_TABLES = Path(__file__).with_name("smollm3")
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Study:
     )
     date: str = "2026-12-31"  # the template prints it
     cap: int = 3072
+    configs: tuple[Path, ...] = (_TABLES / "fit.yaml",)
 
     @property
     def prompts(self):
@@ -105,13 +107,18 @@ def condition_of(arm, given):
 
 
 def trained_model(study, given):
-    """The last export, whatever the job's own verdict on its training rows."""
     if given.trained:
         return given.trained
-    job, settings = given.folder / "job", {"data": study.prompts | {"root": given.data_root}}
-    outcome = shorten(study.model, study.data, job, time=given.time, train_anyway=True, changes=settings)
-    if not (exports := RunFolder(job / "run").saved("exports")):
-        sys.exit(outcome.explanation)
+    run = RunFolder(given.folder / "run")
+    if not run.saved("exports"):
+        changes = {
+            "model": {"name": study.model},
+            "data": study.prompts | {"datasets": [study.data], "root": given.data_root},
+            "trainer": {"default_root_dir": str(given.folder / "run")},
+        }
+        trainer, model, data = from_config("methods/crt_exits", *study.configs, **changes)
+        trainer.fit(model, data, ckpt_path="last" if run.saved("checkpoints") else None)
+    exports = run.saved("exports")
     return exports[max(exports)]
 
 
@@ -125,7 +132,7 @@ def sample(study, arm, given, deadline):
     with TemporaryDirectory() as out, opened(EvaluationSettings(model, out, **how, **study.prompts)) as session:
         (task,), subject = session.tasks, replace(session.base, condition=condition)
         weights = session.evaluator.source.identify(subject, [task]).weights
-        table.require_setup(setup := digest(weights, *astuple(study)[1:], condition.to_stored())[:8])
+        table.require_setup(setup := digest(weights, *astuple(study)[1:-1], condition.to_stored())[:8])
         # The ids are hashes, so this is a random order, in which more questions only add to the end.
         chosen = sorted({each.id: each for each in task.problems}.values(), key=lambda each: each.id)[: given.questions]
         waiting, seconds = [each for each in chosen if each.id not in table.rows], 0.0
@@ -156,7 +163,7 @@ def report(folder):
         lines.append(
             f"| {arm} | {len(ids)} | {100 * correct:.1f} | {gain} | {tokens:.0f} | {growth} | {100 * cut:.1f} |"
         )
-        points[f"{arm} ({len(ids)} questions)"] = tokens, 100 * correct
+        points[f"{arm}: {100 * correct:.1f}% in {tokens:.0f} tokens, on {len(ids)} questions"] = change
     if trained := tables.get("trained"):
         lines += ["", what_is_ruled_out(base, trained)]
     if base.column("cut_off", base.rows).mean() >= _MOST_CUT_OFF:
@@ -180,26 +187,31 @@ def what_is_ruled_out(base, trained):
 
 @styled
 def picture(points):
+    """The base comes first. The bars are the 95% intervals of the other arms' changes from it."""
     figure = new_figure(4.2)
-    axes = figure.add_subplot(xlabel="Mean tokens in a whole response", ylabel="Accuracy, %")
-    for (label, point), marker in zip(points.items(), "*osD^", strict=False):
-        axes.plot(*point, marker, markersize=10, label=label)
+    axes = figure.add_subplot(xlabel="Tokens in a whole response, % of the base's", ylabel="Change in accuracy, points")
+    axes.axhline(0, color="grey", linewidth=0.7, linestyle=":")
+    for place, (label, change) in enumerate(points.items()):
+        length, accuracy = 100 + 100 * change["length"], 100 * change["accuracy"]
+        (point,) = axes.plot(length, accuracy, "*osD^"[place], markersize=10, label=label)
+        if place and change["accuracy_interval"] and change["length_interval"]:
+            axes.vlines(length, *(100 * end for end in change["accuracy_interval"]), point.get_color())
+            axes.hlines(accuracy, *(100 + 100 * end for end in change["length_interval"]), point.get_color())
     axes.set_xlim(left=0)
-    axes.legend()
+    figure.legend(loc="outside right center")
     return as_png(figure)
 
 
 def main(study, args=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("folder", type=Path, help="For the job and the responses.")
-    add("--tables", type=Path, default=Path(__file__).with_name("smollm3"))
+    add("folder", type=Path, help="For the run and the responses.")
+    add("--tables", type=Path, default=_TABLES)
     add("--arms", nargs="*", choices=ARMS, default=ARMS)
-    add("--questions", type=int, default=320)
+    add("--questions", type=int, default=300)
     add("--piece", type=int, default=_QUESTIONS_IN_A_PIECE, help="Questions that are sampled together.")
     add("--hours", type=float, default=math.inf, help="For sampling the test questions.")
-    add("--time", default="24h", help="For shorten.")
-    add("--trained", help="A model or an adapter, in place of the job's.")
+    add("--trained", help="A model or an adapter, in place of the run's.")
     add("--data_root", help="Read DIR/gsm8k/SPLIT.jsonl in place of the Hub.")
     given = parser.parse_args(args)
     given.tables.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 import runpy
 import shutil
+from argparse import Namespace
 
 import pytest
 
@@ -49,3 +50,18 @@ def test_the_tables_alone_carry_it_on_and_never_mix_two_models(script, tmp_path)
     whole = run("whole", "--questions=6", *arms, "budget")
     assert run("in-parts", "--questions=6", *arms, "budget") == whole
     assert [len(text.splitlines()) for text in whole.values()] == [7] * 3 and whole["base"] != whole["budget"]
+
+
+def test_it_trains_its_own_model_and_resumes_that_run(script, toy_config, tmp_path):
+    words = toys.tokenizer(toys.TEMPLATE + " <think>")
+    words.add_tokens(["<think>", "</think>"])
+    base, small = toys.save(tmp_path / "base", words=words), tmp_path / "small.yaml"
+    small.write_text("model: {sampling: {max_tokens: 32}}\ndata: {batch_size: 4, guard_fraction: 0.5}")
+    configs = toy_config, "methods/crt_exits", *script["Study"]().configs, small
+    study = script["Study"](str(base), str(toy_config.with_name("train.jsonl")), None, cap=16, configs=configs)
+    given = Namespace(trained=None, folder=tmp_path, data_root=None)
+    export = script["trained_model"](study, given)
+    weights = (export / "model.safetensors").read_bytes()
+    assert [row["policy/responses"] for row in toys.metrics(tmp_path / "run")] == [8, 4, 4, 4]
+    shutil.rmtree(export)
+    assert script["trained_model"](study, given) == export and (export / "model.safetensors").read_bytes() == weights
