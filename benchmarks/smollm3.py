@@ -13,7 +13,7 @@ import io
 import math
 import sys
 import time
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -132,7 +132,8 @@ def sample(study, arm, given, deadline):
     with TemporaryDirectory() as out, opened(EvaluationSettings(model, out, **how, **study.prompts)) as session:
         (task,), subject = session.tasks, replace(session.base, condition=condition)
         weights = session.evaluator.source.identify(subject, [task]).weights
-        table.require_setup(setup := digest(weights, *astuple(study)[1:-1], condition.to_stored())[:8])
+        asked = study.data, study.system_prompt, study.date, study.cap
+        table.require_setup(setup := digest(weights, *asked, condition.to_stored())[:8])
         # The ids are hashes, so this is a random order, in which more questions only add to the end.
         chosen = sorted({each.id: each for each in task.problems}.values(), key=lambda each: each.id)[: given.questions]
         waiting, seconds = [each for each in chosen if each.id not in table.rows], 0.0

@@ -142,7 +142,8 @@ class ModelSource:
     def load(self, dtype: torch.dtype) -> PreTrainedModel:
         if not self._base:
             return self.load_as(self._auto_class, dtype)
-        self._require_room_to_merge(self._base, dtype)
+        skeleton = self.skeleton(dtype)
+        self._require_room_to_merge(self._base, skeleton.num_parameters(), dtype)
         with self._explaining_failure():
             whole = AutoModelForImageTextToText if names_multimodal_layers(self._own_location) else self._auto_class
             adapted = merge_adapter(self._base.load_as(whole, torch.float32), self._own_location)
@@ -150,12 +151,12 @@ class ModelSource:
         if whole is not self._auto_class and self.file_layout:  # it may have adapted the vision encoder too
             untrained = self.file_layout.untrained
             untrained.update({name: state[name] for name in untrained.keys() & state.keys()})
-        return model_from(self.skeleton(dtype), state, dtype, **self._attention).requires_grad_()
+        return model_from(skeleton, state, dtype, **self._attention).requires_grad_()
 
-    def _require_room_to_merge(self, base: "ModelSource", dtype: torch.dtype) -> None:
+    def _require_room_to_merge(self, base: "ModelSource", weights: int, dtype: torch.dtype) -> None:
         """Otherwise the kernel would kill the process without a word. Files in float32 can be mapped, and cost none."""
         widened, rounded = 4 * (base.published_dtype != torch.float32), dtype.itemsize * (dtype != torch.float32)
-        needed, free = (widened + rounded) * self.skeleton(dtype).num_parameters(), memory_of(torch.device("cpu")).free
+        needed, free = (widened + rounded) * weights, memory_of(torch.device("cpu")).free
         require(
             needed <= free,
             f"{self.name} is an adapter. Merging it takes {needed / 2**30:.1f} GiB of the host's memory, and "
