@@ -222,8 +222,15 @@ def _environment(changes):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that the kernel gives to nobody else, however long its server takes to start.
+
+    It stays bound here without listening. A server that sets SO_REUSEADDR, as vLLM's and torch's do, can bind it too.
+    """
+    holder = socket.socket()
+    atexit.register(holder.close)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder.getsockname()[1]
 
 
 @contextmanager
