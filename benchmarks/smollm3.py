@@ -4,7 +4,7 @@ python benchmarks/smollm3.py FOLDER [--arms base trained ...] [--questions 300] 
 
 Each arm's score on each question goes into a table under --tables as soon as its piece is done. The tables are all that
 the report and a later call need, so the arms can be finished on other days and machines. `--arms` alone only reports.
-The trained arm also needs its model: that of --trained, or else that of the run in FOLDER, which it begins or resumes.
+The trained arms also need a model: that of --trained, or else that of the run in FOLDER, which it begins or resumes.
 """
 
 import argparse
@@ -25,18 +25,24 @@ from crt_lightning.base.seeds import digest
 from crt_lightning.compare.gate import Sample, lower_bound
 from crt_lightning.core.condition import CONCISE_PROMPT, Condition
 from crt_lightning.evaluation.evaluate import opened
+from crt_lightning.grading import MathGrader
 from crt_lightning.reporting.figures import as_png, new_figure, styled
 from crt_lightning.results.outcomes import Outcomes
 from crt_lightning.results.statistics import changes, in_brackets, per_problem
 from crt_lightning.results.store import ModelFolder
 from crt_lightning.run.folder import RunFolder
 from crt_lightning.settings.evaluation import EvaluationSettings
+from crt_lightning.settings.production import DEFAULT_USER_PROMPT
 
-ARMS = ("base", "trained", "no-thinking", "concise", "budget")
+ARMS = ("base", "trained", "no-thinking", "concise", "budget", "trained-concise")
 _COLUMNS = ("correct", "tokens", "thinking", "cut_off")
 _QUESTIONS_IN_A_PIECE = 60
 _MOST_CUT_OFF = 0.05
 _TABLES = Path(__file__).with_name("smollm3")
+# After the closing tag alone, the model goes on thinking in its answer, and a budget saves almost nothing.
+_BUDGET_ENDING, _TOKENS_BEYOND_A_BUDGET = "\n</think>\nThe final answer is \\boxed{", 15
+# The free settings often leave out the box, which is no reason to call their answers wrong.
+_ANSWER_FORMAT = "last_number"
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,18 @@ class Study:
         "You are a helpful assistant. Always reason inside <think> tags first. Then put the final answer in \\boxed{}."
     )
     date: str = "2026-12-31"  # the template prints it
-    cap: int = 3072
+    cap: int = 6144
     configs: tuple[Path, ...] = (_TABLES / "fit.yaml",)
 
-    @property
-    def prompts(self):
+    def prompts(self, arm):
+        """With thinking off, a system prompt that asks for a thought would be unfair."""
+        if arm == "no-thinking":
+            return {"system_prompt": None, "user_prompt": DEFAULT_USER_PROMPT, "date": self.date}
         return {"system_prompt": self.system_prompt, "user_prompt": "{question}", "date": self.date}
 
 
 class Table:
-    """One arm's scores, by the question's id. `setup` is a hash of the weights and of how they were asked."""
+    """One arm's scores, by the question's id. `setup` is a hash of the weights, the way of asking and the grader."""
 
     def __init__(self, folder, arm):
         self.path = folder / f"{arm}.csv"
@@ -87,13 +95,17 @@ class Table:
     def shared_with(self, other):
         return [key for key in self.rows if key in other.rows]
 
+    def change_from(self, other):
+        ids = self.shared_with(other)
+        return changes([(other.scores(ids), self.scores(ids))])
+
 
 def budget_of_the_same_length(base, trained):
-    """The thinking budget that would bring the base to the trained model's mean length, if its answers stay as long."""
+    """The thinking budget that would bring the base to the trained model's mean length."""
     ids = base.shared_with(trained)
     tokens, thinking, wanted = base.column("tokens", ids), base.column("thinking", ids), trained.column("tokens", ids)
     budgets = np.arange(1, max(thinking.max(), 1) + 1)
-    lengths = (tokens - np.maximum(thinking - budgets[:, None], 0)).mean(1)
+    lengths = np.where(thinking > budgets[:, None], budgets[:, None] + _TOKENS_BEYOND_A_BUDGET, tokens).mean(1)
     return int(budgets[np.abs(lengths - wanted.mean()).argmin()])
 
 
@@ -102,8 +114,10 @@ def condition_of(arm, given):
         base, trained = (Table(given.tables, name) for name in ("base", "trained"))
         if len(base.shared_with(trained)) < given.questions:
             sys.exit("the budget follows from the arms base and trained, so finish those first")
-        return Condition(thinking_budget=budget_of_the_same_length(base, trained))
-    return {"no-thinking": Condition.no_thinking(None), "concise": Condition(CONCISE_PROMPT)}.get(arm, Condition())
+        return Condition(thinking_budget=budget_of_the_same_length(base, trained), thinking_end=_BUDGET_ENDING)
+    if arm.endswith("concise"):
+        return Condition(CONCISE_PROMPT)
+    return Condition.no_thinking(None) if arm == "no-thinking" else Condition()
 
 
 def trained_model(study, given):
@@ -113,7 +127,7 @@ def trained_model(study, given):
     if not run.saved("exports"):
         changes = {
             "model": {"name": study.model},
-            "data": study.prompts | {"datasets": [study.data], "root": given.data_root},
+            "data": study.prompts("trained") | {"datasets": [study.data], "root": given.data_root},
             "trainer": {"default_root_dir": str(given.folder / "run")},
         }
         trainer, model, data = from_config("methods/crt_exits", *study.configs, **changes)
@@ -127,13 +141,13 @@ def sample(study, arm, given, deadline):
     table, condition = Table(given.tables, arm), condition_of(arm, given)
     if len(table.rows) >= given.questions or time.monotonic() > deadline:
         return
-    model = trained_model(study, given) if arm == "trained" else study.model
-    how = {"benchmarks": study.data, "data_root": given.data_root, "samples": 1, "max_tokens": study.cap}
-    with TemporaryDirectory() as out, opened(EvaluationSettings(model, out, **how, **study.prompts)) as session:
+    model = trained_model(study, given) if arm.startswith("trained") else study.model
+    asked = {"benchmarks": study.data, "max_tokens": study.cap, **study.prompts(arm)}
+    how = {"data_root": given.data_root, "samples": 1, "grader": MathGrader(_ANSWER_FORMAT)}
+    with TemporaryDirectory() as out, opened(EvaluationSettings(model, out, **asked, **how)) as session:
         (task,), subject = session.tasks, replace(session.base, condition=condition)
         weights = session.evaluator.source.identify(subject, [task]).weights
-        asked = study.data, study.system_prompt, study.date, study.cap
-        table.require_setup(setup := digest(weights, *asked, condition.to_stored())[:8])
+        table.require_setup(setup := digest(weights, asked, _ANSWER_FORMAT, condition.to_stored())[:8])
         # The ids are hashes, so this is a random order, in which more questions only add to the end.
         chosen = sorted({each.id: each for each in task.problems}.values(), key=lambda each: each.id)[: given.questions]
         waiting, seconds = [each for each in chosen if each.id not in table.rows], 0.0
@@ -153,20 +167,18 @@ def report(folder):
     lines = ["| Arm | Questions | Accuracy, % | Change, points (95%) | Tokens | Change, % (95%) | Cut off, % |"]
     lines, points = [*lines, "|---|--:|--:|--:|--:|--:|--:|"], {}
     for arm, table in tables.items():
-        ids = table.shared_with(base)
+        ids, change = table.shared_with(base), table.change_from(base)
         correct, tokens, cut = (table.column(name, ids).mean() for name in ("correct", "tokens", "cut_off"))
-        change = changes([(base.scores(ids), table.scores(ids))])
-        gain, growth = (
-            f"{100 * change[name]:+z.1f} {in_brackets(change[f'{name}_interval'] or (math.nan,) * 2, '+z.1f', 100)}"
-            * (arm != "base")
-            for name in ("accuracy", "length")
-        )
+        gain, growth = with_intervals(change) if arm != "base" else ("", "")
         lines.append(
             f"| {arm} | {len(ids)} | {100 * correct:.1f} | {gain} | {tokens:.0f} | {growth} | {100 * cut:.1f} |"
         )
-        points[f"{arm}: {100 * correct:.1f}% in {tokens:.0f} tokens, on {len(ids)} questions"] = change
+        points[f"{arm}: {100 * correct:.1f}% in {tokens:.0f} tokens"] = change
     if trained := tables.get("trained"):
         lines += ["", what_is_ruled_out(base, trained)]
+    for arm in (each for each in tables if each.startswith("trained") and "concise" in tables):
+        gain, growth = with_intervals(tables[arm].change_from(tables["concise"]))
+        lines += ["", f"From concise to {arm}, accuracy changes by {gain} points, and tokens by {growth} percent."]
     if base.column("cut_off", base.rows).mean() >= _MOST_CUT_OFF:
         lines += [
             "",
@@ -174,6 +186,14 @@ def report(folder):
         ]
     (folder / "accuracy.png").write_bytes(picture(points))
     return "\n".join(lines)
+
+
+def with_intervals(change):
+    """That of accuracy, in points, and that of length, in percent."""
+    return (
+        f"{100 * change[name]:+z.1f} {in_brackets(change[f'{name}_interval'] or (math.nan,) * 2, '+z.1f', 100)}"
+        for name in ("accuracy", "length")
+    )
 
 
 def what_is_ruled_out(base, trained):
@@ -194,7 +214,7 @@ def picture(points):
     axes.axhline(0, color="grey", linewidth=0.7, linestyle=":")
     for place, (label, change) in enumerate(points.items()):
         length, accuracy = 100 + 100 * change["length"], 100 * change["accuracy"]
-        (point,) = axes.plot(length, accuracy, "*osD^"[place], markersize=10, label=label)
+        (point,) = axes.plot(length, accuracy, "*osD^P"[place], markersize=10, label=label)
         if place and change["accuracy_interval"] and change["length_interval"]:
             axes.vlines(length, *(100 * end for end in change["accuracy_interval"]), point.get_color())
             axes.hlines(accuracy, *(100 + 100 * end for end in change["length_interval"]), point.get_color())

@@ -95,6 +95,13 @@ def save(folder, toy=None, words=None):
     return folder
 
 
+def save_thinker(folder):
+    """Its prompt opens a thought, and each tag is one token."""
+    words = tokenizer(TEMPLATE + " <think>")
+    words.add_tokens(["<think>", "</think>"])
+    return save(folder, words=words)
+
+
 def write_rows(path, rows):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))

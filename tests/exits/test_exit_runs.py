@@ -22,10 +22,8 @@ METHOD = [EXITS, toys.entry("AccuracyGuard"), toys.entry("Rehearsal"), toys.entr
 
 @pytest.fixture(scope="module")
 def flags(tmp_path_factory):
-    """Two steps of reading, three of learning and one of GRPO, with a prompt that opens the thought."""
-    words = toys.tokenizer(toys.TEMPLATE + " <think>")
-    words.add_tokens(["<think>", "</think>"])
-    folder = toys.save(tmp_path_factory.mktemp("thinker"), words=words)
+    """Two steps of reading, three of learning and one of GRPO."""
+    folder = toys.save_thinker(tmp_path_factory.mktemp("thinker"))
     sizes = ["--data.guard_fraction=0.5", "--data.batch_size=4", "--model.sampling.max_tokens=32"]
     return [f"--model.name={folder}", toys.callbacks(*METHOD), *sizes, "--model.reference_cache=false"]
 
