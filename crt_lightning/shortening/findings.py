@@ -8,6 +8,7 @@ from crt_lightning.core.measure import Measure
 
 SAMPLES = 2  # responses to each question
 _AS_GOOD_AS_TRAINING = 0.4  # the saving
+_NOTABLY_MORE_UNANSWERED = 0.03
 _LOWEST_ACCURACY, _FEWEST_TOKENS_TO_CUT, _MOST_WITHOUT_MAJORITY = 0.02, 10, 0.5
 
 
@@ -17,11 +18,15 @@ class Declined(Exception):
 
 @dataclass(frozen=True)
 class FreeSetting:
-    """`stored` is its condition's stored form. `change` and `saving` are against the base, as fractions."""
+    """`stored` is its condition's stored form. `change` and `saving` are against the base, as fractions.
+
+    `unanswered` is the share of its responses in which the grader found no answer.
+    """
 
     stored: dict[str, Any]
     change: float
     saving: float
+    unanswered: float = 0.0
 
     @property
     def condition(self) -> Condition:
@@ -106,7 +111,14 @@ def survey_in_words(survey: Survey, measure: Measure, decoding: str) -> str:
         f"  {'as it is':26}{measure} {survey.accuracy:.1%}, {survey.length:,.1f} tokens, "
         f"{calls}{survey.cut_off:.0%} cut off",
     ]
+    unread = [each for each in survey.free if each.unanswered - survey.unanswered >= _NOTABLY_MORE_UNANSWERED]
     for each in survey.free:
         length = f"{abs(each.saving):.0%} {words[each.saving < 0]}"
-        lines.append(f"  {each.condition.name:26}{100 * each.change:+z.1f} points, {length}")
+        cause = f", {each.unanswered:.0%} with no answer that the grader can find" * (each in unread)
+        lines.append(f"  {each.condition.name:26}{100 * each.change:+z.1f} points, {length}{cause}")
+    if unread:
+        lines.append(
+            "  Those count as wrong, but may only have left out the answer's form, such as a box. If production does "
+            "not need that form, give a more lenient --model.grader"
+        )
     return "\n".join(lines)

@@ -94,7 +94,7 @@ class Surveyor:
             length=length,
             beyond_answer=length - fmean(min(len(each), _LONGEST_ANSWER) for each in answers),
             cut_off=float(base.truncated.mean()),
-            unanswered=float((base.unanswered & ~base.truncated).mean()),
+            unanswered=float(base.unanswered.mean()),
             no_majority=fmean(bool(row.has_no_majority) for row in base.folder.questions),
             cap=cap,
             usual_cap=min(usual_cap(base.spans.ravel(), base.correct.ravel()), cap),
@@ -152,4 +152,4 @@ def _outcomes(subject: Subject) -> Outcomes:
 def _against(base: Outcomes, subject: Subject, cost: Cost) -> FreeSetting:
     own = _outcomes(subject)
     change, saving = own.correct.mean() - base.correct.mean(), 1 - cost(own.usage).mean() / cost(base.usage).mean()
-    return FreeSetting(subject.condition.to_stored(), float(change), float(saving))
+    return FreeSetting(subject.condition.to_stored(), float(change), float(saving), float(own.unanswered.mean()))

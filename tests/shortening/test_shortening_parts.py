@@ -9,6 +9,7 @@ import toys
 from crt_lightning import CRTError
 from crt_lightning.callbacks import EarlyExits
 from crt_lightning.compare.gate import Rule
+from crt_lightning.core.condition import Condition
 from crt_lightning.core.measure import ACCURACY
 from crt_lightning.grading import Attempt
 from crt_lightning.settings.run import DataSettings, ModelSettings, RunSettings, TrainerSettings
@@ -129,6 +130,18 @@ def test_a_free_setting_must_save_much_and_seem_to_lose_little():
     lossy, slight, good = (FreeSetting({}, *figures) for figures in [(-0.02, 0.9), (0.01, 0.2), (-0.005, 0.5)])
     assert findings.good_free_setting(replace(SURVEY, free=[lossy, slight]), 0.01) is None
     assert findings.good_free_setting(replace(SURVEY, free=[lossy, slight, good]), 0.01) is good
+
+
+def test_the_survey_says_where_a_free_setting_lost_by_giving_no_answer():
+    unboxed = FreeSetting(Condition("Be brief.").to_stored(), -0.19, 0.53, unanswered=0.21)
+    wrong = FreeSetting(Condition(thinking_budget=9).to_stored(), -0.19, 0.53, unanswered=0.05)
+
+    def words(*free):
+        return findings.survey_in_words(replace(SURVEY, unanswered=0.04, free=free), ACCURACY, "temperature 1")
+
+    *_, first, second, advice = words(unboxed, wrong).splitlines()
+    assert first.endswith("53% shorter, 21% with no answer that the grader can find") and second.endswith("shorter")
+    assert "--model.grader" in advice and "--model.grader" not in words(wrong)
 
 
 @pytest.fixture(scope="module")
