@@ -60,7 +60,7 @@ class Responder:
         cache: SampleCache | None = None,
     ) -> tuple[Groups, bool]:
         """The responses, and whether they came from the cache. If they do, `load_weights` is not called."""
-        if cached := _read(cache := cache if self.environment.is_repeatable else None, requests, decoding):
+        if cached := read_from(cache := self._usable(cache), requests, decoding):
             return cached, True
         load_weights()
         progress = _status_line(requests, decoding, title)
@@ -77,7 +77,7 @@ class Responder:
         cache: SampleCache | None = None,
     ) -> "Submitted":
         """As `draw`, but this rank's share is sampled in a thread. The sampler must be left alone until it is done."""
-        if cached := _read(cache := cache if self.environment.is_repeatable else None, requests, decoding):
+        if cached := read_from(cache := self._usable(cache), requests, decoding):
             return Submitted.finished(cached, was_cached=True)
         load_weights()
         submitted = Submitted(requests, decoding, cache)
@@ -108,6 +108,9 @@ class Responder:
             for (_, completion), (text, verdict) in zip(pairs, in_shares(grade, pairs), strict=True)
         )
         return Rollouts(list(problems), [list(islice(responses, len(group))) for group in groups])
+
+    def _usable(self, cache: SampleCache | None) -> SampleCache | None:
+        return cache if self.environment.is_repeatable else None
 
     def _played(self, requests: Sequence[Request], decoding: Decoding, progress: Progress) -> Groups:
         """One batch for each decoding. Caps are too varied for that, so a batch has its highest, and is then cut."""
@@ -193,7 +196,7 @@ def request_for(problem: Problem, count: int, seed: int, decoding: Decoding) -> 
     return Request(problem.prompt_ids, count, seed, None if own == decoding else own, problem)
 
 
-def _read(cache: SampleCache | None, requests: Sequence[Request], decoding: Decoding) -> Groups | None:
+def read_from(cache: SampleCache | None, requests: Sequence[Request], decoding: Decoding) -> Groups | None:
     return on_first_rank(lambda: cache.read(requests, decoding)) if cache else None
 
 

@@ -9,7 +9,7 @@ import torch
 
 from crt_lightning.base.ranks import in_shares, world_size
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collect.responder import Responder, decoded, request_for
+from crt_lightning.collect.responder import Responder, decoded, read_from, request_for
 from crt_lightning.core.condition import Condition
 from crt_lightning.evaluation.graded import Drawn
 from crt_lightning.evaluation.levels import with_own_template
@@ -101,8 +101,9 @@ class LocalSource(ReplySource):
                 request_for(problem, task.samples, derive_seed("evaluation", problem.id, question), settings)
                 for question, problem in zip(questions, problems, strict=True)
             ]
+            plain = read_from(self._cache, requests, settings) if subject.condition.cuts_thinking else None
             groups = draw_steered(
-                partial(sample, questions), problems, requests, settings, subject.condition, reasoning
+                partial(sample, questions), problems, requests, settings, subject.condition, reasoning, plain
             )
             responses = list(chain.from_iterable(groups))
             replies = in_shares(partial(self._replies, reasoning), responses)

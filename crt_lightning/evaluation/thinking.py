@@ -123,12 +123,16 @@ def draw_steered(
     settings: Decoding,
     condition: Condition,
     reasoning: Mapping[str, Reasoning],
+    plain: list[list[Completion]] | None = None,
 ) -> list[list[Steered]]:
-    """The first pass has the seeds of a plain evaluation, so that both begin alike and differ only by the cut."""
+    """The first pass has the seeds of a plain evaluation, so that both begin alike and differ only by the cut.
+
+    If that evaluation's responses are at hand as `plain`, their beginnings are not drawn again.
+    """
     cap, budget = settings.max_tokens, condition.thinking_budget
     first = settings if budget is None else replace(settings, max_tokens=min(cap, budget + _ROOM_FOR_OPENING))
-    drawn = zip(problems, draw(requests, first), strict=True)
-    groups = [[Steered(problem, completion) for completion in group] for problem, group in drawn]
+    begun = [[each.cut_at(first.max_tokens) for each in group] for group in plain] if plain else draw(requests, first)
+    groups = [[Steered(problem, each) for each in group] for problem, group in zip(problems, begun, strict=True)]
     if not condition.cuts_thinking:
         return groups
     going = {

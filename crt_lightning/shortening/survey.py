@@ -73,12 +73,13 @@ class Surveyor:
             cap *= _CAP_GROWTH
 
     def survey(self, settings: RunSettings, probed: Probe) -> Survey:
-        """The sample cache is left out, so that the time is that of sampling."""
+        """Its sample cache begins empty, so that the time is that of sampling. Thoughts are cut short from it."""
         grader, cap = settings.model.grader, min(2 * probed.cap, self._highest_cap(settings))
         votes = max((each.panel_size for each in comparing_graders(grader)), default=0)
         count = budget.questions_to_survey(self.request.seconds, probed.seconds_a_response, probed.has_reasoning, votes)
         asked = [row for row, _ in self.rows.survey[:count]]
-        with asking(self.request, settings, asked, self._folder_for("results"), SAMPLES, cap, cache=False) as session:
+        out, cache = self._folder_for("results"), self._folder_for("results", "-cache")
+        with asking(self.request, settings, asked, out, SAMPLES, cap, cache=str(cache)) as session:
             session.scores()
             seconds, base, (task,) = self._seconds_of("results", session), _outcomes(session.base), session.tasks
             session.scores_of(free := session.free_baselines())
@@ -117,11 +118,11 @@ class Surveyor:
         each = budget.in_full_batches(seconds / _PROBED, self.request.device.type)
         return Probe(cap, seconds, each, finished, any(row.reply.reasoning_tokens for row in drawn))
 
-    def _folder_for(self, name: str) -> Path:
+    def _folder_for(self, name: str, suffix: str = "") -> Path:
         """A draw that was cut short is begun again, since its time is lost."""
-        if name not in self.timed and (self.folder / name).exists():
-            remove_folder(self.folder / name)
-        return self.folder / name
+        if (folder := self.folder / (name + suffix)).exists() and name not in self.timed:
+            remove_folder(folder)
+        return folder
 
     def _seconds_of(self, name: str, session: Session) -> float:
         self.note(name, seconds := self.timed.get(name, session.evaluator.source.seconds_drawing))

@@ -11,7 +11,7 @@ from crt_lightning.core.condition import Condition
 from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.thinking import Reasoning, draw_steered
 from crt_lightning.grading import MathGrader
-from crt_lightning.sampling import Completion, Decoding, Request
+from crt_lightning.sampling import Completion, Decoding, Request, TorchSampler
 from crt_lightning.testbed.model import build_tokenizer
 
 WORDS = build_tokenizer()
@@ -111,6 +111,21 @@ def test_the_sweep_of_free_baselines(thinker, tmp_path, command):
     assert evaluate(**thinker, out=out, free_baselines=True, concise_prompt="so so").scores == scores
     assert evaluate(**thinker, out=tmp_path / "alone", thinking_budget=size).scores == [scores[3]]
     assert f"alone, thinking budget {size}" in command("report", out, tmp_path / "alone", f"--out={tmp_path}/r.html")
+
+
+@pytest.mark.slow
+def test_a_thought_is_cut_short_from_the_cache_and_not_drawn_again(thinker, tmp_path, monkeypatch):
+    def cut_short(name, cache):
+        evaluate(**thinker, out=tmp_path / f"whole-{name}", cache=cache)
+        with monkeypatch.context() as patch:
+            asked, sample = [], TorchSampler.sample
+            patch.setattr(TorchSampler, "sample", lambda *given: asked.extend(given[1]) or sample(*given))
+            evaluate(**thinker, out=tmp_path / name, cache=cache, thinking_budget=3)
+        return toys.read_rows(tmp_path / name / "q/responses.jsonl"), sum(each.count == 4 for each in asked)
+
+    (anew, begun_anew), (cut, begun_again) = cut_short("anew", False), cut_short("cut", str(tmp_path / "cache"))
+    assert cut == anew and any("forced_tokens" in row for row in cut)
+    assert (begun_anew, begun_again) == (9, 0)
 
 
 @pytest.mark.slow
