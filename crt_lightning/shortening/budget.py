@@ -43,9 +43,13 @@ def in_full_batches(seconds_a_response: float, device: str) -> float:
 
 
 def questions_to_survey(seconds: float, seconds_a_response: float, has_reasoning: bool, votes: int) -> int:
-    """The free settings of a model that reasons come to about four times its own responses."""
-    affordable = _SURVEY_SHARE * seconds / (seconds_a_response * (SAMPLES * (5 if has_reasoning else 2) + votes))
+    affordable = _SURVEY_SHARE * seconds / (seconds_a_response * (_cost_of_surveying(has_reasoning) + votes))
     return int(min(max(affordable, _FEWEST_SURVEYED), MOST_SURVEYED))
+
+
+def _cost_of_surveying(has_reasoning: bool) -> int:
+    """Of one question, in responses. A model that reasons has more free settings to try."""
+    return SAMPLES * (4 if has_reasoning else 2)
 
 
 def verdict_size(survey: Survey, rows: int, seconds: float, cap: int, is_greedy: bool) -> VerdictSize:
@@ -62,11 +66,26 @@ def time_for_training(seconds: float, spent: float, verdict: VerdictSize) -> flo
     return (1 - _SLACK) * seconds - spent - verdict.seconds
 
 
-def require_time(seconds: float, spent: float, a_response: float, a_batch: float, is_surveyed: bool) -> None:
-    """For the smallest job that is worth doing, given the seconds that a response and a batch take."""
-    sampled = 2 * _FEWEST_JUDGED + (0 if is_surveyed else 2 * SAMPLES * _FEWEST_SURVEYED)
-    needed = spent + sampled * a_response + _least_for_training(a_response, a_batch)
-    require_about(needed, seconds, a_response, _ROUGH_TOLERANCE)
+def require_time(seconds: float, spent: float, a_response: float, a_batch: float) -> None:
+    """For the smallest job that is worth doing after the survey, given the seconds that a response and a batch take."""
+    require_about(spent + _least_after_survey(a_response, a_batch), seconds, a_response, _ROUGH_TOLERANCE)
+
+
+def require_time_to_survey(
+    seconds: float, spent: float, a_response: float, a_batch: float, has_reasoning: bool, growth: float
+) -> None:
+    """The same before it. Whole responses may take `growth` times as long as those that a probe's cap cut off.
+
+    It refuses by what was timed, and advises by that guess, since advice that is too low costs hours to find out.
+    """
+    survey = _FEWEST_SURVEYED * _cost_of_surveying(has_reasoning) * a_response
+    if spent + (left := survey + _least_after_survey(a_response, a_batch)) > _ROUGH_TOLERANCE * seconds:
+        caveat = " Those are guesses, since some responses were cut off when they were timed." * (growth > 1)
+        raise Declined(_too_little_time(spent + growth * left, growth * a_response) + caveat)
+
+
+def _least_after_survey(a_response: float, a_batch: float) -> float:
+    return 2 * _FEWEST_JUDGED * a_response + _least_for_training(a_response, a_batch)
 
 
 def _least_for_training(a_response: float, a_batch: float) -> float:
@@ -75,12 +94,16 @@ def _least_for_training(a_response: float, a_batch: float) -> float:
 
 
 def require_about(needed: float, seconds: float, a_response: float, tolerance: float = _TOLERANCE) -> None:
-    """The time that it advises has room to spare."""
     if needed > tolerance * seconds:
-        raise Declined(
-            f"there is too little time. A response takes about {a_response:.2g} seconds here, so even a small job "
-            f"needs about {in_words(_TOLERANCE * needed)}. Give at least that as --time, or use a faster machine."
-        )
+        raise Declined(_too_little_time(needed, a_response))
+
+
+def _too_little_time(needed: float, a_response: float) -> str:
+    """The time that it advises has room to spare."""
+    return (
+        f"there is too little time. A response takes about {float(f'{a_response:.2g}'):g} seconds here, so even a "
+        f"small job needs about {in_words(_TOLERANCE * needed)}. Give at least that as --time, or use a faster machine."
+    )
 
 
 def in_words(seconds: float) -> str:

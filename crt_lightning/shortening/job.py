@@ -181,9 +181,7 @@ class _Job:
     def _planned(self, survey: Survey) -> Plan:
         if not (plan := self._record.plan):
             seconds = self._request.seconds
-            budget.require_time(
-                seconds, self._spent(), survey.seconds_a_response, survey.seconds_a_batch, is_surveyed=True
-            )
+            budget.require_time(seconds, self._spent(), survey.seconds_a_response, survey.seconds_a_batch)
             verdict = self._verdict_size(survey)
             left = budget.time_for_training(seconds, self._spent(), verdict)
             self._note(plan=(plan := plan_for(self._request, self._settings, self._rows, survey, verdict, left)))

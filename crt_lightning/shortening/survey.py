@@ -46,6 +46,11 @@ class Probe:
     def mostly_ends(self) -> bool:
         return 1 - len(self.finished) / _PROBED <= _MOST_CUT_OFF
 
+    @property
+    def growth(self) -> float:
+        """Of the mean length with no cap, were a response as likely to end at any token. It errs on the long side."""
+        return _PROBED / max(len(self.finished), 1)
+
 
 @dataclass(frozen=True)
 class Surveyor:
@@ -66,8 +71,8 @@ class Surveyor:
         highest, cap = self._highest_cap(settings), _FIRST_CAP
         while True:
             probed = self._probe_at(settings, cap := min(cap, highest))
-            pace = probed.seconds_a_response, probed.seconds
-            budget.require_time(self.request.seconds, self.spent(), *pace, is_surveyed=False)
+            pace, growth = (probed.seconds_a_response, probed.seconds), min(probed.growth, highest / cap)
+            budget.require_time_to_survey(self.request.seconds, self.spent(), *pace, probed.has_reasoning, growth)
             if probed.mostly_ends or cap == highest:
                 return probed
             cap *= _CAP_GROWTH

@@ -1,5 +1,6 @@
 """The choices that `shorten` makes: columns, the grader, the cap, and the shares of the time."""
 
+import re
 from dataclasses import asdict, astuple, replace
 from datetime import timedelta
 
@@ -103,8 +104,23 @@ def test_the_outlook_agrees_with_the_number_of_questions_that_it_names():
 def test_the_time_that_a_refusal_names_is_enough_and_allows_for_slow_small_batches():
     for a_batch, advised in ((1, 14), (100, 26)):
         with pytest.raises(Declined, match=rf"too little time.* needs about {advised}m\."):
-            budget.require_time(60, 10, 1.0, a_batch, is_surveyed=True)
-        budget.require_time(advised * 60, 10, 1.0, a_batch, is_surveyed=True)
+            budget.require_time(60, 10, 1.0, a_batch)
+        budget.require_time(advised * 60, 10, 1.0, a_batch)
+
+
+@pytest.mark.parametrize("has_reasoning", [False, True])
+@pytest.mark.parametrize("growth", [1, 2.3, 16])
+def test_the_time_that_a_probe_advises_covers_the_survey_and_the_job_with_whole_responses(has_reasoning, growth):
+    with pytest.raises(Declined, match=rf"takes about {round(100 * growth)} seconds") as refusal:
+        budget.require_time_to_survey(7200, 780, 100, 570, has_reasoning, growth)
+    assert ("guesses" in str(refusal.value)) == (growth > 1)
+    hours, minutes = re.search(r"needs about (\d+)h(\d*)", str(refusal.value)).groups("0")
+    advised, a_response = 3600 * int(hours) + 60 * int(minutes or 0), 100 * growth
+    questions = budget.questions_to_survey(advised, a_response, has_reasoning, votes=0)
+    spent = 780 + questions * findings.SAMPLES * (4 if has_reasoning else 2) * a_response
+    survey = replace(SURVEY, seconds_a_response=a_response, seconds_a_batch=570 * growth, seconds_taken=spent)
+    left = budget.time_for_training(advised, spent, budget.verdict_size(survey, 1000, advised, 512, is_greedy=False))
+    assert left >= budget.FEWEST_TRAINED * budget.COST_OF_TRAINING * a_response
 
 
 @pytest.mark.parametrize(
