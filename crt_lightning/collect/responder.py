@@ -206,18 +206,23 @@ def _write(cache: SampleCache | None, requests: Sequence[Request], decoding: Dec
 
 
 def _status_line(requests: Sequence[Request], decoding: Decoding, title: str) -> Progress:
-    """It counts the first rank's share. The rate is a recent one, since it falls as the batch empties."""
+    """It counts the first rank's share. The rate is a recent one, since it falls as the batch empties.
+
+    It is timed from the first tokens, since reading the prompts can take minutes and says nothing of it.
+    """
     total = sum(request.count for request in requests[:: world_size()])
     title += " on rank 0" if world_size() > 1 else ""
-    marks = deque([(time.perf_counter(), 0)], maxlen=_SECONDS_IN_A_RATE)
+    marks = deque[tuple[float, int]](maxlen=_SECONDS_IN_A_RATE)
 
     def show(finished: int, tokens: int) -> None:
-        now, (then, earlier) = time.perf_counter(), marks[0]
-        if now - marks[-1][0] >= 1:
+        now, pace = time.perf_counter(), ""
+        if marks and tokens > marks[0][1]:
+            rate = (tokens - marks[0][1]) / (now - marks[0][0])
+            left = tokens_left(total, finished, tokens, decoding.max_tokens) / rate
+            pace = f", {rate:,.0f} a second, {time_left(left)}"
+        if tokens and (not marks or now - marks[-1][0] >= 1):
             marks.append((now, tokens))
-        rate = (tokens - earlier) / (now - then)
-        left = f", {time_left(tokens_left(total, finished, tokens, decoding.max_tokens) / rate)}" if rate else ""
-        status(f"{title}: {finished}/{total} responses, {tokens:,} tokens, {rate:,.0f} a second{left}")
+        status(f"{title}: {finished}/{total} responses, {tokens:,} tokens{pace}")
 
     return show
 
