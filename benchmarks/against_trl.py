@@ -108,7 +108,15 @@ def time_the_race(side, seeds, scratch):
         )
         spent = f"{found['seconds']:.0f} s and {found['sampled']:,} tokens sampled to step {found['steps']}"
         print(f"{'race':8}{side:7}  seed {seed}: {spent}, {outcome}", flush=True)
-    return {key: fmean(each[key] for each in runs) for key in ("seconds", "sampled")} | {"runs": runs}
+    return runs
+
+
+def on_the_race(title, key, theirs, ours):
+    """A title and a ratio. The peer's runs that fell short are left out, and ours count as spent in vain."""
+    reached, ours_reached = ([each[key] for each in runs if each["reached"]] for runs in (theirs, ours))
+    if (len(reached), len(ours_reached)) != (len(theirs), len(ours)):
+        title += f" ({len(reached)} and {len(ours_reached)} reached it)"
+    return title, fmean(reached) * len(ours_reached) / sum(each[key] for each in ours) if reached else None
 
 
 def targets(results, precision):
@@ -141,8 +149,8 @@ def targets(results, precision):
         ("Tokens sampled for it, TRL's over crt_exits'", "sampled", "trl", "exits", None),
         ("  crt_steady's over crt_exits'", "sampled", "steady", "exits", 20),
     ):
-        is_short = any(not each["reached"] for side in {first, second} & race.keys() for each in race[side]["runs"])
-        yield title + " (a seed fell short)" * is_short, ratio("race", key, first, second), target, True
+        if {first, second} <= race.keys():
+            yield *on_the_race(title, key, race[first], race[second]), target, True
     if {"grpo", "stale"} <= (sides := results.get("overlap", {})).keys():
         slower = max(sides["grpo"][phase] for phase in ("sampling", "update")) / sides["grpo"]["tokens"]
         yield (
@@ -161,12 +169,12 @@ def targets(results, precision):
 
 
 def print_targets(rows):
-    print(f"\n{'':62}{'measured':>9}{'target':>9}")
+    print(f"\n{'':72}{'measured':>9}{'target':>9}")
     for title, value, target, more_is_better in rows:
         if value is not None:
             is_met = target and (value >= target if more_is_better else value <= target)
             aim = f"{'≥' if more_is_better else '≤'} {target}x".rjust(9) + ("  met" if is_met else "  missed")
-            print(f"{title:62}{value:>8.2f}x{aim if target else ''}")
+            print(f"{title:72}{value:>8.2f}x{aim if target else ''}")
 
 
 def parse():
