@@ -1,15 +1,15 @@
 """Exits as branches off their thought, so that one forward pass scores the thought and reads all of its exits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from crt_lightning.exits.thought import Thought
-from crt_lightning.grpo.packing import Predictions, lay_out, pack, predictions_in
+from crt_lightning.exits.thought import Reclosing, Thought
+from crt_lightning.grpo.packing import Predictions, Row, lay_out, pack, predictions_in
 from crt_lightning.models.attention import Layout, masked_attention
 
 
@@ -73,6 +73,21 @@ class Tree:
         """For a model that takes no layouts. Each exit then reads the thought again."""
         yield Tree(self.thought, ())
         yield from (Tree(self.thought, [each], is_lone_exit=True) for each in self.exits)
+
+    def with_reclosing(self) -> "Tree":
+        """That row becomes a last exit, whose answer is of no use, so that the frozen blocks' output can be kept."""
+        rows = Reclosing.of_each([self.thought])
+        added = [Exit(row.place, row.input_ids[row.place :].tolist(), []) for row in rows]
+        return replace(self, exits=[*self.exits, *added])
+
+    def rows_to_train_on(self, places: np.ndarray) -> Iterator[tuple[Row, np.ndarray]]:
+        """Those that it holds, each with the part of its own `places` that begins with that row's."""
+        if not self.is_lone_exit:
+            yield self.thought, places
+        for row in Reclosing.of_each([self.thought] if self.exits else []):
+            last = self.exits[-1]
+            if last.place == row.place and last.ids == row.input_ids[row.place :].tolist():
+                yield row, np.append(places[: last.place], places[-len(last.ids) :])
 
     @property
     def _trunk(self) -> int:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from statistics import mode
 
 from transformers import PreTrainedTokenizerBase
 
@@ -69,7 +70,13 @@ class Cue:
         return forced, whole[len(forced) : len(whole) - bool(self.tail)]
 
 
-BOX = Cue("", "\\boxed{", "}")
+BOX = Cue("\n\n", "\\boxed{", "}")
+
+
+def usual_cue(cues: Sequence[Cue | None], responses: Sequence[str], closing: str) -> Cue:
+    """Where the cap let no response reach its answer, some may still show what the model puts after its closing."""
+    gaps = [_gap_in(text) for each in responses if (text := each.partition(closing)[2]).strip()]
+    return mode([*filter(None, cues)] or [replace(BOX, gap=gap) for gap in gaps] or [BOX])
 
 
 def cue_in(attempt: Attempt, closing: str, extract: Callable[[Attempt], str | None]) -> Cue | None:
@@ -77,7 +84,7 @@ def cue_in(attempt: Attempt, closing: str, extract: Callable[[Attempt], str | No
     _, is_closed, text = attempt.response.rpartition(closing)
     if not (is_closed and (answer := extract(attempt))):
         return None
-    gap = re.split(r"\S", text, maxsplit=1)[0]
+    gap = _gap_in(text)
 
     def works(lead: str, tail: str) -> bool:
         return extract(replace(attempt, response=f"{closing}{gap}{lead}{answer}{tail}")) == answer
@@ -93,3 +100,7 @@ def cue_in(attempt: Attempt, closing: str, extract: Callable[[Attempt], str | No
         if (lead or not before) and answer not in lead:
             return Cue(gap, lead, next(after[:size] for size in range(len(after) + 1) if works(lead, after[:size])))
     return replace(BOX, gap=gap) if works(BOX.lead, BOX.tail) else None
+
+
+def _gap_in(after_closing: str) -> str:
+    return after_closing.removesuffix(after_closing.lstrip())

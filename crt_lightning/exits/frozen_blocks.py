@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from crt_lightning.exits.thought import Thought
+from crt_lightning.grpo.packing import Row
 from crt_lightning.models.architecture import text_blocks
 from crt_lightning.models.attention import agrees_with_plain_model
 
 # Each with the flat positions of its tokens in a pass.
-Placed = Sequence[tuple[Thought, np.ndarray]]
+Placed = Sequence[tuple[Row, np.ndarray]]
 
 
 class FrozenBlocks:
@@ -30,28 +30,32 @@ class FrozenBlocks:
         if not (self._blocks and _is_frozen(policy.get_input_embeddings()) and self._can_be_skipped(policy)):
             self._blocks = []
 
-    def keeping(self, thoughts: Placed) -> AbstractContextManager[Any]:
+    @property
+    def has_any(self) -> bool:
+        return bool(self._blocks)
+
+    def keeping(self, rows: Placed) -> AbstractContextManager[Any]:
         """Around one forward pass."""
 
         def keep(_block: nn.Module, _inputs: Any, output: Tensor) -> None:
             states = output.detach().flatten(0, 1)
-            for thought, places in thoughts:
-                if thought.key not in self._kept and (size := thought.width * states[0].nbytes) <= self._room:
-                    self._kept[thought.key], self._room = states[places[: thought.width]].cpu(), self._room - size
+            for row, places in rows:
+                if _key(row) not in self._kept and (size := row.width * states[0].nbytes) <= self._room:
+                    self._kept[_key(row)], self._room = states[places[: row.width]].cpu(), self._room - size
 
         return self._blocks[-1].register_forward_hook(keep) if self._blocks else nullcontext()
 
-    def skipping_or_keeping(self, thoughts: Placed) -> AbstractContextManager[Any]:
-        """Around one forward pass that holds nothing but these thoughts."""
+    def skipping_or_keeping(self, rows: Placed) -> AbstractContextManager[Any]:
+        """Around one forward pass that holds nothing but these rows."""
 
         def restore(inputs: Tensor) -> Tensor:
             states = torch.zeros_like(inputs).flatten(0, 1)
-            for thought, places in thoughts:
-                states[places] = self._kept[thought.key].to(states)
+            for row, places in rows:
+                states[places] = self._kept[_key(row)].to(states)
             return states.view_as(inputs)
 
-        has_all = self._blocks and all(thought.key in self._kept for thought, _ in thoughts)
-        return self._skipped(restore) if has_all else self.keeping(thoughts)
+        has_all = self._blocks and all(_key(row) in self._kept for row, _ in rows)
+        return self._skipped(restore) if has_all else self.keeping(rows)
 
     @contextmanager
     def _skipped(self, output_for: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -76,6 +80,10 @@ class FrozenBlocks:
                 return policy(input_ids=ids, use_cache=False).logits
 
         return agrees_with_plain_model("Skipping the frozen blocks", skipping, plain)
+
+
+def _key(row: Row) -> bytes:
+    return row.input_ids.tobytes()
 
 
 def _is_frozen(layer: nn.Module) -> bool:

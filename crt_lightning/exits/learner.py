@@ -21,8 +21,9 @@ from crt_lightning.exits.stopping import (
     gains_in_hindsight,
     losses,
     odds_of_stopping,
+    second_closing_loss,
 )
-from crt_lightning.exits.thought import Excerpt, Thought
+from crt_lightning.exits.thought import Excerpt, Reclosing, Thought
 from crt_lightning.grpo.log_probs import log_probs_and_likeliest, response_log_probs
 from crt_lightning.grpo.packing import Row, deal, lay_out
 from crt_lightning.models.architecture import longrope_threshold
@@ -46,13 +47,14 @@ class Learner:
     def read(self, trees: Sequence[Tree], title: str) -> list[tuple[np.ndarray, list[list[int]]]]:
         """For each thought, the log-probabilities of its `targets`, and the greedy answer at each of its exits."""
         packs, device = takes_layouts(self.policy), self.policy.device
-        parts = [[tree] if packs else list(tree.unbranched()) for tree in trees]
+        grown = [tree.with_reclosing() if self.frozen.has_any else tree for tree in trees]
+        parts = [[tree] if packs else list(tree.unbranched()) for tree in grown]
 
         def read_some(some: list[Tree]) -> list[tuple[np.ndarray, list[list[int]]]]:
             batch = lay_out_trees(some, packs, device)
             is_read = torch.as_tensor(np.concatenate([np.zeros(0, bool), *(each.is_read for each in some)]))
-            whole = [(tree.thought, at) for tree, at in zip(some, batch.places, strict=False) if not tree.is_lone_exit]
-            with self.frozen.keeping(whole):
+            rows = [row for tree, at in zip(some, batch.places, strict=False) for row in tree.rows_to_train_on(at)]
+            with self.frozen.keeping(rows):
                 scores, likeliest = log_probs_and_likeliest(self.policy, batch, self.temperature, is_read.to(device))
             tokens = iter(likeliest.tolist())
             answers = [
@@ -62,7 +64,10 @@ class Learner:
 
         found = iter(self._of_each([row for rows in parts for row in rows], read_some, title))
         by_tree = [list(islice(found, len(rows))) for rows in parts]
-        return [(own[0][0], [answer for _, answers in own for answer in answers]) for own in by_tree]
+        return [
+            (own[0][0], [answer for _, answers in own for answer in answers][: len(tree.exits)])
+            for own, tree in zip(by_tree, trees, strict=True)
+        ]
 
     @torch.no_grad()
     def log_probs_of_closing(self, thoughts: Sequence[Thought], title: str) -> list[np.ndarray]:
@@ -90,24 +95,28 @@ class Learner:
         """
         own: Counter[str] = Counter()
         rewards = dict(lessons)
-        for rows in self._passes(list(rewards), title):
+        for rows in self._passes(list[Row]([*rewards, *Reclosing.of_each(each.thought for each in rewards)]), title):
+            excerpts = [row for row in rows if isinstance(row, Excerpt)]
+            is_second = torch.tensor([isinstance(row, Reclosing) for row in rows for _ in row.targets]).bool()
             scores = self._scores(rows)
+            parts = _split(scores[~is_second], [len(row.targets) for row in excerpts])
             gains = [
                 gains_from_stopping(self.chances(odds_of_stopping(row.thought, part)), rewards[row])
                 if has_learnt
                 else gains_in_hindsight(rewards[row])
-                for row, part in zip(rows, _split(scores, [len(row.targets) for row in rows]), strict=True)
+                for row, part in zip(excerpts, parts, strict=True)
             ]
-            terms = losses(scores, rows, np.concatenate([np.zeros(0), *gains]))
+            terms = losses(scores[~is_second], excerpts, np.concatenate([np.zeros(0), *gains]))
+            terms["loss"] += second_closing_loss(scores[is_second])
             # FSDP averages the ranks' gradients, where we want their sum.
             backward(terms["loss"] * world_size() / len(lessons))
             own.update({name: value.item() for name, value in terms.items()})
         shares = on_every_rank(lambda: own)
         return {name: sum(share[name] for share in shares) / len(lessons) for name in own}
 
-    def _scores(self, rows: Sequence[Excerpt]) -> Tensor:
+    def _scores(self, rows: Sequence[Row]) -> Tensor:
         batch = lay_out(rows, takes_layouts(self.policy), self.policy.device)
-        with self.frozen.skipping_or_keeping([(row.thought, at) for row, at in zip(rows, batch.places, strict=False)]):
+        with self.frozen.skipping_or_keeping(list(zip(rows, batch.places, strict=False))):
             return response_log_probs(self.policy, batch, self.temperature)[0]
 
     def _of_each(self, rows: list[_Row], find: Callable[[list[_Row]], list[_Found]], title: str) -> list[_Found]:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from statistics import median_low, mode
+from statistics import median_low
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from crt_lightning.collect.collector import Collector
 from crt_lightning.core.problem import Problem
 from crt_lightning.evaluation.thinking import Reasoning
 from crt_lightning.exits.branches import Exit, Tree
-from crt_lightning.exits.cues import BOX, cue_in, kind_of_ending, usual_endings
+from crt_lightning.exits.cues import cue_in, kind_of_ending, usual_cue, usual_endings
 from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.thought import Thought
 from crt_lightning.grading import Verdict
@@ -64,13 +64,14 @@ class Reader:
         closed = [each for each in map(self._draft, problems, responses) if 0 < each.end < len(each.ids)]
         endings = usual_endings([self._text_of(each.ids[each.end - 1]) for each in closed])
         drafts = [*map(self._draft, problems, self._thought_through(problems, responses))]
-        cues = self._cues(drafts)
+        cues, closing_and_gap = self._cues(drafts)
         lengths = [len(forced + answer) + 1 for forced, answer in cues]
         usual_answer = median_low([len(each.ids) - each.end for each in closed] or lengths)
         places = [self._places(each, endings, length) for each, length in zip(drafts, lengths, strict=True)]
+        exits = [[Exit(int(at), *cue) for at in own[_tried(len(own))]] for own, cue in zip(places, cues, strict=True)]
         trees = [
-            Tree(self._unread(draft, own, usual_answer), [Exit(int(at), *cue) for at in own[_tried(len(own))]])
-            for draft, own, cue in zip(drafts, places, cues, strict=True)
+            Tree(self._unread(draft, own, usual_answer, closing_and_gap), tried)
+            for draft, own, tried in zip(drafts, places, exits, strict=True)
         ]
         self.tokens_fed += sum(len(each.ids) for tree in trees for each in tree.exits)
         scores, answers = zip(*learner().read(trees, f"step {self._step}: reading the exits"), strict=True)
@@ -80,16 +81,19 @@ class Reader:
             for tree, own, original, right in zip(trees, places, scores, verdicts, strict=True)
         ]
 
-    def _cues(self, drafts: Sequence[_Draft]) -> list[tuple[list[int], list[int]]]:
-        """For each, the tokens to force and a draft of the answer: its own, if that is right, or else the gold."""
+    def _cues(self, drafts: Sequence[_Draft]) -> tuple[list[tuple[list[int], list[int]]], list[int]]:
+        """For each, the tokens to force and a draft of the answer: its own, if that is right, or else the gold.
+
+        With them come the tokens of the closing and of the usual gap after it.
+        """
         attempts = [attempt_at(each.problem, each.response.text) for each in drafts]
         own = [cue_in(each, self._reasoning.tags[1], self._grader.extract) for each in attempts]
-        usual, cues = mode([*filter(None, own)] or [BOX]), []
+        usual, cues = usual_cue(own, [each.response for each in attempts], self._reasoning.tags[1]), []
         for draft, attempt, cue in zip(drafts, attempts, own, strict=True):
             right = (draft.is_right and self._grader.extract(attempt)) or attempt.gold
             forced, answer = (cue or usual).split(right, self._reasoning.encode)
             cues.append((self._closing + forced, answer[: _LONGEST_ANSWER - 1]))
-        return cues
+        return cues, self._closing + self._reasoning.encode(usual.gap)
 
     def _thought_through(self, problems: Sequence[Problem], responses: Sequence[Response]) -> list[Response]:
         """A thought that closed against the odds goes on, or we would never learn what going on there is worth."""
@@ -156,7 +160,7 @@ class Reader:
             np.array([verdicts[at, ids] is Verdict.CORRECT for ids in own], float) for at, own in enumerate(endings)
         ]
 
-    def _unread(self, draft: _Draft, places: np.ndarray, usual_answer: int) -> Thought:
+    def _unread(self, draft: _Draft, places: np.ndarray, usual_answer: int, closing_and_gap: list[int]) -> Thought:
         """With neither the verdicts of its exits nor the original's probabilities."""
         prompt, answer_length = draft.problem.prompt_ids, len(draft.ids) - draft.end or usual_answer
         boundaries = places[places < len(prompt) + draft.end]
@@ -174,6 +178,7 @@ class Reader:
             correct=np.zeros(0),
             lengths=np.append(boundaries - len(prompt) + answer_length, len(draft.ids)).astype(float),
             original=np.zeros(0),
+            closing_and_gap=np.array(closing_and_gap, np.int64),
         )
 
 
