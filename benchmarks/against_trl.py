@@ -31,7 +31,7 @@ _SIDES = {
 }
 _BEFORE = "80a561a"
 _USUAL_SIDES = ["trl", "grpo", "steady"]
-_TRL_ON_THE_RACE = {"price": 0.16, "micro_batch": 128}  # the best that were found on seed 1
+_TRL_ON_THE_RACE = {"price": 0.16, "micro_batch": 128}  # tuned on seed 1; 0.2 is slower on the default seeds
 _COLUMNS = {
     "tokens_per_second": ("tokens/s", ".1f"),
     "seconds": ("step, s", ".1f"),
