@@ -18,6 +18,13 @@ pytestmark = pytest.mark.slow
 INNER = {"class_path": "MathGrader", "init_args": {"answer_format": "last_number", "allow_unclosed_reasoning": True}}
 VOTE = {"class_path": "ReferenceVote", "init_args": {"grader": INNER, "votes": 3}}
 STEADY = toys.callbacks(*map(toys.entry, ("TokenPrice", "AccuracyGuard", "Rehearsal")))
+JUDGED_RUN = [
+    "--trainer.max_steps=16",
+    "--model.optimizer.lr=0.01",
+    "--model.group_size=8",
+    "--data.val_size=8",
+    "--checkpoints.every_n_steps=null",
+]
 # All that may be said of accuracy.
 DISCLAIMER = "and not accuracy"
 
@@ -176,7 +183,21 @@ def test_an_export_is_graded_against_the_originals_answers_and_never_its_own(who
     assert exact[0].accuracy < scores[0].accuracy
 
 
-def test_training_rides_out_a_judges_faults_and_learns_what_it_prefers(fit, logs, run, command, toy_config):
+def judged(url):
+    return grader({"class_path": "PairwiseJudge", "init_args": {"url": url, "model": "j", "retries": 1}})
+
+
+def test_training_learns_what_a_judge_prefers(fit, logs, run, command):
+    """There are no callbacks, since a price on length raises this judge's score even if its verdicts are ignored."""
+    with toys.http_server(sound) as url:
+        fit(*logs, judged(url), toys.callbacks(), *JUDGED_RUN)
+        said = command("evaluate", run, "--as_trained", "--samples=4", f"--out={run}/results")
+    base, trained = report(run / "results", run / "page.html").records
+    assert trained["judged_preference"] > base["judged_preference"] + 0.1
+    assert not accuracy_in(said)
+
+
+def test_training_rides_out_a_judges_faults(fit, logs, run, command, toy_config):
     calls = itertools.count()
 
     def faulty(request):
@@ -185,18 +206,13 @@ def test_training_rides_out_a_judges_faults_and_learns_what_it_prefers(fit, logs
             return (503, {}) if call % 2 else (429, {})
         return completion("I cannot say") if call > 60 and call % 31 == 0 else sound(request)
 
-    def judged(url):
-        return grader({"class_path": "PairwiseJudge", "init_args": {"url": url, "model": "j", "retries": 1}})
-
     with toys.http_server(faulty) as url:
-        sizes = ["--trainer.max_steps=16", "--model.optimizer.lr=0.01", "--model.group_size=8", "--data.val_size=8"]
-        said = fit(*logs, judged(url), STEADY, *sizes, "--checkpoints.every_n_steps=null")
+        said = fit(*logs, judged(url), STEADY, *JUDGED_RUN)
     with toys.http_server(sound) as url:
         said += command("evaluate", run, "--as_trained", "--samples=4", f"--grader.url={url}", f"--out={run}/results")
     rows = toys.metrics(run)
+    assert len(rows) == 16
     assert sum(row["policy/grader_errors"] for row in rows) > 0 and sum(row["judge/calls"] for row in rows) > 200
-    base, trained = report(run / "results", run / "page.html").records
-    assert trained["judged_preference"] > base["judged_preference"] + 0.1
     assert "The judge took" in said and not accuracy_in(said)
     with toys.http_server(lambda _: completion("Verdict: tie")) as url:
         for name in ("check", "fit"):
