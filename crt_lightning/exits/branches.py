@@ -23,6 +23,7 @@ class Exit:
     place: int
     forced: list[int]
     draft: list[int]
+    row: Row | None = None  # the row to train on that it spells out, if any
 
     @property
     def ids(self) -> list[int]:
@@ -77,17 +78,15 @@ class Tree:
     def with_reclosing(self) -> "Tree":
         """That row becomes a last exit, whose answer is of no use, so that the frozen blocks' output can be kept."""
         rows = Reclosing.of_each([self.thought])
-        added = [Exit(row.place, row.input_ids[row.place :].tolist(), []) for row in rows]
+        added = [Exit(row.place, row.input_ids[row.place :].tolist(), [], row) for row in rows]
         return replace(self, exits=[*self.exits, *added])
 
     def rows_to_train_on(self, places: np.ndarray) -> Iterator[tuple[Row, np.ndarray]]:
         """Those that it holds, each with the part of its own `places` that begins with that row's."""
         if not self.is_lone_exit:
             yield self.thought, places
-        for row in Reclosing.of_each([self.thought] if self.exits else []):
-            last = self.exits[-1]
-            if last.place == row.place and last.ids == row.input_ids[row.place :].tolist():
-                yield row, np.append(places[: last.place], places[-len(last.ids) :])
+        if self.exits and (last := self.exits[-1]).row:
+            yield last.row, np.append(places[: last.place], places[-len(last.ids) :])
 
     @property
     def _trunk(self) -> int:
