@@ -228,7 +228,8 @@ def test_one_pass_gives_what_greedy_decoding_does_at_every_exit(changes, packs):
 
 
 @pytest.mark.parametrize(("packs", "recomputes"), [(False, False), (True, False), (True, True)])
-def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(packs, recomputes):
+@pytest.mark.parametrize(("last", "tolerance"), [(thought, 1e-6), (unclosed, 1e-5)])
+def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(last, tolerance, packs, recomputes):
     policy, calls = toys.model(num_hidden_layers=3), []
     if packs:
         use_own_attention(policy)
@@ -240,7 +241,7 @@ def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(pa
     policy.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
 
     def gradient(room):
-        learner, thoughts = learner_of(policy, room=room), [thought([0, 1, 1]), thought([1]), unclosed([1, 0, 0, 1])]
+        learner, thoughts = learner_of(policy, room=room), [thought([0, 1, 1]), thought([1]), last([1, 0, 0, 1])]
         exits = [[Exit(place, [CLOSING, 7, 7], [5, 5, 5]) for place in each.boundaries] for each in thoughts]
         learner.read([*map(Tree, thoughts, exits)], "")
         lessons = [(excerpt(each), each.correct) for each in thoughts]
@@ -251,7 +252,7 @@ def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(pa
 
     (plain, ran), (skipping, ran_again) = gradient(room=0), gradient(room=2**20)
     assert ran and not ran_again and any(each.any() for each in plain)
-    torch.testing.assert_close(skipping, plain, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(skipping, plain, atol=tolerance, rtol=1e-4)
 
 
 def test_frozen_blocks_that_hand_more_to_later_ones_are_not_skipped(capsys):

@@ -188,7 +188,7 @@ def judged(url):
 
 
 def test_training_learns_what_a_judge_prefers(fit, logs, run, command):
-    """There are no callbacks, since a price on length raises this judge's score even if its verdicts are ignored."""
+    """There are no callbacks, since with those of crt_steady even a judge with no preference sometimes passes."""
     with toys.http_server(sound) as url:
         fit(*logs, judged(url), toys.callbacks(), *JUDGED_RUN)
         said = command("evaluate", run, "--as_trained", "--samples=4", f"--out={run}/results")
