@@ -106,8 +106,8 @@ def time_the_race(side, seeds, scratch):
             f"{found['accuracy']:.1%} in {found['tokens']:.1f} "
             f"tokens{'' if found['reached'] else ', short of the result'}"
         )
-        spent = f"{found['seconds']:.0f} s and {found['sampled']:,} tokens sampled to step {found['steps']}"
-        print(f"{'race':8}{side:7}  seed {seed}: {spent}, {outcome}", flush=True)
+        spent = f"{found['seconds']:.0f} s ({found['training']:.0f} training) and {found['sampled']:,} tokens sampled"
+        print(f"{'race':8}{side:7}  seed {seed}: {spent} to step {found['steps']}, {outcome}", flush=True)
     return runs
 
 
@@ -145,6 +145,7 @@ def targets(results, precision):
     race = results.get("race", {})
     for title, key, first, second, target in (
         ("Time to the race's result, crt_exits against TRL", "seconds", "trl", "exits", 4),
+        ("  without either side's start-up", "training", "trl", "exits", None),
         ("  crt_steady against TRL", "seconds", "trl", "steady", None),
         ("Tokens sampled for it, TRL's over crt_exits'", "sampled", "trl", "exits", None),
         ("  crt_steady's over crt_exits'", "sampled", "steady", "exits", 20),

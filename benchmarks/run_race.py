@@ -40,6 +40,10 @@ class Finish:
             self.requests = [Request(prompt, 1, seed) for seed, prompt in enumerate(prompts)]
             self.base = self._score()
 
+    def begin(self):
+        """Imports, reading the rows and loading the model are over."""
+        self.startup = self._clock()
+
     def check(self, step, weights, last=LONGEST):
         """It ends the process at the result, or at the last step."""
         if step != last and (step % CHECK_EVERY or given["method"] == "exits"):
@@ -48,14 +52,17 @@ class Finish:
             self.sampler.load_weights(weights())
             accuracy, tokens = self._score()
         print(f"step {step}: {accuracy:.2%} in {tokens:.1f} tokens, from {self.base[0]:.2%} in {self.base[1]:.1f}")
-        seconds = time.time() - psutil.Process().create_time() - self.untimed
+        seconds = self._clock()
         reached = accuracy >= self.base[0] - MARGIN and tokens <= SHARE_OF_TOKENS * self.base[1]
         figures = {"reached": reached, "steps": step, "seconds": seconds, "accuracy": accuracy, "tokens": tokens}
-        figures["sampled"] = self.sampled
+        figures |= {"sampled": self.sampled, "training": seconds - self.startup}
         self.streak = [*self.streak, figures] if reached else []
         if len(self.streak) == IN_A_ROW or step == last:
             Path(given["result"]).write_text(json.dumps([*self.streak, figures][0]))
             sys.exit()
+
+    def _clock(self):
+        return time.time() - psutil.Process().create_time() - self.untimed
 
     def _score(self):
         from crt_lightning.sampling import Decoding
@@ -89,6 +96,7 @@ def ours():
     class Watch(Callback):
         def on_train_start(self, trainer, pl_module):
             self.finish = Finish()
+            self.finish.begin()
 
         def on_train_batch_end(self, trainer, pl_module, _, batch, *__):
             self.finish.sampled += sampled(batch.metrics, "tokens")
@@ -122,6 +130,9 @@ def trl():
         return [is_right(*each) - price * len(ids) for *each, ids in zip(texts, answer, completion_ids, strict=True)]
 
     class Watch(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            finish.begin()
+
         def on_step_end(self, args, state, control, model, **_):
             finish.check(state.global_step, model.state_dict().items)
 

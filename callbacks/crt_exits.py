@@ -48,7 +48,9 @@ class EarlyExits(TokenPrice):
 
     Args:
         price: The cost, in right answers, of a response of the original's mean length. A guard starts from it.
-        reading_steps: Each stores a batch of thoughts to train on, and another for the guard.
+        batches: Of thoughts to train on, each of data.batch_size. The guard has as many.
+        reading_steps: They share the batches, and have at least one each. Fewer are faster, and more lose less work
+            when a run is killed.
         learning_steps: They share 120 updates. Before each but the first, the guard moves the price.
         passes: Over the stored thoughts, in all of those steps together.
         lr: The peak rate in those steps. null is higher for a smaller model, and for adapters on fewer blocks.
@@ -59,16 +61,21 @@ class EarlyExits(TokenPrice):
     def __init__(
         self,
         price: float = 0.2,
-        reading_steps: int = 8,
+        batches: int = 8,
+        reading_steps: int = 2,
         learning_steps: int = 7,
         passes: float = 8.0,
         lr: float | None = None,
     ) -> None:
         super().__init__(price)
-        require(min(reading_steps, learning_steps) >= 1, "EarlyExits: each number of steps must be at least 1")
+        require(
+            min(batches, reading_steps, learning_steps) >= 1,
+            "EarlyExits: batches and each number of steps must be at least 1",
+        )
         require(0 < passes < math.inf, "EarlyExits: passes must be above 0")
         require(lr is None or 0 <= lr < math.inf, "EarlyExits: lr must be 0 or more, or null")
-        self.reading_steps, self.learning_steps, self.passes, self.lr = reading_steps, learning_steps, passes, lr
+        self.batches, self.reading_steps = batches, min(reading_steps, batches)
+        self.learning_steps, self.passes, self.lr = learning_steps, passes, lr
         self._thoughts: list[Thought] = []
         self._residuals: list[Residual] = []
 
@@ -78,9 +85,9 @@ class EarlyExits(TokenPrice):
 
     def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
         size = ModelSize.of(source, torch.float32)
-        sizes = {"reading_steps": self.reading_steps, "weights": size.weights, "blocks": size.blocks}
+        sizes = {"batches": self.batches, "weights": size.weights, "blocks": size.blocks}
         learning = Learning(self.learning_steps, passes=self.passes, lr=self.lr, **sizes)
-        return Regimen([Reading(self.reading_steps), learning])
+        return Regimen([Reading(self.reading_steps, batches=self.batches), learning])
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._job, self._module = job, _ = job_of(trainer), pl_module
@@ -110,7 +117,7 @@ class EarlyExits(TokenPrice):
     def rewards(self, batch: Rollouts) -> Tensor:
         phase, within = self._job.regimen.phase_at(step := self._module.global_step + 1)
         if isinstance(phase, Reading):
-            self._read(batch, step)
+            self._read(batch, phase, step)
         elif isinstance(phase, Learning):
             self._learn(batch, phase, within, self._steered_prices(batch, step, has_learnt=within > 1))
         else:
@@ -149,8 +156,9 @@ class EarlyExits(TokenPrice):
         self._thoughts = [*map(Thought.from_stored, state_dict["thoughts"])]
         self._residuals = [Residual(*each) for each in state_dict["residuals"]]
 
-    def _read(self, batch: Rollouts, step: int) -> None:
-        model, of_guard = self._job.settings.model, {each.id for each in self._guard_batches.of_step(step)}
+    def _read(self, batch: Rollouts, phase: Reading, step: int) -> None:
+        model = self._job.settings.model
+        of_guard = {each.id for number in phase.batches_of(step) for each in self._guard_batches.of_step(number)}
         if self._first_cost is None:
             self._first_cost = self.cost.value(batch.usage).double().mean().item()
         reader = Reader(self._module.collector, step, self._reasoning, model, self._job.source.end_tokens)

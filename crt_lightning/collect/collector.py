@@ -12,7 +12,7 @@ from crt_lightning.base.console import timed
 from crt_lightning.base.ranks import require_every_rank
 from crt_lightning.collect.labelling import Labeller
 from crt_lightning.collect.models import Model, Models
-from crt_lightning.collect.regimen import Phase, ProblemsOf, Regimen
+from crt_lightning.collect.regimen import Dealt, Phase, ProblemsOf, Regimen
 from crt_lightning.collect.responder import Groups, Responder
 from crt_lightning.collect.scheduler import Draw, Scheduler
 from crt_lightning.core.condition import Condition
@@ -263,7 +263,7 @@ class Collector:
         if not (self._labelled and self._labelled.number == number):
             metrics: dict[str, float] = {}
             phase, within = self._regimen.phase_at(number)
-            problems = phase.problems(within, problems, self._guard_problems_of)
+            problems = phase.problems(within, Dealt(problems, self._problems_of, self._guard_problems_of))
             self._labelled = _Step(number, self._labeller.for_training(problems, number, metrics), metrics)
         return self._labelled
 

@@ -17,6 +17,16 @@ ProblemsOf = Callable[[int], Sequence[Problem]]  # by step
 
 
 @dataclass(frozen=True)
+class Dealt:
+    """`own` are a step's training problems. The others give those of any step of the run, and its share of any rows
+    that are kept for the guard."""
+
+    own: Sequence[Problem]
+    of_training: ProblemsOf
+    of_guard: ProblemsOf | None
+
+
+@dataclass(frozen=True)
 class Phase:
     """A stretch of steps that draw and learn in one way. This one is GRPO, and lasts until the run ends.
 
@@ -28,9 +38,9 @@ class Phase:
     is_rewarded: ClassVar[bool] = True
     is_as_served: ClassVar[bool] = False
 
-    def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
-        """Those that the policy answers. `own` are the training problems that the step was dealt."""
-        return own
+    def problems(self, step: int, dealt: Dealt) -> Sequence[Problem]:
+        """Those that the policy answers."""
+        return dealt.own
 
     def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
         """Of the policy and of the reference."""

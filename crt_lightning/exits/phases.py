@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from crt_lightning.base.seeds import derive_seed
-from crt_lightning.collect.regimen import Phase, ProblemsOf
+from crt_lightning.collect.regimen import Dealt, Phase
 from crt_lightning.core.problem import Problem
 from crt_lightning.grpo.optimizer import learning_rate
 from crt_lightning.settings.run import ModelSettings
@@ -26,15 +26,24 @@ class _OneResponseEach(Phase):
         return 1, 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading(_OneResponseEach):
-    """The policy is still the original. It answers the step's problems and as many of the guard's, in one batch."""
+    """The policy is still the original, and answers the run's first `batches` and as many of the guard's.
 
+    Sampling lasts until the longest response ends, so a step draws several batches together.
+    """
+
+    batches: int
     title = "reading the thoughts"
 
-    def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
-        assert of_guard
-        return [*own, *of_guard(step)]
+    def batches_of(self, step: int) -> list[int]:
+        """Each goes by the number of the step that it would be dealt to."""
+        return np.array_split(np.arange(self.batches) + 1, int(self.steps))[step - 1].tolist()
+
+    def problems(self, step: int, dealt: Dealt) -> Sequence[Problem]:
+        assert dealt.of_guard
+        sides = dealt.of_training, dealt.of_guard
+        return [problem for side in sides for number in self.batches_of(step) for problem in side(number)]
 
     def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
         return 0.0
@@ -47,16 +56,16 @@ class Learning(_OneResponseEach):
     With no `lr`, the peak rate follows from the number of the model's `weights` and `blocks`.
     """
 
-    reading_steps: int
+    batches: int
     passes: float
     lr: float | None
     weights: int
     blocks: int
     title = "learning the exits"
 
-    def problems(self, step: int, own: Sequence[Problem], of_guard: ProblemsOf | None) -> Sequence[Problem]:
-        assert of_guard
-        return of_guard((step - 1) % self.reading_steps + 1)
+    def problems(self, step: int, dealt: Dealt) -> Sequence[Problem]:
+        assert dealt.of_guard
+        return dealt.of_guard((step - 1) % self.batches + 1)
 
     def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
         peak = rate_for(self.weights, self.blocks, settings.lora) if self.lr is None else self.lr

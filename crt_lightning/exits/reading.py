@@ -208,7 +208,7 @@ def require_useful_exits(thoughts: Sequence[Thought], is_last: bool) -> None:
     of_guard = {each.problem_id for each in thoughts if each.is_for_guard}
     require(
         not is_last or (len(of_guard) > 1 and not all(each.is_for_guard for each in thoughts)),
-        "EarlyExits has too few thoughts both to train on and to guard by. Raise its reading_steps",
+        "EarlyExits has too few thoughts both to train on and to guard by. Raise its batches",
     )
 
 

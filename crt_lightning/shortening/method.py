@@ -22,6 +22,7 @@ _NEARLY_FULL, _WORTH_FOLLOWING = 0.9, 0.4
 _COST_OF_READING, _COST_OF_A_PASS, _COST_OF_A_REPLAY = 0.8, 1.3, 0.6
 # Adapters on these blocks alone leave this share of the cost of the last two.
 _TOP_BLOCKS, _SHARE_AT_THE_TOP = 4, 0.25
+_SECONDS_OF_A_READING_STEP = 600
 
 
 @dataclass(frozen=True)
@@ -29,15 +30,16 @@ class ExitsSize:
     """The first is `data.batch_size`, the last is `model.lora.top_blocks`, and the others are for `EarlyExits`."""
 
     batch_size: int
-    reading_steps: int
+    batches: int
     learning_steps: int
     passes: float
+    reading_steps: int = 2
     top_blocks: int | None = None
 
     @property
     def thoughts(self) -> int:
         """To train on. The guard has as many."""
-        return self.batch_size * self.reading_steps
+        return self.batch_size * self.batches
 
     @property
     def steps(self) -> int:
@@ -46,16 +48,24 @@ class ExitsSize:
     def seconds(self, survey: Survey, devices: int) -> float:
         """However few its responses, a batch lasts as long as the longest."""
 
-        def sampling(responses: int) -> float:
-            return max(responses * survey.seconds_a_response / devices, survey.seconds_a_batch)
+        def sampling(responses: int, steps: int) -> float:
+            return max(responses * survey.seconds_a_response / devices, steps * survey.seconds_a_batch)
 
         learning = self.passes * _COST_OF_A_PASS + (self.learning_steps - 1) * _COST_OF_A_REPLAY
         passes = 2 * _COST_OF_READING + learning * (_SHARE_AT_THE_TOP if self.top_blocks else 1)
-        drawing = self.reading_steps * sampling(2 * self.batch_size) + self.learning_steps * sampling(self.batch_size)
+        drawing = sampling(2 * self.thoughts, self.reading_steps)
+        drawing += sampling(self.learning_steps * self.batch_size, self.learning_steps)
         return drawing + passes * self.thoughts * survey.seconds_a_response / devices
 
     def with_batches_of(self, batch_size: int) -> "ExitsSize":
-        return replace(self, batch_size=batch_size, reading_steps=math.ceil(self.thoughts / batch_size))
+        batches = math.ceil(self.thoughts / batch_size)
+        return replace(self, batch_size=batch_size, batches=batches, reading_steps=min(self.reading_steps, batches))
+
+    def in_short_steps(self, survey: Survey, devices: int) -> "ExitsSize":
+        """A killed run loses the step that it was in, so a slow sampler reads in more of them."""
+        seconds = 2 * self.thoughts * survey.seconds_a_response / devices
+        steps = max(math.ceil(seconds / _SECONDS_OF_A_READING_STEP), self.reading_steps)
+        return replace(self, reading_steps=min(steps, self.batches))
 
 
 # The first is the method's default. A smaller run gives up passes and steps before it gives up many thoughts.
@@ -88,7 +98,7 @@ class Method:
         """An `EarlyExits` that the user gave stays."""
         if not (size := self.exits):
             return settings
-        arguments = size.reading_steps, size.learning_steps, size.passes
+        arguments = size.batches, size.reading_steps, size.learning_steps, size.passes
         method = [
             EarlyExits(each.price, *arguments) if type(each) is TokenPrice else each
             for each in settings.trainer.callbacks
@@ -125,9 +135,10 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
     fitting = [each for each in _SIZES if each.thoughts <= case.rows // 2] or _SIZES[-1:]
     if case.needs_adapters and model.lora == LoraSettings():  # cheaper passes come before fewer thoughts
         fitting = [fitting[0], *(replace(each, top_blocks=_TOP_BLOCKS) for each in fitting)]
+    fitting = [each.in_short_steps(survey, devices) for each in fitting]
     size = next((each for each in fitting if each.seconds(survey, devices) <= seconds), fitting[-1])
     if settings.data.batch_size != AUTO:
-        size = size.with_batches_of(settings.data.batch_size)
+        size = size.with_batches_of(settings.data.batch_size).in_short_steps(survey, devices)
     if size.top_blocks or affordable(seconds - size.seconds(survey, devices)) < _WORTH_FOLLOWING * FULL_RUN:
         reason = (
             "it learns from a few hundred responses, and the rows and the time allow GRPO only "
@@ -144,5 +155,5 @@ def _as_given(settings: RunSettings) -> Method:
     if not (given := next((each for each in settings.trainer.callbacks if isinstance(each, EarlyExits)), None)):
         return Method(name, reason)
     batch_size = _SIZES[0].batch_size if settings.data.batch_size == AUTO else settings.data.batch_size
-    size = ExitsSize(batch_size, given.reading_steps, given.learning_steps, given.passes)
+    size = ExitsSize(batch_size, given.batches, given.learning_steps, given.passes, given.reading_steps)
     return Method(name, reason, size, has_grpo=settings.trainer.max_steps not in (AUTO, size.steps))

@@ -407,7 +407,7 @@ def test_the_rate_is_higher_for_adapters_on_fewer_blocks():
 
 
 def test_each_pass_meets_every_thought_once():
-    phase = Learning(4, reading_steps=1, passes=2, lr=None, weights=1, blocks=1)
+    phase = Learning(4, batches=1, passes=2, lr=None, weights=1, blocks=1)
     met = [place for step in (1, 2, 3, 4) for update in phase.mini_batches(step, 30) for place in update]
     assert sorted(met[:30]) == sorted(met[30:]) == list(range(30)) and met[:30] != met[30:]
     assert [len(phase.mini_batches(step, 600)) for step in (1, 2, 3, 4)] == [30] * 4

@@ -16,7 +16,7 @@ from crt_lightning.testbed import race
 from toys import Spy
 
 pytestmark = pytest.mark.slow
-EXITS = toys.entry("EarlyExits", reading_steps=2, learning_steps=3, passes=3, lr=1e-3)
+EXITS = toys.entry("EarlyExits", batches=3, reading_steps=2, learning_steps=3, passes=3, lr=1e-3)
 METHOD = [EXITS, toys.entry("AccuracyGuard"), toys.entry("Rehearsal"), toys.entry("Plateau")]
 
 
@@ -37,11 +37,24 @@ def whole(flags, toy_config, tmp_path_factory):
 
 def test_each_phase_draws_and_learns_in_its_own_way(whole):
     rows = toys.metrics(whole)
-    assert [row["policy/responses"] for row in rows] == [8, 8, 4, 4, 4, 16]
-    assert [row.get("exits/thoughts") for row in rows] == [8, 16, None, None, None, None]
+    assert [row["policy/responses"] for row in rows] == [16, 8, 4, 4, 4, 16]
+    assert [row.get("exits/thoughts") for row in rows] == [16, 24, None, None, None, None]
     assert [row["train/lr"] for row in rows[:5]] == pytest.approx([0, 0, 1e-3, 7.5e-4, 2.5e-4])
     assert ["reference/length" in row for row in rows] == [False] * 5 + [True]
     assert rows[2]["exits/replayed_length"] == 1 != rows[3]["exits/replayed_length"]
+
+
+def test_the_number_of_reading_steps_does_not_change_which_problems_are_read(flags, fit, tmp_path):
+    def read_in(steps):
+        exits = toys.entry("EarlyExits", batches=3, reading_steps=steps, learning_steps=3, passes=1)
+        own = toys.callbacks(exits, toys.entry("AccuracyGuard")), "--trainer.callbacks+=toys.Spy"
+        fit(*flags, *own, "--data.batch_size=2", "--trainer.max_steps=auto", into=tmp_path / str(steps))
+        asked = [[each.id for each in batch.problems] for batch in Spy.batches[-3 - min(steps, 3) :]]
+        return sorted(key for batch in asked[:-3] for key in batch), asked[-3:]
+
+    read, checked = read_in(1)
+    assert len(set(read)) == 12 and len({key for batch in checked for key in batch} & set(read)) == 6
+    assert read_in(2) == read_in(5) == (read, checked)
 
 
 @pytest.mark.parametrize("step", [1, 3, 5])
@@ -90,7 +103,7 @@ def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, 
 
 def test_on_the_race_it_stops_where_the_lead_is_safe(monkeypatch, run):
     monkeypatch.setenv("XDG_CACHE_HOME", str(toys.TESTS.parent / ".pytest_cache" / "testbed"))
-    generator, exits = random.Random(0), EarlyExits(reading_steps=3, learning_steps=7)
+    generator, exits = random.Random(0), EarlyExits(batches=3, learning_steps=7)
     rows = [race.RACE.draw(generator, "train") for _ in range(900)]
     trainer, model, data = from_config(
         *("tiny", "race", "methods/crt_exits"),
@@ -104,7 +117,7 @@ def test_on_the_race_it_stops_where_the_lead_is_safe(monkeypatch, run):
 
     thoughts = [Thought.from_stored(each) for each in exits.state_dict()["thoughts"]]
     trained_on = {each.problem_id for each in thoughts if not each.is_for_guard}
-    assert len(trained_on) == 192 and not trained_on & {each.id for batch in Spy.batches[3:] for each in batch.problems}
+    assert len(trained_on) == 192 and not trained_on & {each.id for batch in Spy.batches[2:] for each in batch.problems}
     # The base closes most of these by chance. Each must have gone on to the last move, and bet on the lead so far.
     golds, words = (
         {each.id: each.gold for batch in Spy.batches for each in batch.problems},

@@ -8,7 +8,7 @@ import pytest
 
 import toys
 from crt_lightning import CRTError
-from crt_lightning.callbacks import EarlyExits
+from crt_lightning.callbacks import EarlyExits, TokenPrice
 from crt_lightning.compare.gate import Rule
 from crt_lightning.core.condition import Condition
 from crt_lightning.core.measure import ACCURACY
@@ -18,7 +18,7 @@ from crt_lightning.settings.shortening import ShortenSettings
 from crt_lightning.shortening import budget, findings
 from crt_lightning.shortening.findings import Declined, FreeSetting, Survey
 from crt_lightning.shortening.graders import suited_to
-from crt_lightning.shortening.method import Method, method_for
+from crt_lightning.shortening.method import ExitsSize, Method, method_for
 from crt_lightning.shortening.request import Request
 from crt_lightning.shortening.rows import Columns, kind_of_answers
 from crt_lightning.shortening.survey import usual_cap
@@ -178,11 +178,20 @@ def test_the_method_follows_the_time_and_the_rows(choose):
     assert choose(10**6, rows=300).name == choose(50_000).name == "crt_exits"
     assert choose(10**6, rows=400).exits.thoughts == 192
     default = EarlyExits()
-    assert astuple(choose(8000).exits) == (32, default.reading_steps, default.learning_steps, default.passes, None)
+    assert astuple(choose(8000).exits)[:4] == (32, default.batches, default.learning_steps, default.passes)
     for seconds in (600, 1500, 4000, 8000):
         method = choose(seconds, "--trainer.callbacks.AccuracyGuard.epsilon=0.01")
         assert method.name == "crt_exits" and 0.5 * seconds < method.exits.seconds(SURVEY, 1) <= seconds
         assert Method.from_stored(asdict(method)) == method
+
+
+@pytest.mark.parametrize(("seconds_a_response", "devices", "steps"), [(0.1, 1, 2), (4, 1, 4), (4, 2, 2), (60, 1, 8)])
+def test_a_slow_sampler_reads_the_same_thoughts_in_more_steps(seconds_a_response, devices, steps):
+    size = ExitsSize(32, 8, 7, 8.0).in_short_steps(replace(SURVEY, seconds_a_response=seconds_a_response), devices)
+    assert (size.reading_steps, size.thoughts) == (steps, 256)
+    given = RunSettings(model=ModelSettings("m"), trainer=TrainerSettings(callbacks=[TokenPrice()]))
+    (exits,) = Method("", "", size).applied_to(given).trainer.callbacks
+    assert (exits.batches, exits.reading_steps, exits.own_steps) == (8, steps, size.steps)
 
 
 def test_a_large_model_in_little_time_gets_adapters_on_its_top_blocks_and_more_thoughts(choose):
@@ -211,4 +220,4 @@ def test_exits_are_passed_over_with_the_reason(choose, flags, thinking, reason):
 
 def test_exits_that_the_user_named_keep_their_size(choose):
     method = choose(600, "--config=methods/crt_exits", "--trainer.callbacks.EarlyExits.passes=2")
-    assert astuple(method.exits) == (32, 8, 7, 2, None) and not method.has_grpo
+    assert astuple(method.exits) == (32, 8, 7, 2, 2, None) and not method.has_grpo
