@@ -36,7 +36,8 @@ class Progress(Upkeep):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, dtype = self.job.settings.model, str(self.module.models.dtype).removeprefix("torch.")
         ranks = f"{trainer.world_size} x " if trainer.world_size > 1 else ""
-        sampled, served = str(model.training_decoding), str(model.served_decoding)
+        served = str(model.served_decoding)
+        sampled = served if self.job.regimen.is_as_served(_last_step(trainer)) else str(model.training_decoding)
         decoding = sampled if sampled == served else f"{sampled}. The promise is for {served}, as in production"
         hardware = f"{ranks}{pl_module.device.type} in {dtype}"
         say(f"Training {self.job.source.name} on {hardware}, sampling at {decoding}. To watch:")

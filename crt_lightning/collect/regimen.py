@@ -106,6 +106,10 @@ class Regimen:
         """In a run of this length."""
         return steps - sum(phase.steps for phase in self.opening)
 
+    def is_as_served(self, steps: int | None) -> bool:
+        """Whether every step of such a run draws at production's decoding. None is for one with no end."""
+        return self.steps_of_grpo(steps or math.inf) <= 0 and all(phase.is_as_served for phase in self.opening)
+
     def require_room(self, steps: float) -> None:
         if (lacking := -self.steps_of_grpo(steps)) > 0:
             titles, verb = " and ".join(each.title for each in self.opening), "take" + "s" * (len(self.opening) == 1)

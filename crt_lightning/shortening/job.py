@@ -21,6 +21,7 @@ from crt_lightning.core.measure import Measure
 from crt_lightning.evaluation.benchmarks import limited
 from crt_lightning.evaluation.evaluate import evaluate
 from crt_lightning.evaluation.free_baselines import free_baseline
+from crt_lightning.evaluation.tasks import HELD_OUT
 from crt_lightning.exporting.export import export
 from crt_lightning.grading.by_source import measure_of
 from crt_lightning.reporting.build import Report, report
@@ -163,7 +164,7 @@ class _Job:
     def _tested(self, free: FreeSetting, survey: Survey) -> Shortened | None:
         """None if it fails on the verdict's rows. Where those cannot tell, they could not tell of a trained model."""
         size, out = self._verdict_size(survey), self._folder.free_results
-        rows, columns = limited(self._rows.verdict, size.questions), self._options.by or None
+        rows, columns = {HELD_OUT: limited(self._rows.verdict, size.questions)}, self._options.by or None
         with asking(self._request, self._settings, rows, out, size.samples, size.cap, columns=columns) as session:
             session.scores()
             session.scores_of([free_baseline(session.base, free.condition, out)])

@@ -14,7 +14,6 @@ from crt_lightning.compare.gate import DEFAULT_MAX_TOKENS
 from crt_lightning.core.usage import Cost
 from crt_lightning.evaluation.evaluate import Session
 from crt_lightning.evaluation.source import Subject
-from crt_lightning.evaluation.tasks import HELD_OUT
 from crt_lightning.grading import Attempt
 from crt_lightning.grading.by_source import comparing_graders
 from crt_lightning.grading.interface import attempt_at
@@ -26,6 +25,7 @@ from crt_lightning.shortening.findings import SAMPLES, FreeSetting, Survey
 from crt_lightning.shortening.request import Request
 from crt_lightning.shortening.rows import Rows
 
+_BENCHMARK = "survey"
 _PROBED, _FIRST_CAP, _CAP_GROWTH = 16, 256, 4
 _LONGEST_ANSWER = 8  # in tokens. A longer one may be shortened too
 _AS_IF_SAMPLED = 0.4
@@ -82,7 +82,7 @@ class Surveyor:
         grader, cap = settings.model.grader, min(2 * probed.cap, self._highest_cap(settings))
         votes = max((each.panel_size for each in comparing_graders(grader)), default=0)
         count = budget.questions_to_survey(self.request.seconds, probed.seconds_a_response, probed.has_reasoning, votes)
-        asked = [row for row, _ in self.rows.survey[:count]]
+        asked = {_BENCHMARK: [row for row, _ in self.rows.survey[:count]]}
         out, cache = self._folder_for("results"), self._folder_for("results", "-cache")
         with asking(self.request, settings, asked, out, SAMPLES, cap, cache=str(cache)) as session:
             session.scores()
@@ -114,10 +114,11 @@ class Surveyor:
 
     def _probe_at(self, settings: RunSettings, cap: int) -> Probe:
         """Nothing is graded, since the grader is yet to be chosen."""
-        asked, problems = zip(*self.rows.survey[:_PROBED], strict=True)
+        rows, problems = zip(*self.rows.survey[:_PROBED], strict=True)
+        asked = {_BENCHMARK: list(rows)}
         with asking(self.request, settings, asked, self._folder_for(f"cap-{cap}"), 1, cap, cache=False) as session:
             session.evaluator.draw_ungraded(session.base, *session.tasks)
-        drawn = list(session.base.folder.benchmark(HELD_OUT).responses())
+        drawn = list(session.base.folder.benchmark(_BENCHMARK).responses())
         finished = [attempt_at(problems[row.question], row.reply.text) for row in drawn if not row.reply.truncated]
         seconds = self._seconds_of(f"cap-{cap}", session)
         each = budget.in_full_batches(seconds / _PROBED, self.request.device.type)
@@ -152,7 +153,7 @@ def usual_cap(lengths: Sequence[float] | np.ndarray, correct: Sequence[bool] | n
 
 
 def _outcomes(subject: Subject) -> Outcomes:
-    return Outcomes.load(subject.folder.benchmark(HELD_OUT))
+    return Outcomes.load(subject.folder.benchmark(_BENCHMARK))
 
 
 def _against(base: Outcomes, subject: Subject, cost: Cost) -> FreeSetting:

@@ -94,6 +94,12 @@ def test_adapters_on_the_top_block_train_alike_on_two_ranks_and_across_a_resume(
         torch.testing.assert_close(toys.weights(tmp_path / name, 5), expected, rtol=0, atol=1e-4)
 
 
+def test_it_names_the_decoding_at_which_it_samples(flags, fit, tmp_path):
+    own = [*flags, "--model.serving.top_p=0.9", "--model.sampling.temperature=1", "--model.serving.temperature=1"]
+    assert "sampling at temperature 1 and top-p 0.9. To watch" in fit(*own, "--trainer.max_steps=5")
+    assert "sampling at temperature 1 and top-p 1. The promise" in fit(*own, into=tmp_path / "with-grpo")
+
+
 def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, toy_config):
     assert "no token of its own" in fit(*flags[1:], status=1)
     assert "needs rows of its own" in fit(*flags, "--data.guard_fraction=0", status=1)

@@ -78,7 +78,7 @@ def test_the_job_goes_on_after_a_stop_at_each_stage_and_its_plan_reruns(command,
     assert "Ship this" in Path("job/model/README.md").read_text()
 
     judged = toys.read_rows(Path("job/results/base/held_out/questions.jsonl"))
-    surveyed = toys.read_rows(Path("job/survey/results/held_out/questions.jsonl"))
+    surveyed = toys.read_rows(Path("job/survey/results/survey/questions.jsonl"))
     assert len(judged) == 200 and not any(row.get("was_trained_on") for row in judged)
     assert not {row["question"] for row in judged} & {row["question"] for row in surveyed}
     assert all(row["prompt"] == f" {row['question']}?" for row in judged)
