@@ -16,7 +16,7 @@ from lightning import LightningModule, Trainer
 from torch import Tensor
 
 from crt_lightning.base.console import warn
-from crt_lightning.base.errors import require
+from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.seeds import derive_seed
 from crt_lightning.callbacks.crt_steady import AccuracyGuard, TokenPrice, gap_metrics
 from crt_lightning.callbacks.reward import Page, attached
@@ -30,7 +30,7 @@ from crt_lightning.exits.cues import tags_of, why_unsuited
 from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
 from crt_lightning.exits.phases import Learning, Reading
-from crt_lightning.exits.reading import Reader, require_useful_exits
+from crt_lightning.exits.reading import Reader, require_useful_exits, why_too_few_end
 from crt_lightning.exits.replay import Replay, Residual, flattery, spill
 from crt_lightning.exits.thought import Excerpt, Thought, share_needed
 from crt_lightning.models.source import ModelSource
@@ -158,6 +158,8 @@ class EarlyExits(TokenPrice):
 
     def _read(self, batch: Rollouts, phase: Reading, step: int) -> None:
         model = self._job.settings.model
+        if step == 1 and (reason := why_too_few_end(batch.metrics["policy/truncated"])):
+            raise CRTError(f"EarlyExits: {reason}. Raise {model.cap_setting}, or take methods/crt_steady")
         of_guard = {each.id for number in phase.batches_of(step) for each in self._guard_batches.of_step(number)}
         if self._first_cost is None:
             self._first_cost = self.cost.value(batch.usage).double().mean().item()

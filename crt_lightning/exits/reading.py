@@ -26,6 +26,7 @@ from crt_lightning.settings.run import ModelSettings
 _MOST_EXITS, _LONGEST_ANSWER, _MOST_REOPENINGS = 32, 32, 6
 _BY_CHANCE = math.log(0.5)
 _ENOUGH_RIGHT = 8
+_MOST_CUT_OFF = 0.5
 
 
 @dataclass(frozen=True)
@@ -191,6 +192,13 @@ def _with_exits(thought: Thought, correct: np.ndarray) -> Thought:
     """An exit is handed the answer's form and is greedy. So is one at the end, or that would look like a gain."""
     early, at_end = np.split(correct, [len(thought.boundaries)])
     return replace(thought, correct=np.append(early, thought.was_right or at_end.any()))
+
+
+def why_too_few_end(cut_off: float) -> str | None:
+    """From the share of responses that the cap cuts off. Only the others hold the model to its way of answering."""
+    if cut_off <= _MOST_CUT_OFF:
+        return None
+    return f"the cap cuts off {cut_off:.0%} of the responses, and exits would teach the model to close but not to end"
 
 
 def require_useful_exits(thoughts: Sequence[Thought], is_last: bool) -> None:

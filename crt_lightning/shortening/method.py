@@ -7,6 +7,7 @@ from typing import Any
 from crt_lightning.callbacks import EarlyExits, TokenPrice
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.exits.cues import tags_of, why_unsuited
+from crt_lightning.exits.reading import why_too_few_end
 from crt_lightning.settings.fields import AUTO, updated
 from crt_lightning.settings.run import RunSettings
 from crt_lightning.settings.update import USUAL_RANK, LoraSettings
@@ -119,7 +120,7 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
         return Method(
             "crt_steady", f"{survey.thinking / survey.length:.0%} of a response is thought, too little for exits"
         )
-    if reason := why_unsuited(model, tokenizer, tags):
+    if reason := why_unsuited(model, tokenizer, tags) or why_too_few_end(survey.cut_off):
         return Method("crt_steady", reason)
     if not settings.data.guard_fraction:
         return Method("crt_steady", "exits need rows for the guard, and data.guard_fraction keeps none")

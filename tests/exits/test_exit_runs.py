@@ -107,6 +107,12 @@ def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, 
     assert not (run / "checkpoints").exists()
 
 
+def test_it_refuses_to_learn_from_responses_that_the_cap_mostly_cuts_off(flags, fit, run):
+    output = fit(*flags, "--model.sampling.max_tokens=2", status=1)
+    assert "the cap cuts off" in output and "Raise model.sampling.max_tokens" in output
+    assert not (run / "exports").exists()
+
+
 def test_on_the_race_it_stops_where_the_lead_is_safe(monkeypatch, run):
     monkeypatch.setenv("XDG_CACHE_HOME", str(toys.TESTS.parent / ".pytest_cache" / "testbed"))
     generator, exits = random.Random(0), EarlyExits(batches=3, learning_steps=7)

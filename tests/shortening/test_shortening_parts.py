@@ -164,9 +164,9 @@ def test_the_survey_says_where_a_free_setting_lost_by_giving_no_answer():
 def choose(tmp_path_factory):
     folder = toys.save(tmp_path_factory.mktemp("model"), words=toys.byte_tokenizer(toys.TEMPLATE))
 
-    def choose(seconds, *flags, rows=2000, thinking=80, **case):
+    def choose(seconds, *flags, rows=2000, thinking=80, cut_off=0.0, **case):
         request = Request.of(ShortenSettings(folder, "rows.jsonl", "out"), flags, {})
-        survey = replace(SURVEY, thinking=thinking)
+        survey = replace(SURVEY, thinking=thinking, cut_off=cut_off)
         return method_for(request, request.settings, survey, Circumstances(rows, 10**6, **case), seconds)
 
     return choose
@@ -216,6 +216,12 @@ def test_a_large_model_in_little_time_gets_adapters_on_its_top_blocks_and_more_t
 def test_exits_are_passed_over_with_the_reason(choose, flags, thinking, reason):
     method = choose(5000, *flags, thinking=thinking)
     assert not method.exits and reason in method.reason
+
+
+def test_exits_are_passed_over_where_the_cap_cuts_off_most_responses(choose):
+    assert choose(5000, cut_off=0.5).exits
+    method = choose(5000, cut_off=0.6)
+    assert not method.exits and "the cap cuts off 60%" in method.reason
 
 
 def test_exits_that_the_user_named_keep_their_size(choose):
