@@ -1,15 +1,15 @@
 """Exits as branches off their thought, so that one forward pass scores the thought and reads all of its exits."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from crt_lightning.exits.thought import Reclosing, Thought
-from crt_lightning.grpo.packing import Predictions, Row, lay_out, pack, predictions_in
+from crt_lightning.exits.thought import Thought
+from crt_lightning.grpo.packing import Predictions, lay_out, pack, predictions_in
 from crt_lightning.models.attention import Layout, masked_attention
 
 
@@ -23,7 +23,6 @@ class Exit:
     place: int
     forced: list[int]
     draft: list[int]
-    row: Row | None = None  # the row to train on that it spells out, if any
 
     @property
     def ids(self) -> list[int]:
@@ -74,19 +73,6 @@ class Tree:
         """For a model that takes no layouts. Each exit then reads the thought again."""
         yield Tree(self.thought, ())
         yield from (Tree(self.thought, [each], is_lone_exit=True) for each in self.exits)
-
-    def with_reclosing(self) -> "Tree":
-        """That row becomes a last exit, whose answer is of no use, so that the frozen blocks' output can be kept."""
-        rows = Reclosing.of_each([self.thought])
-        added = [Exit(row.place, row.input_ids[row.place :].tolist(), [], row) for row in rows]
-        return replace(self, exits=[*self.exits, *added])
-
-    def rows_to_train_on(self, places: np.ndarray) -> Iterator[tuple[Row, np.ndarray]]:
-        """Those that it holds, each with the part of its own `places` that begins with that row's."""
-        if not self.is_lone_exit:
-            yield self.thought, places
-        if self.exits and (last := self.exits[-1]).row:
-            yield last.row, np.append(places[: last.place], places[-len(last.ids) :])
 
     @property
     def _trunk(self) -> int:

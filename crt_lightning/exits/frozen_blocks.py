@@ -30,10 +30,6 @@ class FrozenBlocks:
         if not (self._blocks and _is_frozen(policy.get_input_embeddings()) and self._can_be_skipped(policy)):
             self._blocks = []
 
-    @property
-    def has_any(self) -> bool:
-        return bool(self._blocks)
-
     def keeping(self, rows: Placed) -> AbstractContextManager[Any]:
         """Around one forward pass."""
 

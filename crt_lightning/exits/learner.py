@@ -21,9 +21,8 @@ from crt_lightning.exits.stopping import (
     gains_in_hindsight,
     losses,
     odds_of_stopping,
-    second_closing_loss,
 )
-from crt_lightning.exits.thought import Excerpt, Reclosing, Thought
+from crt_lightning.exits.thought import Excerpt, Thought
 from crt_lightning.grpo.log_probs import log_probs_and_likeliest, response_log_probs
 from crt_lightning.grpo.packing import Row, deal, lay_out
 from crt_lightning.models.architecture import longrope_threshold
@@ -47,13 +46,12 @@ class Learner:
     def read(self, trees: Sequence[Tree], title: str) -> list[tuple[np.ndarray, list[list[int]]]]:
         """For each thought, the log-probabilities of its `targets`, and the greedy answer at each of its exits."""
         packs, device = takes_layouts(self.policy), self.policy.device
-        grown = [tree.with_reclosing() if self.frozen.has_any else tree for tree in trees]
-        parts = [[tree] if packs else list(tree.unbranched()) for tree in grown]
+        parts = [[tree] if packs else list(tree.unbranched()) for tree in trees]
 
         def read_some(some: list[Tree]) -> list[tuple[np.ndarray, list[list[int]]]]:
             batch = lay_out_trees(some, packs, device)
             is_read = torch.as_tensor(np.concatenate([np.zeros(0, bool), *(each.is_read for each in some)]))
-            rows = [row for tree, at in zip(some, batch.places, strict=False) for row in tree.rows_to_train_on(at)]
+            rows = [(tree.thought, at) for tree, at in zip(some, batch.places, strict=False) if not tree.is_lone_exit]
             with self.frozen.keeping(rows):
                 scores, likeliest = log_probs_and_likeliest(self.policy, batch, self.temperature, is_read.to(device))
             tokens = iter(likeliest.tolist())
@@ -64,10 +62,7 @@ class Learner:
 
         found = iter(self._of_each([row for rows in parts for row in rows], read_some, title))
         by_tree = [list(islice(found, len(rows))) for rows in parts]
-        return [
-            (own[0][0], [answer for _, answers in own for answer in answers][: len(tree.exits)])
-            for own, tree in zip(by_tree, trees, strict=True)
-        ]
+        return [(own[0][0], [answer for _, answers in own for answer in answers]) for own in by_tree]
 
     @torch.no_grad()
     def log_probs_of_closing(self, thoughts: Sequence[Thought], title: str) -> list[np.ndarray]:
@@ -95,19 +90,16 @@ class Learner:
         """
         own: Counter[str] = Counter()
         rewards = dict(lessons)
-        for rows in self._passes(list[Row]([*rewards, *Reclosing.of_each(each.thought for each in rewards)]), title):
-            excerpts = [row for row in rows if isinstance(row, Excerpt)]
-            is_second = torch.tensor([isinstance(row, Reclosing) for row in rows for _ in row.targets]).bool()
-            scores = self._scores(rows)
-            parts = _split(scores[~is_second], [len(row.targets) for row in excerpts])
+        for excerpts in self._passes(list(rewards), title):
+            scores = self._scores(excerpts)
+            parts = _split(scores, [len(row.targets) for row in excerpts])
             gains = [
                 gains_from_stopping(self.chances(odds_of_stopping(row.thought, part)), rewards[row])
                 if has_learnt
                 else gains_in_hindsight(rewards[row])
                 for row, part in zip(excerpts, parts, strict=True)
             ]
-            terms = losses(scores[~is_second], excerpts, np.concatenate([np.zeros(0), *gains]))
-            terms["loss"] += second_closing_loss(scores[is_second])
+            terms = losses(scores, excerpts, np.concatenate([np.zeros(0), *gains]))
             # FSDP averages the ranks' gradients, where we want their sum.
             backward(terms["loss"] * world_size() / len(lessons))
             own.update({name: value.item() for name, value in terms.items()})

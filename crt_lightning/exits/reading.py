@@ -65,13 +65,13 @@ class Reader:
         closed = [each for each in map(self._draft, problems, responses) if 0 < each.end < len(each.ids)]
         endings = usual_endings([self._text_of(each.ids[each.end - 1]) for each in closed])
         drafts = [*map(self._draft, problems, self._thought_through(problems, responses))]
-        cues, closing_and_gap = self._cues(drafts)
+        cues = self._cues(drafts)
         lengths = [len(forced + answer) + 1 for forced, answer in cues]
         usual_answer = median_low([len(each.ids) - each.end for each in closed] or lengths)
         places = [self._places(each, endings, length) for each, length in zip(drafts, lengths, strict=True)]
         exits = [[Exit(int(at), *cue) for at in own[_tried(len(own))]] for own, cue in zip(places, cues, strict=True)]
         trees = [
-            Tree(self._unread(draft, own, usual_answer, closing_and_gap), tried)
+            Tree(self._unread(draft, own, usual_answer), tried)
             for draft, own, tried in zip(drafts, places, exits, strict=True)
         ]
         self.tokens_fed += sum(len(each.ids) for tree in trees for each in tree.exits)
@@ -82,11 +82,8 @@ class Reader:
             for tree, own, original, right in zip(trees, places, scores, verdicts, strict=True)
         ]
 
-    def _cues(self, drafts: Sequence[_Draft]) -> tuple[list[tuple[list[int], list[int]]], list[int]]:
-        """For each, the tokens to force and a draft of the answer: its own, if that is right, or else the gold.
-
-        With them come the tokens of the closing and of the usual gap after it.
-        """
+    def _cues(self, drafts: Sequence[_Draft]) -> list[tuple[list[int], list[int]]]:
+        """For each, the tokens to force and a draft of the answer: its own, if that is right, or else the gold."""
         attempts = [attempt_at(each.problem, each.response.text) for each in drafts]
         own = [cue_in(each, self._reasoning.tags[1], self._grader.extract) for each in attempts]
         usual, cues = usual_cue(own, [each.response for each in attempts], self._reasoning.tags[1]), []
@@ -94,7 +91,7 @@ class Reader:
             right = (draft.is_right and self._grader.extract(attempt)) or attempt.gold
             forced, answer = (cue or usual).split(right, self._reasoning.encode)
             cues.append((self._closing + forced, answer[: _LONGEST_ANSWER - 1]))
-        return cues, self._closing + self._reasoning.encode(usual.gap)
+        return cues
 
     def _thought_through(self, problems: Sequence[Problem], responses: Sequence[Response]) -> list[Response]:
         """A thought that closed against the odds goes on, or we would never learn what going on there is worth."""
@@ -161,7 +158,7 @@ class Reader:
             np.array([verdicts[at, ids] is Verdict.CORRECT for ids in own], float) for at, own in enumerate(endings)
         ]
 
-    def _unread(self, draft: _Draft, places: np.ndarray, usual_answer: int, closing_and_gap: list[int]) -> Thought:
+    def _unread(self, draft: _Draft, places: np.ndarray, usual_answer: int) -> Thought:
         """With neither the verdicts of its exits nor the original's probabilities."""
         prompt, answer_length = draft.problem.prompt_ids, len(draft.ids) - draft.end or usual_answer
         boundaries = places[places < len(prompt) + draft.end]
@@ -179,7 +176,6 @@ class Reader:
             correct=np.zeros(0),
             lengths=np.append(boundaries - len(prompt) + answer_length, len(draft.ids)).astype(float),
             original=np.zeros(0),
-            closing_and_gap=np.array(closing_and_gap, np.int64),
         )
 
 

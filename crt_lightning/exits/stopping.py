@@ -69,11 +69,6 @@ def stop_loss(odds: Tensor, gains: Tensor) -> Tensor:
     return SHARPNESS * (to_stop + to_go_on)
 
 
-def second_closing_loss(log_probs: Tensor) -> Tensor:
-    """A closing after the first loses the answer. Taught only to close after a line's end, a model would repeat it."""
-    return stop_loss(log_probs - log_of_the_rest(log_probs), torch.full_like(log_probs, -1)).sum()
-
-
 def divergence(log_probs: Tensor, original: Tensor) -> Tensor:
     """The KL divergence from the original, over two outcomes: the token that it drew, and any other."""
     of_others = log_of_the_rest(original) - log_of_the_rest(log_probs)

@@ -1,7 +1,7 @@
 """One response of the original model, with what closing its thought at each boundary would have been worth."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
 
@@ -9,7 +9,6 @@ import numpy as np
 
 # Of a thought, in one update. With adapters on the top blocks, scoring every token would be over half of the work.
 _MOST_SAMPLED = 192
-_LINES_AFTER = 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +32,6 @@ class Thought:
     correct: np.ndarray
     lengths: np.ndarray
     original: np.ndarray
-    closing_and_gap: np.ndarray  # the tokens with which an answer would begin
 
     @property
     def input_ids(self) -> np.ndarray:
@@ -68,7 +66,7 @@ class Thought:
 
     @classmethod
     def from_stored(cls, text: str) -> "Thought":
-        values, whole_numbers = json.loads(text), ("token_ids", "boundaries", "closing_and_gap")
+        values, whole_numbers = json.loads(text), ("token_ids", "boundaries")
         for name, value in values.items():
             if isinstance(value, list):
                 values[name] = np.array(value, np.int64 if name in whole_numbers else np.float64)
@@ -101,26 +99,6 @@ class Excerpt:
         counts[at_boundaries] = 1
         counts[random.permutation(others)[:_MOST_SAMPLED]] = max(len(others) / _MOST_SAMPLED, 1)
         return cls(thought, counts)
-
-
-class Reclosing:
-    """A thought as a row that closes at its middle boundary, and then goes on with its next lines as if in its answer.
-
-    The targets are a second closing, at once and after each of those lines.
-    """
-
-    def __init__(self, thought: Thought) -> None:
-        ids, ends = thought.token_ids, thought.boundaries[(len(thought.boundaries) - 1) // 2 :][: _LINES_AFTER + 1]
-        self.place = int(ends[0])
-        self.input_ids = np.concatenate([ids[: self.place], thought.closing_and_gap, ids[self.place : ends[-1]]])
-        self.width = len(self.input_ids)
-        self.trained, self.targets = ends + len(thought.closing_and_gap), np.full(len(ends), thought.closing)
-
-    @classmethod
-    def of_each(cls, thoughts: Iterable[Thought]) -> list["Reclosing"]:
-        """Only those that never closed. The others show what follows a closing, and the row would cost accuracy."""
-        unclosed = [each for each in thoughts if each.closing not in each.token_ids[each.prompt_length :]]
-        return [cls(each) for each in unclosed if len(each.boundaries)]
 
 
 def share_needed(thoughts: Sequence[Thought]) -> float:

@@ -48,14 +48,9 @@ def thought(correct, name="q", **changes):
     ids = np.array([0, 7, *[4, 7] * len(correct), CLOSING, 5, 1])
     own = np.append(np.full(len(ids) - 2, -0.1), np.full(len(boundaries), -30.0))
     lengths = np.append(boundaries + 1, len(ids) - 2).astype(float)
-    arrays = ids, boundaries, np.array(correct, float), lengths, own, np.array([CLOSING, 7])
+    arrays = ids, boundaries, np.array(correct, float), lengths, own
     whole = Thought(name, "", True, False, bool(correct[-1]), 2, CLOSING, 3, *arrays)
     return replace(whole, **changes)
-
-
-def unclosed(correct):
-    whole = thought(correct)
-    return replace(whole, token_ids=np.where(whole.token_ids == CLOSING, 4, whole.token_ids))
 
 
 def with_odds(each, odds):
@@ -117,7 +112,7 @@ def test_the_loss_is_least_at_a_firm_choice_on_the_side_that_pays(risk, stops):
 @pytest.mark.parametrize("packs", [False, True])
 def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
     original, policy = toys.model(seed=0), toys.model(seed=1)
-    drafts, temperature = [thought([0, 1, 1]), unclosed([1]), unclosed([1, 0, 0, 1])], 0.7
+    drafts, temperature = [thought([0, 1, 1]), thought([1]), thought([1, 0, 0, 1])], 0.7
     lessons = [
         (each, each.correct - 0.05 * each.lengths) for each in as_read(learner_of(original, temperature), drafts)
     ]
@@ -132,12 +127,7 @@ def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
         (tokens, stops, left), before = chances(policy), chances(original)[0].detach()
         drift = before * (before / tokens).log() + (1 - before) * ((1 - before) / (1 - tokens)).log()
         gains = torch.tensor(stopping.gains_from_stopping(stops.detach().numpy(), rewards))
-        loss = 80 * (left * drift).mean() + stopping.stop_loss(stops.logit(), gains).sum()
-        if CLOSING in each.token_ids or not len(each.boundaries):
-            return loss
-        closed_early = [0, 7, *[4, 7] * (len(each.boundaries) - 1), CLOSING, 7, 4, 7]  # one line from the last
-        logits = policy(torch.tensor([closed_early])).logits[0, [-3, -1]]
-        return loss + stopping.stop_loss((logits / temperature).softmax(1)[:, CLOSING].logit(), torch.tensor(-1)).sum()
+        return 80 * (left * drift).mean() + stopping.stop_loss(stops.logit(), gains).sum()
 
     loss = sum(itertools.starmap(plainly, lessons)) / 3
     expected = torch.autograd.grad(loss, list(policy.parameters()))
@@ -147,24 +137,6 @@ def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
     found = learner_of(policy, temperature, 16).accumulate_gradient(lessons, True, torch.Tensor.backward, "")
     assert found["loss"] == pytest.approx(loss.item(), 1e-4)
     torch.testing.assert_close([each.grad for each in policy.parameters()], list(expected), atol=1e-4, rtol=1e-3)
-
-
-def test_a_model_that_learns_to_close_after_a_lines_end_does_not_close_again_after_the_next():
-    """The cap cut off every thought, so none shows what follows a closing. Here 7 ends a line."""
-    policy, random = toys.model(), np.random.default_rng(0)
-    learner, optimizer = learner_of(policy, token_budget=256), torch.optim.Adam(policy.parameters(), 3e-3)
-
-    def lines(count):
-        return [0, 7, *(token for word in random.integers(3, 7, count) for token in (word, 7))]
-
-    drafts = [thought([1] * 4, token_ids=np.array(lines(4))) for _ in range(4)]
-    lessons = [(excerpt(each), np.array([1, 0.8, 0.6, 0.4])) for each in as_read(learner, drafts)]
-    for _ in range(60):
-        learner.accumulate_gradient(lessons, False, torch.Tensor.backward, "")
-        optimizer.step()
-        optimizer.zero_grad()
-    chances = policy(torch.tensor([[*lines(2), CLOSING, 7, 5, 7]])).logits[0].softmax(1)[:, CLOSING]
-    assert chances[-5] > 0.9 and chances[[-3, -1]].max() < 0.01
 
 
 def test_excerpts_of_long_thoughts_have_the_whole_loss_on_average():
@@ -228,8 +200,7 @@ def test_one_pass_gives_what_greedy_decoding_does_at_every_exit(changes, packs):
 
 
 @pytest.mark.parametrize(("packs", "recomputes"), [(False, False), (True, False), (True, True)])
-@pytest.mark.parametrize(("last", "tolerance"), [(thought, 1e-6), (unclosed, 1e-5)])
-def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(last, tolerance, packs, recomputes):
+def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(packs, recomputes):
     policy, calls = toys.model(num_hidden_layers=3), []
     if packs:
         use_own_attention(policy)
@@ -241,7 +212,7 @@ def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(la
     policy.model.layers[1].mlp.register_forward_hook(lambda *_: calls.append(1))
 
     def gradient(room):
-        learner, thoughts = learner_of(policy, room=room), [thought([0, 1, 1]), thought([1]), last([1, 0, 0, 1])]
+        learner, thoughts = learner_of(policy, room=room), [thought([0, 1, 1]), thought([1]), thought([1, 0, 0, 1])]
         exits = [[Exit(place, [CLOSING, 7, 7], [5, 5, 5]) for place in each.boundaries] for each in thoughts]
         learner.read([*map(Tree, thoughts, exits)], "")
         lessons = [(excerpt(each), each.correct) for each in thoughts]
@@ -252,7 +223,7 @@ def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(la
 
     (plain, ran), (skipping, ran_again) = gradient(room=0), gradient(room=2**20)
     assert ran and not ran_again and any(each.any() for each in plain)
-    torch.testing.assert_close(skipping, plain, atol=tolerance, rtol=1e-4)
+    torch.testing.assert_close(skipping, plain, atol=1e-6, rtol=1e-4)
 
 
 def test_frozen_blocks_that_hand_more_to_later_ones_are_not_skipped(capsys):
