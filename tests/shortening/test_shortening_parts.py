@@ -178,7 +178,8 @@ def test_the_method_follows_the_time_and_the_rows(choose):
     assert choose(10**6, rows=300).name == choose(50_000).name == "crt_exits"
     assert choose(10**6, rows=400).exits.thoughts == 192
     default = EarlyExits()
-    assert astuple(choose(8000).exits)[:4] == (32, default.batches, default.learning_steps, default.passes)
+    usual = ExitsSize(32, default.batches, default.learning_steps, default.passes, default.reading_steps, None)
+    assert choose(8000).exits == usual
     for seconds in (600, 1500, 4000, 8000):
         method = choose(seconds, "--trainer.callbacks.AccuracyGuard.epsilon=0.01")
         assert method.name == "crt_exits" and 0.5 * seconds < method.exits.seconds(SURVEY, 1) <= seconds
