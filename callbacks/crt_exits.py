@@ -29,7 +29,7 @@ from crt_lightning.evaluation.thinking import Reasoning
 from crt_lightning.exits.cues import tags_of, why_unsuited
 from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
-from crt_lightning.exits.phases import Learning, Reading
+from crt_lightning.exits.phases import READING_STEPS, Learning, Reading
 from crt_lightning.exits.reading import Reader, require_useful_exits, why_too_few_end
 from crt_lightning.exits.replay import Replay, Residual, flattery, spill
 from crt_lightning.exits.thought import Excerpt, Thought, share_needed
@@ -62,7 +62,7 @@ class EarlyExits(TokenPrice):
         self,
         price: float = 0.2,
         batches: int = 8,
-        reading_steps: int = 2,
+        reading_steps: int = READING_STEPS,
         learning_steps: int = 7,
         passes: float = 8.0,
         lr: float | None = None,
@@ -160,6 +160,7 @@ class EarlyExits(TokenPrice):
         model = self._job.settings.model
         if step == 1 and (reason := why_too_few_end(batch.metrics["policy/truncated"])):
             raise CRTError(f"EarlyExits: {reason}. Raise {model.cap_setting}, or take methods/crt_steady")
+        # By id, since the batch has lost any problem that has no majority answer.
         of_guard = {each.id for number in phase.batches_of(step) for each in self._guard_batches.of_step(number)}
         if self._first_cost is None:
             self._first_cost = self.cost.value(batch.usage).double().mean().item()

@@ -13,6 +13,7 @@ from crt_lightning.grpo.optimizer import learning_rate
 from crt_lightning.settings.run import ModelSettings
 from crt_lightning.settings.update import LoraSettings
 
+READING_STEPS = 2
 _UPDATES = 120
 _SHARE_OF_FIRST_STEP = 0.25  # of the updates. It learns in hindsight, and the guard waits for it
 _RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _ADAPTERS_RATE = 0.008, -0.25, 10

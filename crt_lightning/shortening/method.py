@@ -7,6 +7,7 @@ from typing import Any
 from crt_lightning.callbacks import EarlyExits, TokenPrice
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.exits.cues import tags_of, why_unsuited
+from crt_lightning.exits.phases import READING_STEPS
 from crt_lightning.exits.reading import why_too_few_end
 from crt_lightning.settings.fields import AUTO, updated
 from crt_lightning.settings.run import RunSettings
@@ -34,7 +35,7 @@ class ExitsSize:
     batches: int
     learning_steps: int
     passes: float
-    reading_steps: int = 2
+    reading_steps: int = READING_STEPS
     top_blocks: int | None = None
 
     @property
@@ -58,15 +59,12 @@ class ExitsSize:
         drawing += sampling(self.learning_steps * self.batch_size, self.learning_steps)
         return drawing + passes * self.thoughts * survey.seconds_a_response / devices
 
-    def with_batches_of(self, batch_size: int) -> "ExitsSize":
+    def with_batches_of(self, batch_size: int, survey: Survey, devices: int) -> "ExitsSize":
+        """A killed run loses the step that it was in, so a slow sampler reads the batches in more steps."""
         batches = math.ceil(self.thoughts / batch_size)
-        return replace(self, batch_size=batch_size, batches=batches, reading_steps=min(self.reading_steps, batches))
-
-    def in_short_steps(self, survey: Survey, devices: int) -> "ExitsSize":
-        """A killed run loses the step that it was in, so a slow sampler reads in more of them."""
-        seconds = 2 * self.thoughts * survey.seconds_a_response / devices
-        steps = max(math.ceil(seconds / _SECONDS_OF_A_READING_STEP), self.reading_steps)
-        return replace(self, reading_steps=min(steps, self.batches))
+        seconds = 2 * batches * batch_size * survey.seconds_a_response / devices
+        steps = max(math.ceil(seconds / _SECONDS_OF_A_READING_STEP), READING_STEPS)
+        return replace(self, batch_size=batch_size, batches=batches, reading_steps=min(steps, batches))
 
 
 # The first is the method's default. A smaller run gives up passes and steps before it gives up many thoughts.
@@ -136,10 +134,9 @@ def method_for(request: Request, settings: RunSettings, survey: Survey, case: Ci
     fitting = [each for each in _SIZES if each.thoughts <= case.rows // 2] or _SIZES[-1:]
     if case.needs_adapters and model.lora == LoraSettings():  # cheaper passes come before fewer thoughts
         fitting = [fitting[0], *(replace(each, top_blocks=_TOP_BLOCKS) for each in fitting)]
-    fitting = [each.in_short_steps(survey, devices) for each in fitting]
+    given = settings.data.batch_size
+    fitting = [each.with_batches_of(each.batch_size if given == AUTO else given, survey, devices) for each in fitting]
     size = next((each for each in fitting if each.seconds(survey, devices) <= seconds), fitting[-1])
-    if settings.data.batch_size != AUTO:
-        size = size.with_batches_of(settings.data.batch_size).in_short_steps(survey, devices)
     if size.top_blocks or affordable(seconds - size.seconds(survey, devices)) < _WORTH_FOLLOWING * FULL_RUN:
         reason = (
             "it learns from a few hundred responses, and the rows and the time allow GRPO only "

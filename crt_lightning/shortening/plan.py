@@ -87,7 +87,7 @@ def plan_for(
             left = seconds - exits.seconds(survey, devices)
             final, estimate, _ = _run_of_grpo(request, guarded, rows, survey, case, left)
         if method.has_grpo and request.leaves_method_open:
-            method = replace(method, exits=(exits := exits.with_batches_of(final.data.batch_size)))
+            method = replace(method, exits=(exits := exits.with_batches_of(final.data.batch_size, survey, devices)))
             final = updated(final, {"trainer": {"max_steps": final.trainer.max_steps + exits.steps}})
         estimate += exits.seconds(survey, devices)
         if request.leaves_method_open and not method.has_grpo:

@@ -186,13 +186,17 @@ def test_the_method_follows_the_time_and_the_rows(choose):
         assert Method.from_stored(asdict(method)) == method
 
 
-@pytest.mark.parametrize(("seconds_a_response", "devices", "steps"), [(0.1, 1, 2), (4, 1, 4), (4, 2, 2), (60, 1, 8)])
-def test_a_slow_sampler_reads_the_same_thoughts_in_more_steps(seconds_a_response, devices, steps):
-    size = ExitsSize(32, 8, 7, 8.0).in_short_steps(replace(SURVEY, seconds_a_response=seconds_a_response), devices)
+@pytest.mark.parametrize(
+    ("seconds_a_response", "devices", "batch_size", "steps"),
+    [(0.1, 1, 32, 2), (4, 1, 32, 4), (4, 2, 32, 2), (60, 1, 32, 8), (60, 1, 8, 32), (0.1, 1, 256, 1)],
+)
+def test_a_slow_sampler_reads_the_same_thoughts_in_more_steps(seconds_a_response, devices, batch_size, steps):
+    survey = replace(SURVEY, seconds_a_response=seconds_a_response)
+    size = ExitsSize(32, 8, 7, 8.0).with_batches_of(batch_size, survey, devices)
     assert (size.reading_steps, size.thoughts) == (steps, 256)
     given = RunSettings(model=ModelSettings("m"), trainer=TrainerSettings(callbacks=[TokenPrice()]))
     (exits,) = Method("", "", size).applied_to(given).trainer.callbacks
-    assert (exits.batches, exits.reading_steps, exits.own_steps) == (8, steps, size.steps)
+    assert (exits.batches, exits.reading_steps, exits.own_steps) == (256 // batch_size, steps, size.steps)
 
 
 def test_a_large_model_in_little_time_gets_adapters_on_its_top_blocks_and_more_thoughts(choose):
