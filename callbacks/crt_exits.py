@@ -29,12 +29,12 @@ from crt_lightning.evaluation.thinking import Reasoning
 from crt_lightning.exits.cues import tags_of, why_unsuited
 from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
-from crt_lightning.exits.phases import READING_STEPS, Learning, Reading
+from crt_lightning.exits.phase import READING_STEPS, Exits
 from crt_lightning.exits.reading import Reader, require_useful_exits, why_too_few_end
 from crt_lightning.exits.replay import Replay, Residual, flattery, spill
 from crt_lightning.exits.thought import Excerpt, Thought, share_needed
 from crt_lightning.models.source import ModelSource
-from crt_lightning.rollouts import Rollouts
+from crt_lightning.rollouts import Rollouts, Update
 from crt_lightning.run.job import job_of
 from crt_lightning.sampling.memory_budget import ModelSize, memory_of_each_rank
 
@@ -51,9 +51,9 @@ class EarlyExits(TokenPrice):
         batches: Of thoughts to train on, each of data.batch_size. The guard has as many.
         reading_steps: They share the batches, and have at least one each. Fewer are faster, and more lose less work
             when a run is killed.
-        learning_steps: They share 120 updates. Before each but the first, the guard moves the price.
-        passes: Over the stored thoughts, in all of those steps together.
-        lr: The peak rate in those steps. null is higher for a smaller model, and for adapters on fewer blocks.
+        learning_steps: Before each, the guard moves the price. They share 90 updates, after 30 at the end of reading.
+        passes: Over the stored thoughts, in all of those updates together.
+        lr: The peak rate in those updates. null is higher for a smaller model, and for adapters on fewer blocks.
     """
 
     suits_episodes = False
@@ -63,7 +63,7 @@ class EarlyExits(TokenPrice):
         price: float = 0.2,
         batches: int = 8,
         reading_steps: int = READING_STEPS,
-        learning_steps: int = 7,
+        learning_steps: int = 6,
         passes: float = 8.0,
         lr: float | None = None,
     ) -> None:
@@ -86,8 +86,9 @@ class EarlyExits(TokenPrice):
     def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
         size = ModelSize.of(source, torch.float32)
         sizes = {"batches": self.batches, "weights": size.weights, "blocks": size.blocks}
-        learning = Learning(self.learning_steps, passes=self.passes, lr=self.lr, **sizes)
-        return Regimen([Reading(self.reading_steps, batches=self.batches), learning])
+        return Regimen(
+            [Exits(self.own_steps, reading_steps=self.reading_steps, passes=self.passes, lr=self.lr, **sizes)]
+        )
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._job, self._module = job, _ = job_of(trainer), pl_module
@@ -115,14 +116,16 @@ class EarlyExits(TokenPrice):
         )
 
     def rewards(self, batch: Rollouts) -> Tensor:
-        phase, within = self._job.regimen.phase_at(step := self._module.global_step + 1)
-        if isinstance(phase, Reading):
-            self._read(batch, phase, step)
-        elif isinstance(phase, Learning):
-            self._learn(batch, phase, within, self._steered_prices(batch, step, has_learnt=within > 1))
-        else:
+        phase, step = self._job.regimen.phase_at(self._module.global_step + 1)
+        if not isinstance(phase, Exits):
             self._thoughts, self._residuals, self._frozen = [], [], None
             return super().rewards(batch)
+        if step <= self.reading_steps:
+            self._read(batch, phase, step)
+        if step < self.reading_steps:
+            batch.updates = [lambda *_: {}]  # Lightning counts a step only if the optimiser takes one
+        else:
+            batch.updates = self._updates(phase, step, self._steered_prices(batch, step))
         return torch.zeros_like(batch.lengths)
 
     def step_words(self, metrics: Mapping[str, float], measure: Measure) -> list[str]:
@@ -156,12 +159,12 @@ class EarlyExits(TokenPrice):
         self._thoughts = [*map(Thought.from_stored, state_dict["thoughts"])]
         self._residuals = [Residual(*each) for each in state_dict["residuals"]]
 
-    def _read(self, batch: Rollouts, phase: Reading, step: int) -> None:
+    def _read(self, batch: Rollouts, phase: Exits, step: int) -> None:
         model = self._job.settings.model
         if step == 1 and (reason := why_too_few_end(batch.metrics["policy/truncated"])):
             raise CRTError(f"EarlyExits: {reason}. Raise {model.cap_setting}, or take methods/crt_steady")
         # By id, since the batch has lost any problem that has no majority answer.
-        of_guard = {each.id for number in phase.batches_of(step) for each in self._guard_batches.of_step(number)}
+        of_guard = {each.id for number in phase.batches_read_in(step) for each in self._guard_batches.of_step(number)}
         if self._first_cost is None:
             self._first_cost = self.cost.value(batch.usage).double().mean().item()
         reader = Reader(self._module.collector, step, self._reasoning, model, self._job.source.end_tokens)
@@ -170,15 +173,14 @@ class EarlyExits(TokenPrice):
             for thought, name in zip(new, self._slices_of(batch.problems), strict=True):
                 self._thoughts.append(replace(thought, slice=name, is_for_guard=thought.problem_id in of_guard))
         require_useful_exits(self._thoughts, is_last=step == self.reading_steps)
-        batch.updates = [lambda *_: {}]  # Lightning counts a step only if the optimiser takes one
         figures = {"thoughts": len(self._thoughts), "needed": share_needed(self._thoughts)}
         figures |= {"tokens": reader.tokens_drawn, "fed_tokens": reader.tokens_fed}
         batch.metrics |= {f"exits/{name}": value for name, value in figures.items()}
 
-    def _steered_prices(self, batch: Rollouts, step: int, has_learnt: bool) -> dict[str, float]:
+    def _steered_prices(self, batch: Rollouts, step: int) -> dict[str, float]:
         """In each slice that the guard has thoughts for. Until the model has learnt, it has the original's chances."""
         thoughts, learner = [each for each in self._thoughts if each.is_for_guard], self._learner()
-        title = f"step {step}: replaying the guard's thoughts"
+        title, has_learnt = f"step {step}: replaying the guard's thoughts", step > self.reading_steps
         scores = learner.log_probs_of_closing(thoughts, title) if has_learnt else [each.original for each in thoughts]
         whole, prices = Replay(thoughts, scores, learner.chances), {}
         if has_learnt:
@@ -209,19 +211,21 @@ class EarlyExits(TokenPrice):
             )
         return prices
 
-    def _learn(self, batch: Rollouts, phase: Learning, step: int, prices: Mapping[str, float]) -> None:
+    def _updates(self, phase: Exits, step: int, prices: Mapping[str, float]) -> list[Update]:
         """Tokens are free in a slice that the guard has not met."""
         thoughts, added = [each for each in self._thoughts if not each.is_for_guard], spill(self._residuals)
-        random = np.random.default_rng(derive_seed("excerpts", step))
+        random = np.random.default_rng(derive_seed("excerpts", step - self.reading_steps))
 
-        def with_rewards(thought: Thought) -> tuple[Excerpt, np.ndarray]:
+        def rewards_of(thought: Thought) -> np.ndarray:
             tokens = torch.as_tensor(np.append(thought.lengths[:-1] + added, thought.lengths[-1]))
             usage = Usage(tokens, torch.full_like(tokens, thought.prompt_length), torch.zeros_like(tokens))
             costs = self.cost.value(usage).numpy() / self._first_cost
-            return Excerpt.to_train_on(thought, random), thought.worth - prices.get(thought.slice, 0.0) * costs
+            return thought.worth - prices.get(thought.slice, 0.0) * costs
 
-        lessons = ([with_rewards(thoughts[at]) for at in each] for each in phase.mini_batches(step, len(thoughts)))
-        batch.updates = [partial(self._learner().accumulate_gradient, each, step > 1) for each in lessons]
+        dealt = ([thoughts[at] for at in places] for places in phase.mini_batches(step, len(thoughts)))
+        lessons = ([(Excerpt.to_train_on(each, random), rewards_of(each)) for each in some] for some in dealt)
+        learn = partial(self._learner().accumulate_gradient, has_learnt=step > self.reading_steps)
+        return [partial(learn, each) for each in lessons]
 
     def _learner(self) -> Learner:
         """The sampler gives up its memory first."""

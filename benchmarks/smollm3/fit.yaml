@@ -9,6 +9,6 @@ data:
 trainer:
   callbacks:
     - class_path: crt_lightning.callbacks.EarlyExits
-      init_args: {price: 0.2, batches: 1, learning_steps: 3, passes: 5.0}
+      init_args: {price: 0.2, batches: 1, learning_steps: 2, passes: 5.0}
     - class_path: crt_lightning.callbacks.AccuracyGuard
 checkpoints: {every_n_steps: 1}

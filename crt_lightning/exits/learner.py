@@ -79,9 +79,9 @@ class Learner:
     def accumulate_gradient(
         self,
         lessons: Sequence[tuple[Excerpt, np.ndarray]],
-        has_learnt: bool,
         backward: Callable[[Tensor], None],
         title: str,
+        has_learnt: bool,
     ) -> dict[str, float]:
         """Each thought comes with a reward for each way in which it can end. Metrics are means over thoughts.
 

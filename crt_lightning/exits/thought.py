@@ -95,8 +95,8 @@ class Excerpt:
     def to_train_on(cls, thought: Thought, random: np.random.Generator) -> "Excerpt":
         """It has the token at each boundary, and a sample of the others."""
         counts, at_boundaries = np.zeros(thought.response_length), thought.boundaries - thought.prompt_length
-        others = np.setdiff1d(np.arange(thought.response_length), at_boundaries)
         counts[at_boundaries] = 1
+        others = np.flatnonzero(counts == 0)
         counts[random.permutation(others)[:_MOST_SAMPLED]] = max(len(others) / _MOST_SAMPLED, 1)
         return cls(thought, counts)
 

@@ -7,7 +7,7 @@ from typing import Any
 from crt_lightning.callbacks import EarlyExits, TokenPrice
 from crt_lightning.data.prompts import PromptFormat
 from crt_lightning.exits.cues import tags_of, why_unsuited
-from crt_lightning.exits.phases import READING_STEPS
+from crt_lightning.exits.phase import READING_STEPS
 from crt_lightning.exits.reading import why_too_few_end
 from crt_lightning.settings.fields import AUTO, updated
 from crt_lightning.settings.run import RunSettings
@@ -53,7 +53,7 @@ class ExitsSize:
         def sampling(responses: int, steps: int) -> float:
             return max(responses * survey.seconds_a_response / devices, steps * survey.seconds_a_batch)
 
-        learning = self.passes * _COST_OF_A_PASS + (self.learning_steps - 1) * _COST_OF_A_REPLAY
+        learning = self.passes * _COST_OF_A_PASS + self.learning_steps * _COST_OF_A_REPLAY
         passes = 2 * _COST_OF_READING + learning * (_SHARE_AT_THE_TOP if self.top_blocks else 1)
         drawing = sampling(2 * self.thoughts, self.reading_steps)
         drawing += sampling(self.learning_steps * self.batch_size, self.learning_steps)
@@ -69,14 +69,14 @@ class ExitsSize:
 
 # The first is the method's default. A smaller run gives up passes and steps before it gives up many thoughts.
 _SIZES = [
-    ExitsSize(32, 8, 7, 8.0),
-    ExitsSize(24, 8, 7, 8.0),
-    ExitsSize(20, 8, 7, 6.0),
-    ExitsSize(16, 8, 7, 5.0),
-    ExitsSize(16, 6, 7, 4.0),
-    ExitsSize(16, 4, 6, 4.0),
-    ExitsSize(8, 6, 6, 4.0),
-    ExitsSize(8, 4, 6, 4.0),
+    ExitsSize(32, 8, 6, 8.0),
+    ExitsSize(24, 8, 6, 8.0),
+    ExitsSize(20, 8, 6, 6.0),
+    ExitsSize(16, 8, 6, 5.0),
+    ExitsSize(16, 6, 6, 4.0),
+    ExitsSize(16, 4, 5, 4.0),
+    ExitsSize(8, 6, 5, 4.0),
+    ExitsSize(8, 4, 5, 4.0),
 ]
 
 

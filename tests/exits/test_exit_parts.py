@@ -17,7 +17,7 @@ from crt_lightning.exits.branches import Exit, Tree
 from crt_lightning.exits.cues import BOX, Cue, cue_in, usual_cue, usual_endings, why_unsuited
 from crt_lightning.exits.frozen_blocks import FrozenBlocks
 from crt_lightning.exits.learner import Learner
-from crt_lightning.exits.phases import Learning, rate_for
+from crt_lightning.exits.phase import Exits, rate_for
 from crt_lightning.exits.reading import between_neighbours, closing_in, require_useful_exits
 from crt_lightning.exits.replay import Replay, Residual, flattery, spill
 from crt_lightning.exits.thought import Excerpt, Thought, share_needed
@@ -134,7 +134,7 @@ def test_the_gradient_is_that_of_the_loss_on_whole_distributions(packs):
     if packs:
         use_own_attention(policy)
     lessons = [(excerpt(each), rewards) for each, rewards in lessons]
-    found = learner_of(policy, temperature, 16).accumulate_gradient(lessons, True, torch.Tensor.backward, "")
+    found = learner_of(policy, temperature, 16).accumulate_gradient(lessons, torch.Tensor.backward, "", True)
     assert found["loss"] == pytest.approx(loss.item(), 1e-4)
     torch.testing.assert_close([each.grad for each in policy.parameters()], list(expected), atol=1e-4, rtol=1e-3)
 
@@ -218,7 +218,7 @@ def test_frozen_blocks_run_once_for_each_thought_and_the_gradient_is_the_same(pa
         lessons = [(excerpt(each), each.correct) for each in thoughts]
         calls.clear()
         policy.zero_grad()
-        learner.accumulate_gradient(lessons, False, torch.Tensor.backward, "")
+        learner.accumulate_gradient(lessons, torch.Tensor.backward, "", False)
         return [each.grad for each in trained.values()], bool(calls)
 
     (plain, ran), (skipping, ran_again) = gradient(room=0), gradient(room=2**20)
@@ -378,12 +378,9 @@ def test_the_rate_is_higher_for_adapters_on_fewer_blocks():
 
 
 def test_each_pass_meets_every_thought_once():
-    phase = Learning(4, batches=1, passes=2, lr=None, weights=1, blocks=1)
-    met = [place for step in (1, 2, 3, 4) for update in phase.mini_batches(step, 30) for place in update]
+    phase = Exits(5, reading_steps=2, batches=2, passes=2, lr=None, weights=1, blocks=1)
+    met = [place for step in (2, 3, 4, 5) for update in phase.mini_batches(step, 30) for place in update]
     assert sorted(met[:30]) == sorted(met[30:]) == list(range(30)) and met[:30] != met[30:]
-    assert [len(phase.mini_batches(step, 600)) for step in (1, 2, 3, 4)] == [30] * 4
-    assert len(phase.mini_batches(1, 4)) == 2
-    assert [len(replace(phase, steps=1).mini_batches(1, 600)), len(replace(phase, steps=7).mini_batches(2, 600))] == [
-        120,
-        15,
-    ]
+    assert [len(phase.mini_batches(step, 600)) for step in (2, 3, 4, 5)] == [30] * 4
+    assert len(phase.mini_batches(2, 4)) == 2
+    assert [len(replace(phase, steps=steps).mini_batches(3, 600)) for steps in (3, 8)] == [90, 15]

@@ -39,9 +39,9 @@ def test_each_phase_draws_and_learns_in_its_own_way(whole):
     rows = toys.metrics(whole)
     assert [row["policy/responses"] for row in rows] == [16, 8, 4, 4, 4, 16]
     assert [row.get("exits/thoughts") for row in rows] == [16, 24, None, None, None, None]
-    assert [row["train/lr"] for row in rows[:5]] == pytest.approx([0, 0, 1e-3, 7.5e-4, 2.5e-4])
+    assert [row["train/lr"] for row in rows[:5]] == pytest.approx([0, 1e-3, 8.536e-4, 5e-4, 1.464e-4], rel=1e-3)
     assert ["reference/length" in row for row in rows] == [False] * 5 + [True]
-    assert rows[2]["exits/replayed_length"] == 1 != rows[3]["exits/replayed_length"]
+    assert rows[1]["exits/replayed_length"] == 1 != rows[2]["exits/replayed_length"]
 
 
 def test_the_number_of_reading_steps_does_not_change_which_problems_are_read(flags, fit, tmp_path):
@@ -57,7 +57,7 @@ def test_the_number_of_reading_steps_does_not_change_which_problems_are_read(fla
     assert read_in(2) == read_in(5) == (read, checked)
 
 
-@pytest.mark.parametrize("step", [1, 3, 5])
+@pytest.mark.parametrize("step", [1, 2, 3, 5])
 def test_it_resumes_exactly_while_reading_while_learning_and_before_grpo(step, whole, flags, fit, run):
     fit(*flags, f"--ckpt_path={whole}/checkpoints/step-{step}")
     assert toys.metrics(run) == toys.metrics(whole)[step:]
@@ -103,7 +103,7 @@ def test_it_names_the_decoding_at_which_it_samples(flags, fit, tmp_path):
 def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, toy_config):
     assert "no token of its own" in fit(*flags[1:], status=1)
     assert "needs rows of its own" in fit(*flags, "--data.guard_fraction=0", status=1)
-    assert "take 5 steps, and the whole run has only 4" in fit(*flags, "--trainer.max_steps=4", status=1)
+    assert "takes 5 steps, and the whole run has only 4" in fit(*flags, "--trainer.max_steps=4", status=1)
     assert not (run / "checkpoints").exists()
 
 
@@ -115,7 +115,7 @@ def test_it_refuses_to_learn_from_responses_that_the_cap_mostly_cuts_off(flags, 
 
 def test_on_the_race_it_stops_where_the_lead_is_safe(monkeypatch, run):
     monkeypatch.setenv("XDG_CACHE_HOME", str(toys.TESTS.parent / ".pytest_cache" / "testbed"))
-    generator, exits = random.Random(0), EarlyExits(batches=3, learning_steps=7)
+    generator, exits = random.Random(0), EarlyExits(batches=3, learning_steps=6)
     rows = [race.RACE.draw(generator, "train") for _ in range(900)]
     trainer, model, data = from_config(
         *("tiny", "race", "methods/crt_exits"),

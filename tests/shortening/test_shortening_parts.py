@@ -192,7 +192,7 @@ def test_the_method_follows_the_time_and_the_rows(choose):
 )
 def test_a_slow_sampler_reads_the_same_thoughts_in_more_steps(seconds_a_response, devices, batch_size, steps):
     survey = replace(SURVEY, seconds_a_response=seconds_a_response)
-    size = ExitsSize(32, 8, 7, 8.0).with_batches_of(batch_size, survey, devices)
+    size = ExitsSize(32, 8, 6, 8.0).with_batches_of(batch_size, survey, devices)
     assert (size.reading_steps, size.thoughts) == (steps, 256)
     given = RunSettings(model=ModelSettings("m"), trainer=TrainerSettings(callbacks=[TokenPrice()]))
     (exits,) = Method("", "", size).applied_to(given).trainer.callbacks
@@ -231,4 +231,4 @@ def test_exits_are_passed_over_where_the_cap_cuts_off_most_responses(choose):
 
 def test_exits_that_the_user_named_keep_their_size(choose):
     method = choose(600, "--config=methods/crt_exits", "--trainer.callbacks.EarlyExits.passes=2")
-    assert astuple(method.exits) == (32, 8, 7, 2, 2, None) and not method.has_grpo
+    assert astuple(method.exits) == (32, 8, 6, 2, 2, None) and not method.has_grpo

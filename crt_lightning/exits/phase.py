@@ -1,4 +1,4 @@
-"""The two phases of `methods/crt_exits`, and which stored thoughts each step of the second is trained on."""
+"""The steps of `methods/crt_exits`: which problems each one asks, and which stored thoughts it trains on."""
 
 import math
 from collections.abc import Sequence
@@ -15,62 +15,48 @@ from crt_lightning.settings.update import LoraSettings
 
 READING_STEPS = 2
 _UPDATES = 120
-_SHARE_OF_FIRST_STEP = 0.25  # of the updates. It learns in hindsight, and the guard waits for it
+_SHARE_IN_HINDSIGHT = 0.25  # of the updates. The guard waits for these
 _RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _ADAPTERS_RATE = 0.008, -0.25, 10
 
 
-@dataclass(frozen=True)
-class _OneResponseEach(Phase):
-    is_rewarded, is_as_served = False, True
-
-    def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
-        return 1, 1
-
-
 @dataclass(frozen=True, kw_only=True)
-class Reading(_OneResponseEach):
-    """The policy is still the original, and answers the run's first `batches` and as many of the guard's.
+class Exits(Phase):
+    """In its `reading_steps` the policy is still the original, and answers `batches` of the run's and of the guard's.
 
-    Sampling lasts until the longest response ends, so a step draws several batches together.
-    """
-
-    batches: int
-    title = "reading the thoughts"
-
-    def batches_of(self, step: int) -> list[int]:
-        """Each goes by the number of the step that it would be dealt to."""
-        return np.array_split(np.arange(self.batches) + 1, int(self.steps))[step - 1].tolist()
-
-    def problems(self, step: int, dealt: Dealt) -> Sequence[Problem]:
-        assert dealt.of_guard
-        sides = dealt.of_training, dealt.of_guard
-        return [problem for side in sides for number in self.batches_of(step) for problem in side(number)]
-
-    def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
-        return 0.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class Learning(_OneResponseEach):
-    """The policy answers some guard problems that have a stored thought, and is then trained on the other thoughts.
-
+    The last of those makes the first updates. In each later step the policy answers some guard problems that have a
+    stored thought, and is then trained on the other thoughts.
     With no `lr`, the peak rate follows from the number of the model's `weights` and `blocks`.
     """
 
+    reading_steps: int
     batches: int
     passes: float
     lr: float | None
     weights: int
     blocks: int
-    title = "learning the exits"
+    title, is_rewarded, is_as_served = "learning the exits", False, True
+
+    def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
+        return 1, 1
+
+    def batches_read_in(self, step: int) -> list[int]:
+        """Each goes by the step that it would be dealt to. Sampling waits for the longest, so a step reads several."""
+        return np.array_split(np.arange(self.batches) + 1, self.reading_steps)[step - 1].tolist()
 
     def problems(self, step: int, dealt: Dealt) -> Sequence[Problem]:
         assert dealt.of_guard
-        return dealt.of_guard((step - 1) % self.batches + 1)
+        if step > self.reading_steps:
+            return dealt.of_guard((step - self.reading_steps - 1) % self.batches + 1)
+        sides = dealt.of_training, dealt.of_guard
+        return [problem for side in sides for number in self.batches_read_in(step) for problem in side(number)]
 
     def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
         peak = rate_for(self.weights, self.blocks, settings.lora) if self.lr is None else self.lr
-        return learning_rate(replace(settings.optimizer, lr=peak, schedule="cosine", warmup_steps=0), step, last_step)
+        optimizer, idle = (
+            replace(settings.optimizer, lr=peak, schedule="cosine", warmup_steps=0),
+            self.reading_steps - 1,
+        )
+        return learning_rate(optimizer, step - idle, last_step - idle) if step > idle else 0.0
 
     def mini_batches(self, step: int, thoughts: int) -> list[list[int]]:
         """The places of the thoughts in each update. Every pass has a shuffle of its own."""
@@ -83,9 +69,8 @@ class Learning(_OneResponseEach):
         return [part.tolist() for part in np.array_split(places, updates)]
 
     def _share_done(self, step: int) -> float:
-        if step in (0, self.steps):
-            return step / self.steps
-        return _SHARE_OF_FIRST_STEP + (1 - _SHARE_OF_FIRST_STEP) * (step - 1) / (self.steps - 1)
+        steered = (step - self.reading_steps) / (self.steps - self.reading_steps)
+        return _SHARE_IN_HINDSIGHT + (1 - _SHARE_IN_HINDSIGHT) * steered if steered >= 0 else 0.0
 
 
 def rate_for(weights: int, blocks: int, lora: LoraSettings) -> float:
