@@ -83,6 +83,10 @@ class EarlyExits(TokenPrice):
     def own_steps(self) -> int:
         return self.reading_steps + self.learning_steps
 
+    @property
+    def own_batches(self) -> int:
+        return self.batches
+
     def regimen(self, prompts: PromptFormat, source: ModelSource) -> Regimen:
         size = ModelSize.of(source, torch.float32)
         sizes = {"batches": self.batches, "weights": size.weights, "blocks": size.blocks}

@@ -43,6 +43,11 @@ class RewardCallback(Remembered, Callback, ABC):
         """For a method that learns from stored responses: the run's length if that is auto. It gets guard rows too."""
         return None
 
+    @property
+    def own_batches(self) -> int | None:
+        """Of training problems, in all of its `own_steps`. None if it cannot tell."""
+        return None
+
     @abstractmethod
     def rewards(self, batch: Rollouts) -> Tensor:
         """One reward for each response, [problems, samples]."""

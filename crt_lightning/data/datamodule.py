@@ -20,7 +20,7 @@ from crt_lightning.data.order import ProblemTable, StepBatches
 from crt_lightning.data.prompts import PromptFormat, parse_date
 from crt_lightning.data.readers.repeats import Repeats
 from crt_lightning.data.readers.table import Row
-from crt_lightning.data.screening import Screening
+from crt_lightning.data.screening import Screening, at_most
 from crt_lightning.data.sources import entries_of, holds_rows
 from crt_lightning.data.splits import Splits, record_questions
 from crt_lightning.data.trained import TrainedQuestions
@@ -145,7 +145,8 @@ class ProblemDataModule(LightningDataModule):
         splits.say_what_is_left_out()
         self.longest_prompt, repeats = 0, splits.repeats()
         with splits.sides(repeats) as sides:
-            self._table, outlines = self._read("Training data", sides.trained, self._training_prompts(), repeats)
+            taken = at_most(settings.max_rows, sides.trained)
+            self._table, outlines = self._read("Training data", taken, self._training_prompts(), repeats)
             self.trained, self._held_out_questions = TrainedQuestions.of(outlines), sides.questions
             self._outlines = outlines
             if settings.val_size:

@@ -1,7 +1,9 @@
 """Makes problems of the rows that training can use, accounts for the rest, and holds out a share of them."""
 
+import heapq
 import math
 import pickle
+import random
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,7 +15,7 @@ from tempfile import TemporaryFile
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from crt_lightning.base.console import status
+from crt_lightning.base.console import say, status
 from crt_lightning.base.errors import CRTError, require
 from crt_lightning.base.seeds import digest
 from crt_lightning.core.problem import Problem
@@ -141,6 +143,24 @@ class Screening:
         count = f"{self.kept.total():,} problems ({sources})" if sources else "no usable problems"
         own = ", ".join(f"{name} ({rows:,})" for name, rows in self._own_fields.items())
         return count + self._tally.lines() + f"\n  Rows set these for themselves: {own}" * bool(own)
+
+
+def at_most(count: int | None, rows: Iterable[Row]) -> Iterable[Row]:
+    """A random sample of the training rows, in their order, or all if `count` is no number. No seed has a say."""
+    if not isinstance(count, int):
+        return rows
+    generator, seen = random.Random(0), 0
+
+    def luck(numbered: tuple[int, Row]) -> float:
+        nonlocal seen
+        seen, row = numbered
+        status(f"reading {row.where}")
+        return generator.random()
+
+    taken = dict(heapq.nsmallest(count, enumerate(rows, 1), key=luck))
+    if seen > count:
+        say(f"Taking {count:,} of the {seen:,} training rows, at random. data.max_rows sets that")
+    return [taken[number] for number in sorted(taken)]
 
 
 def question_hash(row: Row) -> int:

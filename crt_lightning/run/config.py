@@ -108,6 +108,7 @@ def migrated(stored: Config) -> Config:
         "model.reference_steps": 1,
         "model.lora.rank": None,
         "model.optimizer.schedule": "constant",
+        "data.max_rows": None,
         "data.guard_fraction": 0,
     }
     for setting in (each for each in declarations(RunSettings) if each.default is not MISSING):

@@ -166,6 +166,10 @@ class DataSettings:
         None, "Hold out this share of the training rows. With train_files and no val_files, null is 0.05."
     )
     val_size: int = setting(256, "The most held-out problems to score before and after training. 0 scores none.")
+    max_rows: Planned[int | None] = planned(
+        "Take only this many of the training rows, at random, which spares checking the others. auto is 4,000 or more "
+        "for a run of crt_exits alone, and else null, which is all."
+    )
     guard_fraction: Planned[float | None] = planned(
         "Keep this share of the training rows for the guard, which then measures only on them. auto is half, up to "
         "2,000 rows, if questions will be seen twice, and else null, which is none. 0 lets it measure on trained rows.",
@@ -193,6 +197,7 @@ class DataSettings:
             "data.datasets is a list of names. Give your own rows as train_files",
         )
         require(self.batch_size == AUTO or self.batch_size >= 1, "data.batch_size must be at least 1")
+        require(self.max_rows in (None, AUTO) or self.max_rows >= 1, "data.max_rows must be at least 1, or null")
         share = self.guard_fraction
         require(share is None or share == AUTO or 0 <= share < 1, "data.guard_fraction must be from 0 to below 1")
         require(self.val_size >= 0, "data.val_size must be 0 or more")

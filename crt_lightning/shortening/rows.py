@@ -18,7 +18,7 @@ from crt_lightning.data.readers.rows import RowReader
 from crt_lightning.data.readers.sources import require_source, tables_of
 from crt_lightning.data.readers.table import Row
 from crt_lightning.data.readers.text import Unreadable
-from crt_lightning.data.screening import Screening
+from crt_lightning.data.screening import Screening, at_most
 from crt_lightning.data.splits import Splits
 from crt_lightning.data.units import Units, repeated_share
 from crt_lightning.episodes.toolset import ToolSet
@@ -62,7 +62,7 @@ class Rows:
         grader, prompts = settings.model.grader, PromptFormat.of(settings.production, tools.offered)
         splits = Splits(settings.data, grader)
         with splits.sides(repeats := splits.repeats()) as sides:
-            trained, held_out = list(sides.trained), list(sides.held_out)
+            trained, held_out = list(at_most(settings.data.max_rows, sides.trained)), list(sides.held_out)
         screening = Screening(prompts, source.tokenizer, grader, settings.data.max_prompt_tokens)
         problems = {problem.id: problem for problem in screening.problems(trained)}
         ids, report = list(problems), screening.report() + repeats.report()

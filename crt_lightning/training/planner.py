@@ -23,7 +23,10 @@ _RATE_OF_ONE_WEIGHT, _RATE_EXPONENT, _MOST_HASTE, _ADAPTERS_RATE = 0.7, -0.6, 4.
 _MOST_REPEATED = 0.1  # beyond this share, even one pass meets too many questions twice
 _LEAST_TRAVEL = 0.05  # of the full run's steps times its rate
 FULL_RUN = _FULL_STEPS * _FULL_BATCH * _GROUP  # in responses
-_OTHERWISE = {"model": {"reference_samples": None, "reference_steps": 1, "optimizer": {"schedule": "constant"}}}
+_OTHERWISE = {
+    "model": {"reference_samples": None, "reference_steps": 1, "optimizer": {"schedule": "constant"}},
+    "data": {"max_rows": None},
+}
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,15 @@ class Circumstances:
     own_steps: int | None = None
     usual_settings: Mapping[str, Any] = field(default_factory=dict)
     affordable: float = math.inf
+
+
+def with_rows_to_take(given: RunSettings, own_batches: int | None) -> RunSettings:
+    """This is chosen before the rows are read. A run that ends with its method's `own_batches` needs few of them."""
+    batch = _LARGEST_BATCH if given.data.batch_size == AUTO else given.data.batch_size
+    is_short = own_batches and given.trainer.max_steps == given.data.guard_fraction == AUTO
+    # As many as the guard's leave enough for GRPO, which a resume may add.
+    rows = _MOST_GUARD_ROWS + max((own_batches or 0) * batch, _MOST_GUARD_ROWS)
+    return filled(given, {"data": {"max_rows": rows if is_short else None}})
 
 
 def planned(given: RunSettings, case: Circumstances) -> RunSettings:

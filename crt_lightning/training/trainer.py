@@ -50,7 +50,7 @@ from crt_lightning.run.warm_start import WarmStart
 from crt_lightning.settings.fields import AUTO, as_list, built_from
 from crt_lightning.settings.run import RunSettings, TrainerArguments, TrainerSettings
 from crt_lightning.training.check import CheckResult, Preflight
-from crt_lightning.training.planner import choices, planned
+from crt_lightning.training.planner import choices, planned, with_rows_to_take
 from crt_lightning.training.planning import announce, circumstances_of, guard_in, require_honest_guard
 from crt_lightning.training.trial import Stopwatch, keeping_state
 
@@ -229,11 +229,12 @@ class Trainer(_JobTrainer):
             **{key: callback.settings for key, callback in self._upkeep.items()},
         )
         settings = settle(given, source := source_of(given), settings_in(checkpoint) if checkpoint else None)
+        settings = with_rows_to_take(settings, (method := reward_callback(self)).own_batches)
         tools, warm_start = (
             ToolSet.of(settings.model.tools, settings.model.environment_factory),
             settings.model.warm_start,
         )
-        prompts, method = PromptFormat.of(settings.production, tools.offered), reward_callback(self)
+        prompts = PromptFormat.of(settings.production, tools.offered)
         require(not tools or method.suits_episodes, f"{type(method).__name__} cannot train episodes. Take crt_steady")
         return Job(
             settings,

@@ -46,6 +46,23 @@ def test_each_epoch_is_a_fresh_permutation(tmp_path):
     assert len(set(first)) == len(set(second)) == 20 and first != second
 
 
+def test_a_sample_of_the_rows_is_even_and_leaves_the_held_out_ones_as_they_are(tmp_path, capsys, monkeypatch):
+    def read(max_rows):
+        data = loaded(train_files=numbered(tmp_path, 1000), val_size=50, max_rows=max_rows)
+        return {int(problem.gold) for (problem,) in epoch(data)}, data
+
+    (every, whole), (sample, data) = read(None), read(200)
+    assert "Taking 200 of the 950 training rows" in capsys.readouterr().out
+    assert len(sample) == 200 and sample < every and data.held_out == whole.held_out
+    assert all(30 < count < 70 for count in Counter(number // 250 for number in sample).values())
+    assert len(next(iter(data.trained.sets)).values) == 200
+    assert read(950)[1].state_dict() == whole.state_dict() and "Taking" not in capsys.readouterr().out
+    monkeypatch.setenv("PL_GLOBAL_SEED", "7")
+    assert read(200)[0] == sample
+    with pytest.raises(CRTError, match="max_rows must be at least 1"):
+        read(0)
+
+
 def test_held_out_rows_are_never_trained_on_and_overlap_is_reported(tmp_path, capsys):
     path = numbered(tmp_path, 20)
     data = loaded(train_files=path, val_fraction=0.25, val_size=3)

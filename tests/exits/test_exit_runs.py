@@ -64,6 +64,14 @@ def test_it_resumes_exactly_while_reading_while_learning_and_before_grpo(step, w
     torch.testing.assert_close(toys.weights(run), toys.weights(whole), rtol=0, atol=0)
 
 
+def test_a_run_on_a_sample_of_many_rows_can_go_on_with_grpo(flags, fit, run, tmp_path):
+    rows = ({"question": f"add {number}", "answer": "1"} for number in range(4100))
+    own = *flags, "--data.guard_fraction=auto", f"--data.train_files={toys.write_rows(tmp_path / 'many.jsonl', rows)}"
+    assert "Taking 4,000 of the 4,100" in fit(*own, "--trainer.max_steps=auto")
+    assert "Taking 4,000 of the 4,100" in fit(*own, "--trainer.max_steps=6", "--ckpt_path=last")
+    assert "reference/length" in toys.metrics(run)[5]
+
+
 def test_two_ranks_give_the_run_of_one(whole, flags, toy_config, run):
     own = [f"--trainer.default_root_dir={run}", "--trainer.devices=2"]
     status, output = toys.run_forked("fit", f"--config={toy_config}", *flags, *own, ranks=2)

@@ -12,7 +12,15 @@ from crt_lightning.callbacks.steering import SteeringGuard
 from crt_lightning.run.shipped import find_config
 from crt_lightning.settings.fields import updated
 from crt_lightning.settings.run import ModelSettings, RunSettings
-from crt_lightning.training.planner import Circumstances, choices, last_step, planned, repeats_rows, too_small_a_run
+from crt_lightning.training.planner import (
+    Circumstances,
+    choices,
+    last_step,
+    planned,
+    repeats_rows,
+    too_small_a_run,
+    with_rows_to_take,
+)
 
 UNSET = RunSettings(model=ModelSettings("any"))
 STEADY = Circumstances(rows=450, weights=200_000, uses_guard_rows=True, usual_settings=SteeringGuard.usual_settings)
@@ -68,6 +76,7 @@ def test_what_the_user_gives_stays():
         "model.optimizer.schedule": "linear",
         "model.lora.rank": None,
         "model.reference_steps": 8,
+        "data.max_rows": None,
         "data.guard_fraction": 0,
         "data.batch_size": 7,
         "trainer.max_steps": 900,
@@ -83,6 +92,23 @@ def test_adapters_come_with_their_own_rate_and_never_with_the_users():
 def test_a_run_with_no_end_keeps_rows_for_the_guard_and_a_constant_rate():
     chosen = plan({"trainer": {"max_steps": -1, "max_epochs": -1}}, rows=10**6)
     assert chosen.model.optimizer.schedule == "constant" and chosen.data.guard_fraction == 0.002
+
+
+@pytest.mark.parametrize(
+    ("changes", "own_batches", "rows"),
+    [
+        ({}, None, None),
+        ({}, 8, 4000),
+        ({}, 100, 14_800),
+        ({"data": {"batch_size": 1000}}, 8, 10_000),
+        ({"trainer": {"max_steps": 300}}, 8, None),
+        ({"data": {"guard_fraction": 0.01}}, 8, None),
+        ({"data": {"max_rows": None}}, 8, None),
+        ({"data": {"max_rows": 50}}, None, 50),
+    ],
+)
+def test_only_a_run_that_cannot_use_them_leaves_rows_out(changes, own_batches, rows):
+    assert with_rows_to_take(updated(UNSET, changes), own_batches).data.max_rows == rows
 
 
 def method(*flags):
