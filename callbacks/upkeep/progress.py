@@ -50,7 +50,9 @@ class Progress(Upkeep):
     ) -> None:
         step, metrics, model = trainer.global_step, batch.metrics, self.job.settings.model
         window = _STEPS_IN_ESTIMATE * model.reference_steps  # one step in so many draws the reference
-        self._durations = [*self._durations, metrics["time/step"]][-window:]
+        phase, within = self.job.regimen.phase_at(step)
+        earlier = self._durations if within > 1 else []
+        self._durations = [*earlier, metrics["time/step"]][-window:] if phase.is_typical(within) else []
         if is_due(step, self.settings.every_n_steps):
             words = reward_callback(trainer).step_words(metrics, self.job.measure)
             say(_step_line(step, _last_step(trainer), words, metrics, self._seconds_left(trainer)))
@@ -62,7 +64,7 @@ class Progress(Upkeep):
     def _seconds_left(self, trainer: Trainer) -> float | None:
         """Until the last step or `max_time`, whichever comes first."""
         limits = [timer.time_remaining() for timer in attached(trainer, Timer)]
-        if total := _last_step(trainer):
+        if (total := _last_step(trainer)) and self._durations:
             limits.append((total - trainer.global_step) * fmean(self._durations))
         return min((limit for limit in limits if limit is not None), default=None)
 

@@ -46,6 +46,10 @@ class Phase:
         """Of the policy and of the reference."""
         return settings.group_size, settings.reference_group_size
 
+    def is_typical(self, step: int) -> bool:
+        """Whether the step's time is a guide to that of later ones."""
+        return True
+
     def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
         return learning_rate(settings.optimizer, step, last_step)
 

@@ -39,6 +39,9 @@ class Exits(Phase):
     def group_sizes(self, settings: ModelSettings) -> tuple[int, int]:
         return 1, 1
 
+    def is_typical(self, step: int) -> bool:
+        return step > self.reading_steps
+
     def batches_read_in(self, step: int) -> list[int]:
         """Each goes by the step that it would be dealt to. Sampling waits for the longest, so a step reads several."""
         return np.array_split(np.arange(self.batches) + 1, self.reading_steps)[step - 1].tolist()

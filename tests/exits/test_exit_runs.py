@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from itertools import pairwise
 
 import pytest
@@ -106,6 +107,11 @@ def test_it_names_the_decoding_at_which_it_samples(flags, fit, tmp_path):
     own = [*flags, "--model.serving.top_p=0.9", "--model.sampling.temperature=1", "--model.serving.temperature=1"]
     assert "sampling at temperature 1 and top-p 0.9. To watch" in fit(*own, "--trainer.max_steps=5")
     assert "sampling at temperature 1 and top-p 1. The promise" in fit(*own, into=tmp_path / "with-grpo")
+
+
+def test_the_long_steps_of_reading_give_no_estimate_of_the_time_left(flags, fit):
+    lines = re.findall(r"(?m)^step \d/6 .*", fit(*flags, "--progress.every_n_steps=1"))
+    assert [line.endswith(" left") for line in lines] == [False, False, True, True, True, False]
 
 
 def test_what_it_cannot_do_is_refused_before_training(flags, fit, run, command, toy_config):
