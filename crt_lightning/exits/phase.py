@@ -55,10 +55,8 @@ class Exits(Phase):
 
     def learning_rate(self, settings: ModelSettings, step: int, last_step: float) -> float:
         peak = rate_for(self.weights, self.blocks, settings.lora) if self.lr is None else self.lr
-        optimizer, idle = (
-            replace(settings.optimizer, lr=peak, schedule="cosine", warmup_steps=0),
-            self.reading_steps - 1,
-        )
+        optimizer = replace(settings.optimizer, lr=peak, schedule="cosine", warmup_steps=0)
+        idle = self.reading_steps - 1
         return learning_rate(optimizer, step - idle, last_step - idle) if step > idle else 0.0
 
     def mini_batches(self, step: int, thoughts: int) -> list[list[int]]:
