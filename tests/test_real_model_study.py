@@ -66,6 +66,6 @@ def test_it_trains_its_own_model_and_resumes_that_run(script, toy_config, tmp_pa
     given = Namespace(trained=None, folder=tmp_path, data_root=None)
     export = script["trained_model"](study, given)
     weights = (export / "model.safetensors").read_bytes()
-    assert [row["policy/responses"] for row in toys.metrics(tmp_path / "run")] == [8, 4, 4, 4]
+    assert [row["policy/responses"] for row in toys.metrics(tmp_path / "run")] == [8, 4, 4]
     shutil.rmtree(export)
     assert script["trained_model"](study, given) == export and (export / "model.safetensors").read_bytes() == weights

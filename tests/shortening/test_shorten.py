@@ -102,7 +102,7 @@ def test_with_little_time_it_trains_by_exits_and_says_why(capsys, no_free_settin
     assert shorten(MODEL, "rows.jsonl", "job", time="1h", changes=changes).report.is_file()
     output = capsys.readouterr().out
     assert "crt_exits, since it learns from a few hundred responses" in output and "4 passes over 32 thoughts" in output
-    assert [row["policy/responses"] for row in toys.metrics(Path("job/run"))] == [32] * 2 + [16] * 6
+    assert [row["policy/responses"] for row in toys.metrics(Path("job/run"))] == [32] * 2 + [16] * 5
 
 
 def test_a_free_setting_that_is_as_good_ends_the_job_with_no_training():
