@@ -40,7 +40,7 @@ def test_each_phase_draws_and_learns_in_its_own_way(whole):
     rows = toys.metrics(whole)
     assert [row["policy/responses"] for row in rows] == [16, 8, 4, 4, 4, 16]
     assert [row.get("exits/thoughts") for row in rows] == [16, 24, None, None, None, None]
-    assert [row["train/lr"] for row in rows[:5]] == pytest.approx([0, 1e-3, 8.536e-4, 5e-4, 1.464e-4], rel=1e-3)
+    assert [row["train/lr"] for row in rows[:5]] == pytest.approx([0, 1e-3, 8.535534e-4, 5e-4, 1.464466e-4])
     assert ["reference/length" in row for row in rows] == [False] * 5 + [True]
     assert rows[1]["exits/replayed_length"] == 1 != rows[2]["exits/replayed_length"]
 
