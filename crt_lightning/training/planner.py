@@ -52,11 +52,12 @@ class Circumstances:
 
 def with_rows_to_take(given: RunSettings, own_batches: int | None) -> RunSettings:
     """This is chosen before the rows are read. A run that ends with its method's `own_batches` needs few of them."""
-    batch = _LARGEST_BATCH if given.data.batch_size == AUTO else given.data.batch_size
-    is_short = own_batches and given.trainer.max_steps == given.data.guard_fraction == AUTO
-    # As many as the guard's leave enough for GRPO, which a resume may add.
-    rows = _MOST_GUARD_ROWS + max((own_batches or 0) * batch, _MOST_GUARD_ROWS)
-    return filled(given, {"data": {"max_rows": rows if is_short else None}})
+    rows = None
+    if own_batches and given.trainer.max_steps == AUTO and given.data.guard_fraction == AUTO:
+        batch = _LARGEST_BATCH if given.data.batch_size == AUTO else given.data.batch_size
+        # Training keeps at least as many rows as the guard, since a resume may add steps of GRPO.
+        rows = _MOST_GUARD_ROWS + max(own_batches * batch, _MOST_GUARD_ROWS)
+    return filled(given, {"data": {"max_rows": rows}})
 
 
 def planned(given: RunSettings, case: Circumstances) -> RunSettings:
